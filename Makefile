@@ -1,0 +1,56 @@
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+RUN = $(VENV)/bin/python
+CMAKE_FLAGS ?=
+
+.PHONY: demo test lint bench kernels gpu-check clean
+
+demo: $(VENV)/.base
+	$(MAKE) kernels
+	$(RUN) -m altopt compare
+
+test: $(VENV)/.dev
+	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
+	$(MAKE) lint
+	$(RUN) -m pytest -n 2 --dist loadfile
+
+lint:
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: $(VENV)/.dev
+	$(MAKE) kernels
+	$(RUN) -m pytest benchmarks $(BENCH)
+
+# Builds the compiled modules into the source tree. Ninja redoes only what changed in csrc/.
+kernels: export PATH := $(abspath $(VENV))/bin:$(PATH)
+kernels:
+	cmake -S . -B build/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release $(CMAKE_FLAGS) \
+	  -DPython_EXECUTABLE="$$($(RUN) -c 'import sys; print(sys.executable)')" \
+	  -Dpybind11_DIR="$$($(RUN) -m pybind11 --cmakedir)" -DCMAKE_INSTALL_MESSAGE=NEVER
+	cmake --build build/kernels
+	cmake --install build/kernels --prefix .
+
+clean:
+	rm -rf build dist altopt/kernels/native/*.so
+
+# The editable install only links the source tree; `kernels` compiles.
+INSTALL = $(RUN) -m pip install --quiet --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace
+TORCH_STAMP = $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH)' | cksum))
+
+$(TORCH_STAMP):
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet '$(TORCH)'
+	$(RUN) -m pip install --quiet cmake ninja pybind11
+	rm -f $(VENV)/.torch-*
+	touch $@
+
+$(VENV)/.base: pyproject.toml $(TORCH_STAMP)
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(TORCH_STAMP)
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.base
