@@ -1,0 +1,85 @@
+"""The choice of backend, made at each call from the tensors' device."""
+
+import functools
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from altopt._warnings import warn
+from altopt.kernels.native import libraries
+from altopt.kernels.native.libraries import BackendUnavailableError, Library
+
+BACKENDS = ("triton", "cuda", "cpp", "reference")
+_COMPILED_FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One implementation of every operation."""
+
+    name: str
+    library: Library | None = None
+    _operations: dict[tuple[str, str], Callable[..., Any]] = field(default_factory=dict, compare=False, repr=False)
+
+    def operation(self, family: str, name: str) -> Callable[..., Any]:
+        """The function `name` in this backend's module `family`; native ones take their library first."""
+        if (family, name) not in self._operations:
+            package = "native" if self.library else self.name
+            function = getattr(importlib.import_module(f"altopt.kernels.{package}.{family}"), name)
+            self._operations[family, name] = functools.partial(function, self.library) if self.library else function
+        return self._operations[family, name]
+
+
+def check_backend_name(name: str) -> None:
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"backend must be 'auto' or one of {', '.join(map(repr, BACKENDS))}, not {name!r}")
+
+
+@functools.cache
+def select_backend(name: str, device: torch.device) -> Backend:
+    """The named backend, or for "auto" the fastest that can run. Raises `BackendUnavailableError` with the reason."""
+    check_backend_name(name)
+    if name != "auto":
+        try:
+            return _load(name, device)
+        except BackendUnavailableError as reason:
+            raise BackendUnavailableError(f"backend {name!r} cannot run: {reason}") from reason
+    reasons = []
+    for candidate in _COMPILED_FASTEST_FIRST.get(device.type, ()):
+        try:
+            return _load(candidate, device)
+        except BackendUnavailableError as reason:
+            reasons.append(f"{candidate}: {reason}")
+    why = "; ".join(reasons) or f"it has no kernels for {device.type} devices"
+    warn(f"altopt is on its slow path, the 'reference' backend ({why})")
+    return Backend("reference")
+
+
+def _load(name: str, device: torch.device) -> Backend:
+    if name == "reference":
+        return Backend(name)
+    if name == "triton":
+        _require_triton(device)
+        return Backend(name)
+    library = libraries.cpu_library() if name == "cpp" else libraries.cuda_library()
+    _require_device(library.device_type, device)
+    return Backend(name, library)
+
+
+def _require_triton(device: torch.device) -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise BackendUnavailableError("triton is not installed")
+    if not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        _require_device("cuda", device)
+
+
+def _require_device(needed: str, device: torch.device) -> None:
+    if device.type != needed:
+        raise BackendUnavailableError(f"it needs {needed} tensors, and these are on {device}")
+    if needed == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        raise BackendUnavailableError("it needs an NVIDIA GPU of compute capability 8.0 or later")

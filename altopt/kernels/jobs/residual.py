@@ -1,0 +1,42 @@
+"""The job of one weight in GaLore's residual, oriented as in `projection.py`."""
+
+import struct
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from altopt.kernels.jobs.tables import check_tensor
+
+RECORD = struct.Struct("=9q")  # ResidualRecord in csrc/common/records.h
+NORM_EPS = 1e-8
+GROWTH_LIMIT = 1.01
+NEGLIGIBLE_SHARE = 1e-3
+
+
+class ResidualJob(NamedTuple):
+    """Two operations share it, so that shards can add up `sums` between them."""
+
+    low_rank: Tensor
+    direction: Tensor
+    row_squares: Tensor
+    row_scale: Tensor
+    sums: Tensor
+    """fp64, three for each matrix: the squared norms of the residual's update, the residual, and the gradient."""
+    last_norm: Tensor
+    """One for each matrix: the limited norm of the last residual update, or 0 before the first."""
+
+    def check(self, device: torch.device) -> None:
+        shape = self.low_rank.shape
+        if len(shape) not in (2, 3):
+            raise ValueError(f"the low-rank gradient has shape {tuple(shape)}, not that of a matrix or a stack")
+        check_tensor("the low-rank gradient", self.low_rank, device, shape, torch.float32)
+        check_tensor("the direction", self.direction, device, shape, torch.float32)
+        check_tensor("row_squares", self.row_squares, device, shape[:-1], torch.float32)
+        check_tensor("row_scale", self.row_scale, device, shape[:-1], torch.float32)
+        check_tensor("sums", self.sums, device, (*shape[:-2], 3), torch.float64)
+        check_tensor("the residual's last norm", self.last_norm, device, shape[:-2], torch.float32)
+
+    def record(self) -> bytes:
+        *stack, rows, rank = self.low_rank.shape
+        return RECORD.pack(*(tensor.data_ptr() for tensor in self), stack[0] if stack else 1, rows, rank)

@@ -1,0 +1,1 @@
+"""The `cpp` and `cuda` backends: hand checked jobs to the compiled modules."""

@@ -1,0 +1,24 @@
+"""Keeping torch's fp32 matrix products in fp32, whatever the caller has switched on for the model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+@contextlib.contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Suspend autocast, and the TF32 or bf16 products that `torch.set_float32_matmul_precision` allows."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul
+    allowed = matmul.fp32_precision
+    reduced = allowed not in ("ieee", "none")
+    with torch.autocast(device.type, enabled=False):
+        try:
+            if reduced:
+                matmul.fp32_precision = "ieee"
+            yield
+        finally:
+            if reduced:
+                matmul.fp32_precision = allowed

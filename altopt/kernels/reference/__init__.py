@@ -1,0 +1,1 @@
+"""Plain PyTorch: the fallback, and the oracle for the other backends."""
