@@ -1,0 +1,1 @@
+"""What all optimizers share: the base class, saved state, shards, and stepping during backward. Private."""

@@ -1,0 +1,55 @@
+"""Parameters that FSDP2 has split by rows. Kernels and live state only ever see the local part."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Shard(NamedTuple):
+    """This process's share of a tensor whose first dimension is split as `torch.chunk` would."""
+
+    group: "dist.ProcessGroup"
+    rank: int
+    world: int
+
+    def chunk(self, rows: int) -> int:
+        """The rows of a full share; the last shares may be shorter, or empty."""
+        return -(-rows // self.world)
+
+    def rows(self, rows: int) -> slice:
+        chunk = self.chunk(rows)
+        return slice(min(rows, self.rank * chunk), min(rows, (self.rank + 1) * chunk))
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded already if a DTensor exists.
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def shard_of(param: Any) -> Shard | None:
+    """None for a parameter that is whole on this process."""
+    if not is_dtensor(param):
+        return None
+    split = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
+    if not split:
+        return None
+    placement, mesh = param.placements[split[0]], param.device_mesh
+    if len(split) > 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
+        raise ValueError(f"is placed as {param.placements}; altopt supports FSDP2's Shard(0), with or without replicas")
+    return Shard(mesh.get_group(split[0]), mesh.get_local_rank(split[0]), mesh.size(split[0]))
+
+
+def split_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
+    """`part` as this process's rows of a DTensor of `shape`, placed as `param` is."""
+    from torch.distributed.tensor import DTensor
+
+    stride = torch.empty(tuple(shape), device="meta").stride()
+    return DTensor.from_local(part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=stride)

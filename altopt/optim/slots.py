@@ -1,0 +1,51 @@
+"""A parameter in its optimizer, and the description of the state it keeps."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from altopt.optim.shards import shard_of
+
+
+class Slot(NamedTuple):
+    """Made anew for each step: Accelerate replaces the parameters inside `param_groups`."""
+
+    param: Tensor
+    grad: Tensor | None
+    group: dict[str, Any]
+    position: int
+    """The index among all the optimizer's parameters."""
+    index_in_group: int
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        names = self.group.get("param_names")
+        label = repr(names[self.index_in_group]) if names else self.position
+        return f"parameter {label} (shape {tuple(self.param.shape)})"
+
+
+class Field(NamedTuple):
+    """A state tensor, which starts as zeros. Its shape is that of the whole tensor, however it is sharded."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    split: bool = False
+    """Where the parameter is sharded, so is this tensor's first dimension; otherwise every process has all of it."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def local_shape(self, param: Tensor) -> tuple[int, ...]:
+        shard = shard_of(param) if self.split else None
+        if shard is None:
+            return self.shape
+        rows = shard.rows(self.shape[0])
+        return (rows.stop - rows.start, *self.shape[1:])
+
+
+Layout = dict[str, Field | int | str | tuple[int, ...]]
+"""A parameter's state keys. Ints and tuples are initial values; a string is a label that a checkpoint must match."""
