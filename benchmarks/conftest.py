@@ -1,0 +1,58 @@
+import os
+
+import pytest
+import torch
+
+from benchmarks.side_by_side import SideBySide
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+_REPORTS = pytest.StashKey[dict[str, list[str]]]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--toy", action="store_true", help="a dry run: toy sizes and one round, so no figure counts")
+
+
+@pytest.fixture
+def toy(request):
+    return request.config.getoption("--toy")
+
+
+@pytest.fixture
+def device(request, toy):
+    """The GPU for benchmarks marked `gpu`, or in a dry run without one the CPU. For all others, the CPU."""
+    if request.node.get_closest_marker("gpu"):
+        if torch.cuda.is_available():
+            return torch.device("cuda:0")
+        if not toy:
+            pytest.skip("no GPU; --toy does a dry run on the CPU")
+    return torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    """One, unless the benchmark has `pytest.mark.parametrize("threads", [1, 2], indirect=True)`."""
+    torch.manual_seed(0)
+    torch.set_num_threads(getattr(request, "param", 1))
+    return torch.get_num_threads()
+
+
+@pytest.fixture
+def side_by_side(request, benchmark, toy):
+    figures = SideBySide(benchmark, toy)
+    yield figures
+    request.config.stash.setdefault(_REPORTS, {})[request.node.name] = figures.report()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(terminalreporter, config):
+    reports = {name: lines for name, lines in config.stash.get(_REPORTS, {}).items() if lines}
+    if reports:
+        terminalreporter.section("side by side (medians)")
+    for name, lines in reports.items():
+        terminalreporter.write_line(name, bold=True)
+        for line in lines:
+            terminalreporter.write_line(f"  {line}")
