@@ -1,0 +1,7 @@
+"""`python -m altopt`."""
+
+import sys
+
+from altopt.cli import main
+
+sys.exit(main())

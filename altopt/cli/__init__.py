@@ -1,0 +1,5 @@
+"""The `altopt` command."""
+
+from altopt.cli.commands import main
+
+__all__ = ["main"]

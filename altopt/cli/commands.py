@@ -1,0 +1,64 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from altopt.cli.check import check
+from altopt.cli.compare import compare
+from altopt.cli.errors import UsageError
+from altopt.cli.plugins import methods_by_family
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 1 for a wrong result, 2 for bad input."""
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options)
+    except UsageError as error:
+        print(f"altopt: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("altopt: interrupted", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="altopt", description="Alternative ways to train PyTorch models.")
+    commands = parser.add_subparsers(title="commands", required=True)
+    comparing = commands.add_parser(
+        "compare",
+        help="train one model with each method, and compare them",
+        description="Train the same model on the same text with torch's AdamW and with each of altopt's methods.",
+        epilog=_method_list(),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    comparing.set_defaults(run=compare)
+    add = comparing.add_argument
+    add("--steps", type=_count, metavar="N", help="steps for each method (default: 150; 20 for --model on a CPU)")
+    add("--methods", nargs="+", metavar="NAME", help="methods or families from the list below, or 'all'")
+    add("--data", type=Path, metavar="FILE", help="a text file (default: Python's language reference)")
+    add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8, UTF-16 or UTF-32")
+    add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
+    add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
+    add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
+    summary = "try each backend against plain PyTorch, and say why the others cannot run"
+    commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
+    return parser
+
+
+def _count(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number, at least 1, not {word!r}")
+    return int(word)
+
+
+def _method_list() -> str:
+    lines = ["methods, by family (* runs only when named):"]
+    for family, methods in methods_by_family().items():
+        for index, method in enumerate(methods):
+            name = method.name + "*" * (not method.default)
+            lines.append(f"  {'' if index else family:8}{name:22}{method.summary}")
+    return "\n".join(lines)

@@ -1,0 +1,13 @@
+"""The baseline."""
+
+import torch
+
+from altopt.cli.plugins import Method, Setup, Training, backpropagation
+
+
+def _prepare(setup: Setup) -> Training:
+    return backpropagation(setup, torch.optim.AdamW(setup.model.parameters(), setup.lr, weight_decay=0.0, fused=True))
+
+
+BASELINE = Method("adamw", "torch's fused AdamW, the baseline", _prepare)
+METHODS = [BASELINE]

@@ -1,0 +1,104 @@
+"""What a method gives the two commands: `methods/<name>.py` lists `METHODS`, and `checks/<name>.py` lists `CHECKS`."""
+
+import enum
+import importlib
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class Section(enum.Enum):
+    """A part of the table. Its value is the heading."""
+
+    FULL = "Training every weight by backpropagation"
+    LOCAL = "Local learning: no gradient crosses between blocks, so expect a higher loss"
+    ADAPTERS = "Training LoRA adapters on a frozen model"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a method is given to train."""
+
+    model: nn.Module
+    """Its own fp32 copy, on the device, to change in place: a `TinyModel` or a Hugging Face causal LM."""
+    width: int
+    """The model's hidden size."""
+    lr: float
+    """The peak learning rate of AdamW on all of this model's weights."""
+    steps: int
+    draw: Callable[[], Tensor]
+    """A spare batch of training tokens, for probes; the order of the steps' batches is not disturbed."""
+
+    def loss(self, ids: Tensor) -> Tensor:
+        """The mean cross-entropy of each next token in a batch."""
+        output = self.model(ids)
+        logits = getattr(output, "logits", output)
+        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+
+
+@dataclass(frozen=True)
+class Training:
+    """A method that is ready to train."""
+
+    step: Callable[[Tensor], object]
+    """One whole step on a batch of tokens, which are their own labels."""
+    optimizers: Sequence[Optimizer]
+    """All that `step` uses: their rates are scheduled, their `step` is timed, and their state is counted."""
+    backend: Callable[[], str | None] | None = None
+    """Asked after training; by default, the first optimizer's backend."""
+
+
+def backpropagation(setup: Setup, optimizer: Optimizer) -> Training:
+    """The ordinary step."""
+
+    def step(ids: Tensor) -> None:
+        setup.loss(ids).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Training(step, [optimizer])
+
+
+@dataclass(frozen=True)
+class Method:
+    """A row of `altopt compare`."""
+
+    name: str
+    """For `--methods`."""
+    summary: str
+    """What it is, for a newcomer, in at most 42 characters."""
+    prepare: Callable[[Setup], Training]
+    """A `ValueError` or `TypeError` from it is shown as the reason why the method cannot train this model."""
+    section: Section = Section.FULL
+    default: bool = True
+    """Whether it runs without being named."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """A row of `altopt check`: a small workload whose result on each backend is held against the oracle's."""
+
+    name: str
+    run: Callable[[str, torch.device], Sequence[Tensor]]
+    """Given a backend's name and a device. Draw inputs on the CPU, whose generator is seeded, and return updates or
+    gradients rather than weights, whose size would hide an error."""
+    tolerance: float = 1e-3
+    """For each tensor, the largest `‖result − oracle‖ / ‖oracle‖`."""
+
+
+def methods_by_family() -> dict[str, list[Method]]:
+    return _discover("altopt.cli.methods", "METHODS")
+
+
+def all_checks() -> list[Check]:
+    return [check for checks in _discover("altopt.cli.checks", "CHECKS").values() for check in checks]
+
+
+def _discover(package: str, attribute: str) -> dict[str, list[Any]]:
+    names = sorted(module.name for module in pkgutil.iter_modules(importlib.import_module(package).__path__))
+    return {name: list(getattr(importlib.import_module(f"{package}.{name}"), attribute)) for name in names}
