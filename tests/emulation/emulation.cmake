@@ -1,0 +1,16 @@
+# Builds the CUDA kernels for the CPU. Each .cu gets a .cpp that includes it, as a file has only one language.
+set(emulated_sources)
+foreach(source ${cuda_sources})
+  get_filename_component(stem ${source} NAME_WE)
+  set(wrapper ${CMAKE_BINARY_DIR}/emulated/${stem}.cpp)
+  file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include <cuda_runtime.h>\n#include \"cuda/${stem}.cu\"\n")
+  list(APPEND emulated_sources ${wrapper})
+endforeach()
+
+altopt_module(_cuda_emulated ${emulated_sources})
+target_include_directories(_cuda_emulated PRIVATE tests/emulation)
+set(emulation_flags -fno-strict-aliasing -Wno-unknown-pragmas)
+if(NOT ALTOPT_SANITIZE)
+  list(APPEND emulation_flags -O2 -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+endif()
+set_source_files_properties(${emulated_sources} PROPERTIES COMPILE_OPTIONS "${emulation_flags}")

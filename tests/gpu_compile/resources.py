@@ -1,0 +1,39 @@
+"""What a compiled GPU kernel uses, and the limits that it must keep."""
+
+import re
+import subprocess
+from typing import NamedTuple
+
+ARCHITECTURES = (80, 90)
+SHARED_LIMIT = 99 * 1024
+"""What a block can have on every GPU from sm_80 on; sm_86 and sm_89 offer the least."""
+
+
+class Kernel(NamedTuple):
+    name: str
+    architecture: int
+    registers: int
+    stack_bytes: int
+    """Spills, and arrays that did not stay in registers."""
+    shared_bytes: int
+    sass: str
+
+    def __repr__(self):
+        return f"{self.name} on sm_{self.architecture}: {self.registers} registers, {self.shared_bytes} B shared"
+
+    def check(self, registers=255):
+        assert self.stack_bytes == 0, f"{self} spills {self.stack_bytes} B"
+        assert 0 < self.registers <= registers, f"{self}, over {registers} registers"
+        assert self.shared_bytes <= SHARED_LIMIT, f"{self}, over {SHARED_LIMIT} B"
+
+
+def read_kernels(cuobjdump, binary):
+    """Every kernel in a cubin or a compiled module."""
+    listing = subprocess.run([cuobjdump, "-res-usage", "-sass", binary], capture_output=True, text=True, check=True)
+    kernels = []
+    for section in listing.stdout.split("Fatbin elf code"):
+        code = dict(re.findall(r"Function : (\S+)\n(.*?)\n\s*\.{10}", section, re.DOTALL))
+        for name, *usage in re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", section):
+            architecture = int(re.search(r"code for sm_(\d+)", section)[1])
+            kernels.append(Kernel(name, architecture, *map(int, usage), code[name]))
+    return kernels
