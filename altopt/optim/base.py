@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from altopt._warnings import warn
 from altopt.kernels.backends import Backend, check_backend_name, select_backend
 from altopt.kernels.jobs.tables import DTYPE_CODES, has_overlap
 from altopt.optim import saved_state
@@ -31,6 +32,8 @@ class KernelOptimizer(Optimizer):
     """Group keys in which a checkpoint must agree with the optimizer."""
     _kept_keys: ClassVar[tuple[str, ...]] = ()
     """Group keys that a checkpoint does not overwrite."""
+    _step_instead: Callable[[], None] | None = None
+    """What `step` does while `step_in_backward` has taken over."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], backend: str) -> None:
         check_backend_name(backend)
@@ -63,33 +66,43 @@ class KernelOptimizer(Optimizer):
 
     def _adopt_group(self, group: dict[str, Any]) -> None:
         """Complete and check a new group, which is already the last of `param_groups`; an error takes it out again."""
-        for key, meant in misspelt_keys(group, {*self.defaults, *self._optional_keys, "params", "param_names"}).items():
-            raise ValueError(f"unknown group key {key!r}; did you mean {meant!r}?")
         self._check_group(group)
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group, and would be stepped twice")
+        for slot in _group_slots(group, sum(len(earlier["params"]) for earlier in self.param_groups[:-1])):
+            _check_placement(slot)
+        for key, meant in misspelt_keys(group, {*self.defaults, *self._optional_keys, "params", "param_names"}).items():
+            warn(f"the group key {key!r} has no effect; did you mean {meant!r}?")
+
+    def _stepped_together(self) -> list[tuple[int, ...]]:
+        """All positions, in the sets that `_update` must be given whole."""
+        return [(slot.position,) for slot in self._slots()]
+
+    def _check_low_rank_gradients(self, purpose: str) -> None:
+        """Refuse if some group cannot step from what `_low_rank_gradient` returns."""
+
+    def _is_projected(self, slot: Slot) -> bool:
+        return False
+
+    def _low_rank_gradient(self, slot: Slot) -> Tensor | None:
+        """A smaller, linear function of the gradient that is all the next step needs, if there is one."""
+        return None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            param_group = param_group | {"params": self._named_like_the_others(param_group)}
-        super().add_param_group(param_group)
+        # torch refuses to mix groups with and without names, which adding to our own named groups would do.
+        earlier, self.param_groups = self.param_groups, []
         try:
-            self._adopt_group(self.param_groups[-1])
-        except (TypeError, ValueError):
-            self.param_groups.pop()
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = earlier
+        if any(not set(param_group["params"]).isdisjoint(group["params"]) for group in earlier):
+            raise ValueError("some parameters appear in more than one parameter group")
+        earlier.append(param_group)
+        try:
+            self._adopt_group(param_group)
+        except BaseException:
+            earlier.pop()
             raise
-
-    def _named_like_the_others(self, group: dict[str, Any]) -> Any:
-        """torch refuses to mix groups with and without names, which adding to our own named groups would do."""
-        params = group["params"]
-        if isinstance(params, set):
-            return params
-        params = [params] if isinstance(params, Tensor) else list(params)
-        named = "param_names" in group or any(isinstance(param, tuple) for param in params)
-        if named or not self.param_groups or "param_names" not in self.param_groups[0]:
-            return params
-        group_number = len(self.param_groups)
-        return [(f"group{group_number}.{index}", param) for index, param in enumerate(params)]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
@@ -97,30 +110,33 @@ class KernelOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._step_slots([slot for slot in self._slots() if slot.grad is not None])
+        slots = [slot for slot in self._slots() if slot.grad is not None]
+        if self._asks_only_for_state(slots):
+            for slot in slots:
+                self._check_slot(slot)
+                self._state(slot)
+        elif self._step_instead is not None:
+            self._step_instead()
+        else:
+            self._step_slots(slots)
         return loss
 
     def _slots(self) -> list[Slot]:
         slots: list[Slot] = []
         for group in self.param_groups:
-            start = len(slots)
-            slots += [Slot(param, param.grad, group, start + i, i) for i, param in enumerate(group["params"])]
+            slots += _group_slots(group, len(slots))
         return slots
 
     @torch.no_grad()
     def _step_slots(self, slots: Sequence[Slot]) -> None:
         """Check everything, and only then change anything."""
-        for group in self.param_groups:
+        for group in {id(slot.group): slot.group for slot in slots}.values():
             self._check_group(group)
         by_device: dict[torch.device, list[Slot]] = {}
         for slot in slots:
             self._check_slot(slot)
             by_device.setdefault(slot.param.device, []).append(slot)
         backends = {device: select_backend(self._backend_choice, device) for device in by_device}
-        if self._asks_only_for_state(slots):
-            for slot in slots:
-                self._state(slot)
-            return
         for device, backend in backends.items():
             self._update(by_device[device], backend)
             self._last_backend = backend.name
@@ -134,13 +150,13 @@ class KernelOptimizer(Optimizer):
             found = param.dtype if param.dtype not in DTYPE_CODES or grad is None else grad.dtype
             raise TypeError(f"{slot.name} or its gradient is {found}; altopt steps float32, bfloat16 and float16")
         if type(param) is not torch.nn.Parameter or param.__dict__:
-            _check_unusual_parameter(slot)
+            _check_placement(slot)
         if has_overlap(local(param)):
             raise ValueError(f"{slot.name} has elements that share memory; clone it")
 
     def _asks_only_for_state(self, slots: Sequence[Slot]) -> bool:
         """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
-        if self.state or any(group["lr"] != 0 for group in self.param_groups):
+        if not slots or any(self.state.values()) or any(group["lr"] != 0 for group in self.param_groups):
             return False
         used = [slot.grad.count_nonzero() for slot in slots if slot.grad is not None and not is_dtensor(slot.grad)]
         for slot in slots:  # Shards must agree, or some would go on to a collective alone.
@@ -219,7 +235,18 @@ class KernelOptimizer(Optimizer):
         self._skips = SkipWatch()
 
 
-def _check_unusual_parameter(slot: Slot) -> None:
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside Accelerate's wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer
+
+
+def _group_slots(group: dict[str, Any], start: int) -> list[Slot]:
+    return [Slot(param, param.grad, group, start + index, index) for index, param in enumerate(group["params"])]
+
+
+def _check_placement(slot: Slot) -> None:
     param = slot.param
     if any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id")):
         raise ValueError(f"{slot.name} was flattened by FSDP1 or ZeRO; altopt works with DDP and FSDP2 (fully_shard)")

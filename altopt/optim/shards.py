@@ -1,5 +1,6 @@
 """Parameters that FSDP2 has split by rows. Kernels and live state only ever see the local part."""
 
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,6 +46,14 @@ def shard_of(param: Any) -> Shard | None:
     if len(split) > 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
         raise ValueError(f"is placed as {param.placements}; altopt supports FSDP2's Shard(0), with or without replicas")
     return Shard(mesh.get_group(split[0]), mesh.get_local_rank(split[0]), mesh.size(split[0]))
+
+
+def own_elements(shard: Shard | None, shape: Sequence[int]) -> range:
+    """The row-major indices of this process's part of a tensor of `shape`."""
+    if shard is None:
+        return range(math.prod(shape))
+    rows, row_size = shard.rows(shape[0]), math.prod(shape[1:])
+    return range(rows.start * row_size, rows.stop * row_size)
 
 
 def split_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:

@@ -18,12 +18,14 @@ class Slot(NamedTuple):
     position: int
     """The index among all the optimizer's parameters."""
     index_in_group: int
+    low_rank: bool = False
+    """Whether `grad` is projected already."""
 
     @property
     def name(self) -> str:
         """For messages."""
-        names = self.group.get("param_names")
-        label = repr(names[self.index_in_group]) if names else self.position
+        names = self.group.get("param_names", ())
+        label = repr(names[self.index_in_group]) if len(names) == len(self.group["params"]) else self.position
         return f"parameter {label} (shape {tuple(self.param.shape)})"
 
 
