@@ -1,0 +1,55 @@
+"""Averaging projected gradients, in place of whole ones, between DDP replicas."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from altopt.galore.optimizer import GaLore
+from altopt.optim.base import unwrapped
+
+
+def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
+    """Give `model` a communication hook that exchanges only what `optimizer` will read. Call it before training.
+
+    Between refreshes, a projected weight's `.grad` is then the part of the mean gradient that lies in its subspace.
+    The step is the same, but norm clipping sees that part alone. A step that refreshes exchanges the whole gradient.
+    """
+    galore = unwrapped(optimizer)
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(f"low_rank_all_reduce needs the DistributedDataParallel wrapper, not a {type(model).__name__}")
+    if not isinstance(galore, GaLore):
+        raise TypeError(f"low_rank_all_reduce needs one of altopt's GaLore optimizers, not {type(galore).__name__}")
+    galore._check_low_rank_gradients("low_rank_all_reduce")
+    if not {slot.param for slot in galore._slots() if galore._is_projected(slot)} & set(model.parameters()):
+        raise ValueError("the optimizer projects none of this model's weights, so there is nothing to save")
+    group = model.process_group
+
+    def reduce_bucket(optimizer: GaLore, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        slots = {slot.param: slot for slot in optimizer._slots()}
+        params, buffer = bucket.parameters(), bucket.buffer()
+        # The bucket holds each gradient with its parameter's strides, which its own views ignore.
+        grads = [_strided_like(param, view) for param, view in zip(params, bucket.gradients(), strict=True)]
+        projectors = [optimizer._steady_projector(slots[param]) if param in slots else None for param in params]
+        parts = [each.down(grad) if each else grad for each, grad in zip(projectors, grads, strict=True)]
+        message = buffer.div_(group.size())
+        if any(projectors):
+            parts = [part.div_(group.size()) if each else part for each, part in zip(projectors, parts, strict=True)]
+            message = torch.cat([part.flatten().to(buffer.dtype) for part in parts])
+
+        def unpack(reduced: torch.futures.Future[list[Tensor]]) -> Tensor:
+            means = reduced.value()[0].split([part.numel() for part in parts])
+            for projector, grad, part, mean in zip(projectors, grads, parts, means, strict=True):
+                if message is not buffer:
+                    part.copy_(mean.view(part.shape))
+                if projector:
+                    projector.overwrite(grad, part)
+            return buffer
+
+        return dist.all_reduce(message, group=group, async_op=True).get_future().then(unpack)
+
+    model.register_comm_hook(galore, reduce_bucket)
+
+
+def _strided_like(param: Tensor, view: Tensor) -> Tensor:
+    return view.as_strided(param.shape, torch.empty_like(param, device="meta").stride())

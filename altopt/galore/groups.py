@@ -1,0 +1,123 @@
+"""Choosing which of a model's parameters to project."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from altopt._warnings import warn
+from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
+
+_CONVOLUTIONS = (nn.modules.conv._ConvNd,)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}
+_TOP_LEVEL_HEAD_NAMES = {"fc", "out", "output"}
+
+
+class _Matrix(NamedTuple):
+    """A trainable tensor of two or more dimensions, under one of its names."""
+
+    name: str
+    owner: nn.Module
+    param: nn.Parameter
+
+    @property
+    def path(self) -> list[str]:
+        return self.name.split(".")[:-1]
+
+    @property
+    def is_linear(self) -> bool:
+        if self.param.ndim == 3:
+            is_expert = "expert" in f"{self.name} {type(self.owner).__name__}".lower()
+            return is_expert and not isinstance(self.owner, _CONVOLUTIONS)
+        return isinstance(self.owner, nn.Linear | nn.MultiheadAttention) or type(self.owner).__name__ == "Conv1D"
+
+
+def galore_param_groups(
+    model: nn.Module,
+    rank: int = 128,
+    update_proj_gap: int = 200,
+    scale: float = 0.25,
+    proj_type: str = "std",
+    target_modules: str | Iterable[str] | None = None,
+    **other_group_keys: Any,
+) -> list[dict[str, Any]]:
+    """Every trainable parameter once: a plain group, then the projected one, which gets all these keys.
+
+    By default the attention and MLP matrices are projected, fused experts included, and embeddings, the output head,
+    routers, norms and biases are not. `target_modules` chooses others as in PEFT: a regular expression for a whole
+    module name, a list of names or their endings, or "all-linear". Naming a block, such as "mlp", takes its matrices.
+    One-dimensional convolutions, whose shape is that of a stack of experts, get a projected group of their own.
+    """
+    options = {"rank": rank, "update_proj_gap": update_proj_gap, "scale": scale, "proj_type": proj_type}
+    options |= other_group_keys
+    check_projection_options(GROUP_DEFAULTS | options)
+    matrices = [
+        _Matrix(f"{path}.{name}" if path else name, module, param)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, param in module.named_parameters(recurse=False)
+        if param.requires_grad and param.ndim > 1
+    ]
+    by_default = target_modules is None or target_modules == "all-linear"
+    chosen = list(_body(model, matrices)) if by_default else _targeted(matrices, target_modules or ())
+    if not chosen:
+        wanted = "is an attention or MLP matrix" if by_default else f"matches target_modules={target_modules!r}"
+        found = ", ".join(matrix.name for matrix in matrices[:6]) or "none"
+        raise ValueError(f"nothing to project: no trainable weight {wanted}. The model's first matrices: {found}")
+
+    plain: dict[str, Any] = {}
+    projected, convolutions = dict(options), options | {"convolution": True}
+    homes = {
+        each.param: convolutions if each.param.ndim == 3 and isinstance(each.owner, _CONVOLUTIONS) else projected
+        for each in chosen
+    }
+    for name, param in model.named_parameters():
+        if param.requires_grad:
+            group: dict[str, Any] = homes.get(param, plain)
+            group.setdefault("params", []).append(param)
+            group.setdefault("param_names", []).append(name)
+    return [group for group in (plain, projected, convolutions) if "params" in group]
+
+
+def _body(model: nn.Module, matrices: list[_Matrix]) -> Iterator[_Matrix]:
+    """The linear maps, without the head, routers and whatever is tied to an embedding."""
+    linear = [matrix for matrix in matrices if matrix.is_linear]
+    spared = {matrix.param for matrix in matrices if isinstance(matrix.owner, _EMBEDDINGS)}
+    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
+    if head is None and isinstance(model, nn.Sequential) and len(linear) > 1 and len(linear[-1].path) == 1:
+        head = linear[-1].owner
+    spared.update(head.parameters() if head is not None else ())
+    for matrix in linear:
+        path = matrix.path
+        in_block = any(part.isdigit() for part in path[:-1]) and path[0] not in _HEAD_NAMES
+        is_head = not in_block and (not _HEAD_NAMES.isdisjoint(path) or ".".join(path) in _TOP_LEVEL_HEAD_NAMES)
+        is_router = path[-1:] in (["gate"], ["router"]) and hasattr(model.get_submodule(".".join(path[:-1])), "experts")
+        if not (is_head or is_router or matrix.param in spared):
+            yield matrix
+
+
+def _targeted(matrices: list[_Matrix], targets: str | Iterable[str]) -> list[_Matrix]:
+    found = {target: _matching(matrices, target) for target in ([targets] if isinstance(targets, str) else targets)}
+    if any(found.values()) and (idle := [target for target, matched in found.items() if not matched]):
+        warn(f"target_modules {idle} match no trainable matrix")
+    return [matrix for matched in found.values() for matrix in matched]
+
+
+def _matching(matrices: list[_Matrix], target: str) -> list[_Matrix]:
+    try:
+        pattern = re.compile(target)
+    except re.error as error:
+        raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error
+
+    def names(name: str) -> bool:
+        return name == target or name.endswith(f".{target}") or bool(pattern.fullmatch(name))
+
+    def is_target(matrix: _Matrix) -> bool:
+        path = matrix.path
+        if names(".".join(path)) or names(matrix.name):
+            return True
+        is_inside = any(names(".".join(path[:depth])) for depth in range(1, len(path)))
+        return is_inside and (matrix.is_linear or isinstance(matrix.owner, _CONVOLUTIONS))
+
+    return [matrix for matrix in matrices if is_target(matrix)]

@@ -1,0 +1,79 @@
+"""When a weight's basis is recomputed, and from what."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from altopt.galore import subspace
+from altopt.galore.geometry import BASIS_KEYS, Geometry
+from altopt.kernels.backends import Backend
+from altopt.kernels.precision import full_precision
+from altopt.optim.collectives import gather_rows
+from altopt.optim.shards import Shard, local, shard_of
+from altopt.optim.slots import Slot
+
+
+def is_due(state: dict[str, Any], group: dict[str, Any]) -> bool:
+    """Whether the next step recomputes a basis, and so needs the whole gradient."""
+    return not state or state["step"] % group["update_proj_gap"] == 0 or bool(state["waiting"])
+
+
+def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geometry) -> None:
+    """Recompute the bases that are due. `state["waiting"]` lists the matrices whose gradient was of no use."""
+    count = math.prod(geometry.stack)
+    due = range(count) if state["step"] % slot.group["update_proj_gap"] == 0 else state["waiting"]
+    grad, shard = geometry.matrices(local(slot.grad)), shard_of(slot.param)
+    bases = {left: state[BASIS_KEYS[left]] for left in geometry.sides}
+
+    def renew(matrix: Tensor, bases: dict[bool, Tensor], index: int) -> bool:
+        seed = hash((slot.position, state["step"], index)) & 0xFFFFFFFF
+        return _renew(backend, matrix, bases, slot.group["refresh"], seed)
+
+    if geometry.stack:
+        own = range(count)[shard.rows(count)] if shard else range(count)
+        waiting = [
+            expert
+            for at, expert in enumerate(own)
+            if expert in due and not renew(_copy(grad[at]), {left: bases[left][at] for left in bases}, expert)
+        ]
+        state["waiting"] = _of_all_shards(waiting, count, shard, grad.device) if shard else tuple(waiting)
+    elif shard:
+        whole = bases | ({True: gather_rows(shard, bases[True], geometry.height)} if True in bases else {})
+        state["waiting"] = () if renew(gather_rows(shard, grad, geometry.height), whole, 0) else (0,)
+        if True in bases:
+            bases[True].copy_(whole[True][shard.rows(geometry.height)])
+    else:
+        state["waiting"] = () if renew(_copy(grad), bases, 0) else (0,)
+
+
+def _copy(matrix: Tensor) -> Tensor:
+    return matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _renew(backend: Backend, matrix: Tensor, bases: dict[bool, Tensor], method: str, seed: int) -> bool:
+    """Overwrite `bases`, unless `matrix` (an fp32 copy, which this scales) is all zero or not finite."""
+    largest = float(torch.stack(matrix.aminmax()).abs().max())
+    if not 0 < largest < math.inf:
+        return False
+    # By a power of two, which changes no digit; in two halves, since the factor itself may overflow fp32.
+    exponent = -math.frexp(largest)[1]
+    for part in (exponent,) if abs(exponent) < 100 else (exponent // 2, exponent - exponent // 2):
+        matrix.mul_(2.0**part)
+    rank = next(iter(bases.values())).shape[-1]
+    with full_precision(matrix.device):
+        if method == "svd":
+            new = subspace.exact_bases(matrix, rank)
+        else:
+            new = subspace.fast_bases(backend, matrix, rank, tuple(bases), seed)
+            new = {left: subspace.aligned(new[left], basis) for left, basis in bases.items()}
+    for left, basis in bases.items():
+        basis.copy_(new[left])
+    return True
+
+
+def _of_all_shards(experts: list[int], count: int, shard: Shard, device: torch.device) -> tuple[int, ...]:
+    marks = torch.tensor([expert in experts for expert in range(count)], dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(marks, group=shard.group)
+    return tuple(marks.nonzero().flatten().tolist())
