@@ -1,0 +1,175 @@
+"""Stepping each weight as its gradient arrives, so that the gradients are never all alive at once."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from altopt._warnings import warn
+from altopt.optim.backward_end import call_when_backward_ends
+from altopt.optim.base import KernelOptimizer, unwrapped
+from altopt.optim.held_gradients import HeldGradients
+from altopt.optim.options import check_integer
+from altopt.optim.shards import is_dtensor
+from altopt.optim.slots import Slot
+
+
+def step_in_backward(
+    optimizer: Optimizer,
+    accumulation_steps: int = 1,
+    *,
+    max_grad_norm: float | None = None,
+    grad_scaler: "torch.amp.GradScaler | None" = None,
+) -> "BackwardStepper":
+    """From now on, every `accumulation_steps`-th `backward()` steps the optimizer and frees each gradient at once.
+
+    The loop needs no other change. `optimizer.step()` finishes a window that is incomplete, and otherwise does
+    nothing. `.grad` is None after `backward()`, so `zero_grad()` and `clip_grad_norm_` have no effect. Pass the
+    `max_grad_norm` and `grad_scaler` that your loop uses: if they are switched on, this refuses with the reason.
+    A later call on the same parameters replaces this one. `handle.remove()` ends it, as does leaving `with handle:`.
+    """
+    inner = unwrapped(optimizer)
+    if not isinstance(inner, KernelOptimizer):
+        raise TypeError(f"step_in_backward needs one of altopt's optimizers, not {type(inner).__name__}")
+    check_integer("accumulation_steps", accumulation_steps, 1)
+    if max_grad_norm:
+        raise ValueError(
+            "global-norm clipping needs all gradients at once, and stepping during backward frees each as it comes; "
+            "set max_grad_norm=0, and clip each parameter with AdamW8bit's percentile_clipping if you need to"
+        )
+    scaler = grad_scaler or getattr(optimizer, "scaler", None)
+    if scaler is not None and scaler.is_enabled():
+        raise ValueError(
+            "a GradScaler must see all gradients before any weight moves, so it cannot be combined with stepping "
+            "during backward; train in bf16, which needs none"
+        )
+    if accumulation_steps > 1:
+        inner._check_low_rank_gradients("accumulation while stepping during backward")
+    for slot in inner._slots():
+        if slot.param.requires_grad:
+            _check_not_replicated(slot.param)
+            inner._check_slot(slot)
+    return BackwardStepper(inner, accumulation_steps)
+
+
+def _check_not_replicated(param: Tensor) -> None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not is_dtensor(param):
+        raise ValueError(
+            "under DDP, stepping during backward would step before the gradients are averaged, and DDP's buckets keep "
+            "them all anyway; shard the model with FSDP2 (fully_shard) first, or use the ordinary step"
+        )
+
+
+class BackwardStepper:
+    """The handle that `step_in_backward` returns."""
+
+    def __init__(self, optimizer: KernelOptimizer, accumulation_steps: int) -> None:
+        self._optimizer = optimizer
+        self._accumulation_steps = accumulation_steps
+        self._held = HeldGradients(optimizer)
+        self._lock = threading.RLock()  # Each device's hooks run in a thread of their own.
+        self._finished_passes = 0
+        self._arrived: set[int] = set()
+        self._stepped: set[int] = set()
+        self._pass_is_running: Callable[[], bool] = lambda: False
+        self._slots = [slot._replace(grad=None) for slot in optimizer._slots()]
+        trainable = {slot.position for slot in self._slots if slot.param.requires_grad}
+        self._units = {position: unit for unit in optimizer._stepped_together() for position in unit}
+        self._awaited = {position: trainable.intersection(unit) for position, unit in self._units.items()}
+        for earlier in {stepper for slot in self._slots for stepper in _steppers_on(slot.param)}:
+            earlier.remove()
+        self._hooks = [
+            slot.param.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, slot.position))
+            for slot in self._slots
+            if slot.position in trainable
+        ]
+        optimizer._step_instead = self._finish_window
+
+    def remove(self) -> None:
+        """Go back to ordinary steps. Removing twice is harmless."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        if self._optimizer._step_instead == self._finish_window:
+            self._optimizer._step_instead = None
+        held, self._held = self._held, HeldGradients(self._optimizer)
+        if held:
+            warn("the gradients of an incomplete accumulation window were dropped; call optimizer.step() to use them")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.remove()
+
+    def _current(self, position: int) -> Slot:
+        slot = self._slots[position]
+        return slot._replace(grad=slot.param.grad)
+
+    @torch.no_grad()
+    def _on_gradient(self, position: int, param: Tensor) -> None:
+        if param.grad is None:
+            return
+        with self._lock:
+            if not self._arrived or not self._pass_is_running():
+                _check_not_replicated(param)
+                self._begin_pass()
+            if position in self._stepped:
+                raise RuntimeError(
+                    f"{self._slots[position].name} got a second gradient in one backward pass, after it was stepped. "
+                    "Reentrant checkpointing does that to shared weights; pass use_reentrant=False"
+                )
+            self._arrived.add(position)
+            if self._finished_passes + 1 < self._accumulation_steps:
+                self._held.hold(self._current(position))
+            elif self._awaited[position] <= self._arrived:
+                self._stepped.update(self._units[position])
+                self._step(map(self._current, self._units[position]))
+
+    def _begin_pass(self) -> None:
+        self._arrived.clear()
+        self._stepped.clear()
+        self._pass_is_running = call_when_backward_ends(self._end_pass)
+
+    def _end_pass(self) -> None:
+        with self._lock:
+            self._arrived.clear()
+            self._finished_passes += 1
+            if self._finished_passes == self._accumulation_steps:
+                self._finish_window()
+
+    @torch.no_grad()
+    def _finish_window(self) -> None:
+        """Step what is left: weights that the last pass did not reach, or all of an incomplete window."""
+        self._finished_passes = 0
+        self._arrived.clear()
+        slots = self._optimizer._slots()
+        if len(slots) < len(self._slots) or any(
+            now.param is not then.param for now, then in zip(slots, self._slots, strict=False)
+        ):
+            raise RuntimeError(
+                "the optimizer's parameters were replaced; call step_in_backward after sharding the model"
+            )
+        waiting = {slot.position for slot in slots if slot.grad is not None or slot.position in self._held}
+        # One at a time, since gradients held on the host come back to the device.
+        for unit in self._optimizer._stepped_together() if waiting else ():
+            if not waiting.isdisjoint(unit):
+                self._step(slots[position] for position in unit)
+                for position in unit:
+                    slots[position] = slots[position]._replace(grad=None)
+
+    def _step(self, slots: Iterable[Slot]) -> None:
+        released = [self._held.release(slot) for slot in slots]
+        self._optimizer._step_slots([slot for slot in released if slot.grad is not None])
+        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Or schedulers warn that it never stepped.
+
+
+def _steppers_on(param: Tensor) -> list[BackwardStepper]:
+    hooks = (getattr(param, "_post_accumulate_grad_hooks", None) or {}).values()
+    owners = [getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, functools.partial)]
+    return [owner for owner in owners if isinstance(owner, BackwardStepper)]
