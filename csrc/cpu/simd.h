@@ -5,6 +5,8 @@
 #include <immintrin.h>
 #endif
 
+#include <algorithm>
+
 #include "common/storage.h"
 
 namespace altopt {
@@ -37,6 +39,14 @@ ALTOPT_INLINE void store_raw(void* to, Vector vector) {
   memcpy(to, &vector, sizeof vector);
 }
 
+// The element need not exist.
+template <class Element>
+ALTOPT_INLINE void prefetch(const Element* base, int64_t index) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(Element)), 0, 2);
+}
+
+ALTOPT_INLINE size_t element_size(int64_t dtype) { return dtype == kFloat32 ? 4 : 2; }
+
 ALTOPT_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
 ALTOPT_INLINE Words lane_indices() {
@@ -57,6 +67,62 @@ ALTOPT_INLINE Floats square_root(Floats x) {
 
 ALTOPT_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7FFFFFFFu); }
 
+// Both give `y` where either is a NaN.
+ALTOPT_INLINE Floats larger(Floats x, Floats y) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, x, y);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(x, y);
+#elif defined(__SSE2__)
+  return _mm_max_ps(x, y);
+#else
+  return x > y ? x : y;
+#endif
+}
+ALTOPT_INLINE Floats smaller(Floats x, Floats y) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xFFFF, x, y);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(x, y);
+#elif defined(__SSE2__)
+  return _mm_min_ps(x, y);
+#else
+  return x < y ? x : y;
+#endif
+}
+
+ALTOPT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+ALTOPT_INLINE Ints truncated(Floats x) { return __builtin_convertvector(x, Ints); }
+
+// `table[index % 8]` in each lane.
+ALTOPT_INLINE Floats look_up(const float (&table)[8], Ints index) {
+#if defined(__AVX512F__)
+  const __m512 twice = _mm512_maskz_broadcast_f32x8(0xFFFF, load_raw<__m256>(table));
+  return _mm512_maskz_permutexvar_ps(0xFFFF, __m512i(index), twice);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(load_raw<__m256>(table), __m256i(index));
+#else
+  index &= 7;
+  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
+ALTOPT_INLINE float largest_lane(Floats x) {
+#if defined(__AVX512F__)
+  const __m256 eight =
+      _mm256_max_ps(_mm512_maskz_extractf32x8_ps(0xFF, x, 0), _mm512_maskz_extractf32x8_ps(0xFF, x, 1));
+#elif defined(__AVX2__)
+  const __m256 eight = x;
+#endif
+#if defined(__AVX2__)
+  __m128 four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps(eight, 1));
+  four = _mm_max_ps(four, _mm_movehl_ps(four, four));
+  return _mm_cvtss_f32(_mm_max_ss(four, _mm_movehdup_ps(four)));
+#else
+  return std::max(std::max(x[0], x[1]), std::max(x[2], x[3]));
+#endif
+}
+
 ALTOPT_INLINE float sum_of_lanes(Floats x) {
   using Four = float __attribute__((vector_size(16)));
   Four parts[kLanes / 4];
@@ -69,6 +135,28 @@ ALTOPT_INLINE bool all_lanes(Ints mask) {
   int32_t all = -1;
   for (int lane = 0; lane < kLanes; ++lane) all &= mask[lane];
   return all != 0;
+}
+
+ALTOPT_INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_raw<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_raw<int64_t>(from))));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// Clamps each lane to [0, 255].
+ALTOPT_INLINE void store_bytes(uint8_t* out, Ints x) {
+#if defined(__AVX512F__)
+  store_raw(out, _mm512_maskz_cvtusepi32_epi8(0xFFFF, __m512i(x > 0 ? x : 0)));
+#elif defined(__AVX2__)
+  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  store_raw(out, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = uint8_t(std::clamp<int32_t>(x[lane], 0, 255));
+#endif
 }
 
 // The vector forms of `widen`, `store` and `store_weight` in common/storage.h.
@@ -99,6 +187,9 @@ ALTOPT_INLINE void store_high_halves(Bfloat16* out, Floats x, Words carry) {
   const Words halves = x != x ? Words{} + 0x7FC0u : (Words(x) + carry) >> 16;
 #if defined(__AVX512F__)
   store_raw(out, _mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(halves)));
+#elif defined(__AVX2__)
+  const __m256i both = __m256i(halves);
+  store_raw(out, _mm_packus_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1)));
 #else
   store_raw(out, __builtin_convertvector(halves, Halves));
 #endif
