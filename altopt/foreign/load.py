@@ -1,0 +1,89 @@
+"""Rewriting a peer's state as altopt's own, in fp32, for `load_state_dict` to check and take in."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from altopt._warnings import warn
+from altopt.foreign.entries import Entry, entries_by_group
+from altopt.foreign.files import optimizer_state_in
+from altopt.foreign.matching import Order, matched
+from altopt.galore.geometry import BASIS_KEYS, Geometry, geometry_of
+from altopt.galore.optimizer import GaLore
+from altopt.optim.base import unwrapped
+from altopt.optim.slots import Field, Slot
+
+_SCHEDULE_OPTIONS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+_ADAM_OPTIONS = (*_SCHEDULE_OPTIONS, "betas", "eps", "weight_decay", "correct_bias")
+_PROJECTION_OPTIONS = ("update_proj_gap", "scale")
+
+
+def load_foreign_state(
+    optimizer: Optimizer, path_or_state: str | os.PathLike[str] | Mapping[str, Any], *, order: Order | None = None
+) -> None:
+    """Continue from a checkpoint of `torch.optim.AdamW`, bitsandbytes' `AdamW8bit` or either galore-torch AdamW.
+
+    The moments, step counts, bases and options are taken in, or else `ValueError` says why not and the optimizer is as
+    it was. No code from the file is run.
+
+    Args:
+        optimizer: `AdamW8bit` or `GaLoreAdamW`, projecting the weights that the old one did, at the same rank.
+        path_or_state: A state dict, a file of `torch.save` that holds one, or a Trainer's checkpoint folder.
+        order: Needed if the two optimizers group the parameters differently, and have no names for them. Either the
+            model, if each old group was in its order, or the parameters or groups that the old optimizer was given.
+    """
+    inner = unwrapped(optimizer)
+    if not isinstance(inner, GaLore):
+        raise TypeError(f"load_foreign_state loads into AdamW8bit or GaLoreAdamW, not {type(inner).__name__}")
+    slots = inner._slots()
+    entries = matched(entries_by_group(optimizer_state_in(path_or_state)), slots, order)
+    state = {slot.position: _state(inner, slot, entry) for slot in slots if (entry := entries[slot.param]).state}
+    groups, disputed = [], set()
+    for live in inner.param_groups:
+        own = [slot for slot in slots if slot.group is live]
+        group = live | {"params": [slot.position for slot in own]}
+        for option in _ADAM_OPTIONS + (_PROJECTION_OPTIONS if "rank" in live else ()):
+            values = [entries[slot.param].group[option] for slot in own if option in entries[slot.param].group]
+            if any(value != values[0] for value in values):
+                disputed.add(option)
+            elif values:
+                group[option] = values[0]
+        groups.append(group)
+    if disputed:
+        warn(
+            f"parameters of one group differ in the checkpoint's {', '.join(sorted(disputed))}; the group's own is kept"
+        )
+    inner.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _state(optimizer: GaLore, slot: Slot, entry: Entry) -> dict[str, Any]:
+    geometry = geometry_of(slot)
+    _check_projection(slot, geometry, entry)
+    state: dict[str, Any] = {"step": entry.step, "exp_avg": entry.moment(1), "exp_avg_sq": entry.moment(2)}
+    if geometry:
+        if geometry.sides[-1]:
+            state |= {key: state[key].mT for key in ("exp_avg", "exp_avg_sq")}
+        state |= {BASIS_KEYS[left]: basis.detach().float() for left, basis in entry.bases().items()}
+    for key, initial in optimizer._layout_for(slot, quantized=False, clipped=False).items():
+        if key not in state:
+            state[key] = torch.zeros(initial.shape, dtype=initial.dtype) if isinstance(initial, Field) else initial
+    return state
+
+
+def _check_projection(slot: Slot, geometry: Geometry | None, entry: Entry) -> None:
+    bases = entry.bases() if entry.is_projected else {}
+    saved = _described({left: basis.shape[1] for left, basis in bases.items()})
+    live = _described(dict.fromkeys(geometry.sides, geometry.rank) if geometry else {})
+    if saved != live:
+        raise ValueError(
+            f"{slot.name} is {saved} in the checkpoint, but {live} in the optimizer. Moments do not carry over to "
+            "another subspace: make the groups as they were, or start this optimizer afresh from the saved weights"
+        )
+
+
+def _described(ranks: dict[bool, int]) -> str:
+    sides = [f"on the {'left' if left else 'right'} at rank {rank}" for left, rank in sorted(ranks.items())]
+    return f"projected {' and '.join(sides)}" if sides else "not projected"
