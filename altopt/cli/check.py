@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from altopt.cli.errors import first_line
+from altopt.cli.errors import UsageError, first_line
 from altopt.cli.plugins import Check, all_checks
 from altopt.kernels.backends import select_backend
 from altopt.kernels.native import libraries
@@ -51,12 +51,18 @@ def check(_options: argparse.Namespace) -> int:
             wrong.append(candidate.label)
     print("reference: plain PyTorch, which runs anywhere\n")
     for device in (_CPU, gpu) if gpu else (_CPU,):
-        chosen = select_backend("auto", device)
-        build = chosen.library.variant if chosen.library and chosen.name == "cpp" else None
-        print(f'backend="auto" on {device} is {_Candidate(chosen.name, device, build).label}.')
+        print(f'backend="auto" on {device} is {_automatic_choice(device).label}.')
     if wrong:
         print(f"Do not train with {', '.join(wrong)}: choose another with backend= or {_ISA_VARIABLE}.")
     return 1 if wrong else 0
+
+
+def _automatic_choice(device: torch.device) -> _Candidate:
+    try:
+        chosen = select_backend("auto", device)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    return _Candidate(chosen.name, device, chosen.library.variant if chosen.library and chosen.name == "cpp" else None)
 
 
 def _why_unavailable(candidate: _Candidate) -> str | None:
@@ -92,6 +98,8 @@ def _run(check: Check, backend: str, device: torch.device) -> list[Tensor]:
 
 def _distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """NaN if any result is."""
+    if (shapes := [got.shape for got in results]) != [wanted.shape for wanted in expected]:
+        raise ValueError(f"the results have the wrong shapes, {shapes}")
     pairs = zip(results, expected, strict=True)
     return torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-300) for got, wanted in pairs]).max().item()
 
