@@ -1,0 +1,215 @@
+"""Stepping during backward."""
+
+import weakref
+
+import pytest
+import torch
+
+import altopt
+from tests.networks import Network, batch, make_optimizer, movement, weights
+from tests.training import assert_identical, relative_error, snapshot, through_a_file
+from tests.variants import on
+
+
+def run(model, optimizer, steps, parts=1, call_step=True):
+    for step in steps:
+        for group in optimizer.param_groups:
+            group["lr"] = 1e-2 / (1 + step)
+        for part in range(parts):
+            (model(batch(step, part, parts)) / parts).backward()
+        if call_step:
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(model)
+
+
+def ordinary(kind, steps, parts=1, **network):
+    model = Network(**network)
+    return run(model, make_optimizer(model, kind), range(steps), parts)
+
+
+def hooked(kind, parts=1, **network):
+    model = Network(**network)
+    optimizer = make_optimizer(model, kind)
+    return model, optimizer, altopt.step_in_backward(optimizer, accumulation_steps=parts)
+
+
+@pytest.mark.parametrize("kind", ["adamw_8bit", "galore", "galore_8bit", "galore_8bit/residual", "galore/full"])
+@pytest.mark.parametrize("call_step", [True, False])
+def test_it_is_the_ordinary_step_with_its_schedule_and_tied_weights(kind, call_step):
+    model, optimizer, _ = hooked(kind)
+    assert_identical(run(model, optimizer, range(6), call_step=call_step), ordinary(kind, 6))
+    assert all(param.grad is None for param in model.parameters())
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(
+    ("kind", "steps", "tolerance"),
+    [
+        ("galore", 4, 1e-3),
+        ("galore/full", 4, 1e-3),
+        ("galore", 7, 0.05),
+        ("galore_8bit", 7, 0.05),
+        ("adamw_8bit", 3, 0.05),
+    ],
+)
+def test_four_micro_batches_make_one_step(kind, steps, tolerance, reentrant):
+    model, optimizer, _ = hooked(kind, 4, reentrant=reentrant)
+    moved = movement(run(model, optimizer, range(steps), 4, call_step=False))
+    assert relative_error(moved, movement(ordinary(kind, steps, 4))) < tolerance
+    assert {state["step"] for state in optimizer.state.values()} == {steps}
+
+
+def test_passes_are_counted_when_every_gradient_arrives_inside_a_reentrant_checkpoint():
+    model = Network(reentrant=True)
+    model.embedding.requires_grad_(False).register_forward_hook(lambda *call: call[-1].requires_grad_())
+    optimizer = make_optimizer(model, "galore")
+    altopt.step_in_backward(optimizer, 3)
+    run(model, optimizer, range(2), 3, call_step=False)
+    assert {state["step"] for state in optimizer.state.values()} == {2}
+
+
+def test_step_finishes_a_short_window():
+    model, optimizer, _ = hooked("galore", 4)
+    assert relative_error(movement(run(model, optimizer, range(6), 3)), movement(ordinary("galore", 6, 3))) < 1e-3
+
+
+def test_a_weight_that_the_last_micro_batch_misses_is_stepped_too():
+    def train(hook):
+        model = Network()
+        optimizer = make_optimizer(model, "galore")
+        if hook:
+            altopt.step_in_backward(optimizer, 2)
+        for step in range(3):
+            model(batch(step)).backward()
+            model.blocks[0](torch.ones(1, 1, 23)).sum().backward()
+            if not hook:
+                optimizer.step()
+                optimizer.zero_grad()
+        return movement(weights(model))
+
+    assert relative_error(train(hook=True), train(hook=False)) < 1e-3
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+def test_it_resumes_bit_for_bit(parts):
+    model, optimizer, _ = hooked("galore_8bit", parts)
+    run(model, optimizer, range(3), parts)
+    twin, twins_optimizer, _ = hooked("galore_8bit", parts)
+    twin.load_state_dict(model.state_dict())
+    twins_optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(run(twin, twins_optimizer, range(3, 6), parts), run(model, optimizer, range(3, 6), parts))
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+def test_at_most_two_blocks_gradients_are_alive(parts):
+    model = Network(width=64, hidden=128, depth=8)
+    alive, peaks = [], []
+
+    def measure(param):
+        alive.append((weakref.ref(param.grad.untyped_storage()), param.grad.nbytes))
+        peaks.append(sum(size for storage, size in alive if storage() is not None))
+
+    optimizer = make_optimizer(model, "galore_8bit")
+    run(model, optimizer, range(1))  # The CPU is the host too, where a window that refreshes keeps its gradients.
+    for param in model.blocks.parameters():
+        param.register_post_accumulate_grad_hook(measure)
+    altopt.step_in_backward(optimizer, parts)
+    run(model, optimizer, range(1, 3), parts)
+    assert 0 < max(peaks) <= 2 * sum(param.nbytes for param in model.blocks[0].parameters())
+
+
+@on("triton", "cuda")
+def test_a_window_that_ends_in_a_refresh_keeps_its_gradients_on_the_host(variant):
+    (weight,) = params = [torch.nn.Parameter(torch.randn(20, 12, device=variant.device))]
+    optimizer = altopt.AdamW8bit([{"params": params, "rank": 4}], backend=variant.name)
+    handle = altopt.step_in_backward(optimizer, 2)
+    held = []
+    for _ in range(4):
+        weight.sin().sum().backward()
+        held += [(total.device.type, total.shape) for total, _ in handle._held._sums.values()]
+    assert held == [("cpu", (20, 12)), (variant.device.type, (20, 4))]
+    assert optimizer.state[weight]["step"] == 2
+
+
+def test_removing_ends_it():
+    model, optimizer, handle = hooked("galore")
+    with handle:
+        after = run(model, optimizer, range(2))
+    handle.remove()
+    model(batch(2)).backward()
+    assert_identical(weights(model), after)
+    optimizer.zero_grad()
+    assert_identical(run(model, optimizer, range(2, 4)), ordinary("galore", 4))
+
+
+def test_removing_inside_a_window_warns():
+    model, _, handle = hooked("galore", 2)
+    model(batch(0)).backward()
+    with pytest.warns(altopt.AltoptWarning, match="incomplete accumulation window"):
+        handle.remove()
+
+
+def test_hooks_never_stack_even_with_a_new_optimizer():
+    model, abandoned, stale = hooked("galore")
+    optimizer = make_optimizer(model, "galore")
+    altopt.step_in_backward(optimizer)
+    altopt.step_in_backward(optimizer)
+    stale.remove()
+    assert_identical(run(model, optimizer, range(3)), ordinary("galore", 3))
+    assert not abandoned.state
+
+
+def test_a_parameter_unfrozen_later_is_stepped():
+    model = Network()
+    bias = model.blocks[0].up.bias.requires_grad_(False)
+    optimizer = make_optimizer(model, "adamw_8bit")
+    altopt.step_in_backward(optimizer)
+    bias.requires_grad_()
+    run(model, optimizer, range(2), call_step=False)
+    assert optimizer.state[bias]["step"] == 2
+
+
+def test_it_carries_on_after_a_backward_pass_that_raised():
+    model, optimizer, _ = hooked("adamw_8bit")
+
+    def fail(_):
+        raise MemoryError
+
+    with model.blocks[0].up.weight.register_hook(fail), pytest.raises(MemoryError):
+        model(batch(0)).backward()
+    run(model, optimizer, range(1), call_step=False)
+    assert optimizer.state[model.blocks[1].up.weight]["step"] == 2
+    assert optimizer.state[model.blocks[0].up.weight]["step"] == 1
+
+
+def test_a_second_gradient_after_the_step_is_an_error():
+    model = Network(reentrant=True)
+    model.blocks[1] = model.blocks[0]
+    altopt.step_in_backward(make_optimizer(model, "adamw_8bit"))
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        model(batch(0)).backward()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "cause"),
+    [
+        ("galore", {"max_grad_norm": 1.0}, "global-norm clipping.*percentile_clipping"),
+        ("galore", {"grad_scaler": torch.amp.GradScaler("cpu")}, "GradScaler.*bf16"),
+        ("galore", {"accumulation_steps": 0}, "accumulation_steps"),
+        ("galore/residual", {"accumulation_steps": 2}, "residual=True needs the whole gradient"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_set_up(kind, options, cause):
+    model = Network()
+    optimizer = make_optimizer(model, kind)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=cause):
+        altopt.step_in_backward(optimizer, **options)
+    model(batch(0)).backward()
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_other_optimizers_are_refused():
+    with pytest.raises(TypeError, match="one of altopt's optimizers, not SGD"):
+        altopt.step_in_backward(torch.optim.SGD(Network().parameters()))

@@ -1,0 +1,96 @@
+"""Checkpoints: resuming, and refusing what does not fit."""
+
+import pytest
+import torch
+
+from altopt.optim.saved_state import FORMAT_VERSION
+from tests.optim.cases import each_optimizer
+from tests.training import assert_identical, params_of, relative_error, snapshot, through_a_file, train
+from tests.variants import on
+
+pytestmark = each_optimizer
+
+
+def resumed(optimizer, fresh):
+    for new, old in zip(params_of(fresh), params_of(optimizer), strict=True):
+        new.data.copy_(old)
+    fresh.load_state_dict(through_a_file(optimizer.state_dict()))
+    return fresh
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("stop", [0, 2, 3])
+def test_a_run_resumes_bit_for_bit_across_a_refresh(build, dtype, stop):
+    optimizer = build(dtype)
+    train(optimizer, stop)
+    twin = resumed(optimizer, build(dtype, lr=0.5))
+    train(optimizer, range(stop, 7))
+    train(twin, range(stop, 7))
+    assert_identical(snapshot(twin), snapshot(optimizer))
+
+
+@on("reference", "triton", "cuda")
+def test_a_checkpoint_moves_between_backends(build, variant):
+    optimizer = build(backend="cpp")
+    train(optimizer, 1)
+    twin = resumed(optimizer, build(device=variant.device, backend=variant.name))
+    assert relative_error(train(twin, range(1, 2)), train(optimizer, range(1, 2))) < 1e-3
+    assert twin.backend == variant.name
+
+
+def test_loading_shares_no_memory_with_the_checkpoint(build):
+    optimizer, twin = build(), build()
+    train(optimizer, 1)
+    before = snapshot(optimizer)
+    twin.load_state_dict(optimizer.state_dict())
+    train(twin, 1)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_state_dict_hooks_run(build):
+    optimizer, calls = build(), []
+    optimizer.register_state_dict_post_hook(lambda _, state: state | {"extra": 1})
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: calls.append(state["extra"]))
+    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == [1, "loaded"]
+
+
+def _last(state):
+    return next(entry for entry in reversed(state["state"].values()) if entry["exp_avg"].ndim)
+
+
+SPOILERS = {
+    "format version": lambda state: state["param_groups"][-1].update(format_version=FORMAT_VERSION + 1),
+    "is for 'sgd'": lambda state: state["param_groups"][-1].update(algorithm="sgd"),
+    "groups of": lambda state: state["param_groups"][-1]["params"].pop(),
+    "in no group": lambda state: state["state"].update({99: {}}),
+    "needs the keys": lambda state: state.pop("state"),
+    "lr must be": lambda state: state["param_groups"][-1].update(lr=-1.0),
+    "has the keys": lambda state: _last(state).pop("exp_avg_sq"),
+    "exp_avg .* of shape": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"][1:]),
+    "exp_avg .*float16": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"].half()),
+    "not finite": lambda state: _last(state)["exp_avg"].fill_(float("nan")),
+    "step": lambda state: _last(state).update(step=-1),
+}
+
+
+@pytest.mark.parametrize("cause", SPOILERS)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(build, cause):
+    source, optimizer = build(lr=0.5), build()
+    train(source, 2)
+    train(optimizer, 1)
+    state, before = through_a_file(source.state_dict()), snapshot(optimizer)
+    SPOILERS[cause](state)
+    with pytest.raises(ValueError, match=cause):
+        optimizer.load_state_dict(state)
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_another_optimizers_state_is_refused(build):
+    optimizer = build()
+    foreign = torch.optim.AdamW([{"params": group["params"]} for group in optimizer.param_groups])
+    train(foreign, 1)
+    with pytest.raises(ValueError, match=r"not saved by altopt.*load_foreign_state"):
+        optimizer.load_state_dict(foreign.state_dict())
+    assert not optimizer.state
