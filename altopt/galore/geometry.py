@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from altopt.optim.options import check_choice, check_flag, check_integer, check_number
@@ -55,7 +56,8 @@ class Geometry(NamedTuple):
         return self.sides[-1] and not self.stack
 
     def layout(self) -> Layout:
-        layout: Layout = {"projection": self.label, "waiting": ()}
+        waiting = Field((math.prod(self.stack),), torch.uint8)
+        layout: Layout = {"projection": self.label, "waiting": waiting, "waiting_count": 0}
         for left in self.sides:
             shape = (*self.stack, self.height if left else self.width, self.rank)
             layout[BASIS_KEYS[left]] = Field(shape, split=left or bool(self.stack))

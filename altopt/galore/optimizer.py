@@ -13,7 +13,7 @@ from altopt.galore.report import MemoryReport
 from altopt.galore.step import ProjectedWeight, step_projected
 from altopt.kernels.backends import Backend, select_backend
 from altopt.optim.adamw import AdamW
-from altopt.optim.shards import local
+from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
 
@@ -90,11 +90,12 @@ class GaLore(AdamW):
             if (geometry := geometry_of(slot)) is None:
                 plain.append(slot)
                 continue
-            state = self._state(slot)
-            if not slot.low_rank and is_due(state, slot.group):
-                refresh(backend, slot, state, geometry)
-            move = self._move(slot.group, float(slot.group["scale"]))
-            weights.append(ProjectedWeight(slot, Projector(backend, geometry, state), move))
+            projector = Projector(backend, geometry, self._state(slot))
+            if not slot.low_rank and is_due(projector.state, slot.group):
+                refresh(backend, slot, projector.state, geometry)
+                if len(geometry.sides) == 2 and slot.group["refresh"] == "svd" and not shard_of(slot.param):
+                    slot = slot._replace(grad=projector.down_like_galore_torch(local(slot.grad)), low_rank=True)
+            weights.append(ProjectedWeight(slot, projector, self._move(slot.group, float(slot.group["scale"]))))
         # Only now: a refresh is what may run out of memory, and a retried step must not count twice.
         for weight in weights:
             weight.projector.state["step"] += 1

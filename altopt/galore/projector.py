@@ -9,6 +9,7 @@ from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
 from altopt.kernels.jobs.rules import Origin, WeightRule
+from altopt.kernels.precision import full_precision
 from altopt.kernels.projection import project, project_back
 
 _ADD = WeightRule(lr=-1.0, keep=1.0, stochastic=False)
@@ -47,6 +48,15 @@ class Projector(NamedTuple):
         low_rank = grad.new_empty(self.low_rank_shape(), dtype=torch.float32)
         project(self.backend, [self.down_job(grad, low_rank)])
         return low_rank
+
+    def down_like_galore_torch(self, grad: Tensor) -> Tensor:
+        """A two-sided projection with galore-torch's own rounding.
+
+        On the gradient that the bases came from, all but the diagonal is rounding, and Adam's first step scales that
+        up: another order of summation moves a whole run by up to 1%.
+        """
+        with full_precision(grad.device):
+            return (self.state["left_basis"].mT @ self.geometry.matrices(grad).float() @ self.state["right_basis"]).mT
 
     def overwrite(self, grad: Tensor, low_rank: Tensor) -> None:
         """Make `grad` the matrix in the subspace whose projection is `low_rank`."""

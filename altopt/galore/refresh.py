@@ -10,42 +10,44 @@ from altopt.galore import subspace
 from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
 from altopt.kernels.precision import full_precision
+from altopt.kernels.seeds import refresh_seed
 from altopt.optim.collectives import gather_rows
-from altopt.optim.shards import Shard, local, shard_of
+from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Slot
 
 
 def is_due(state: dict[str, Any], group: dict[str, Any]) -> bool:
     """Whether the next step recomputes a basis, and so needs the whole gradient."""
-    return not state or state["step"] % group["update_proj_gap"] == 0 or bool(state["waiting"])
+    return not state or state["step"] % group["update_proj_gap"] == 0 or state["waiting_count"] > 0
 
 
 def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geometry) -> None:
-    """Recompute the bases that are due. `state["waiting"]` lists the matrices whose gradient was of no use."""
+    """Recompute the bases that are due. `state["waiting"]` marks the matrices whose gradient was of no use."""
     count = math.prod(geometry.stack)
-    due = range(count) if state["step"] % slot.group["update_proj_gap"] == 0 else state["waiting"]
+    waiting = [1] * count if state["step"] % slot.group["update_proj_gap"] == 0 else state["waiting"].tolist()
     grad, shard = geometry.matrices(local(slot.grad)), shard_of(slot.param)
     bases = {left: state[BASIS_KEYS[left]] for left in geometry.sides}
 
-    def renew(matrix: Tensor, bases: dict[bool, Tensor], index: int) -> bool:
-        seed = hash((slot.position, state["step"], index)) & 0xFFFFFFFF
-        return _renew(backend, matrix, bases, slot.group["refresh"], seed)
+    def renew(matrix: Tensor, bases: dict[bool, Tensor], index: int) -> None:
+        seed = refresh_seed(slot.position, state["step"] + 1, index)
+        waiting[index] = not _renew(backend, matrix, bases, slot.group["refresh"], seed)
 
     if geometry.stack:
         own = range(count)[shard.rows(count)] if shard else range(count)
-        waiting = [
-            expert
-            for at, expert in enumerate(own)
-            if expert in due and not renew(_copy(grad[at]), {left: bases[left][at] for left in bases}, expert)
-        ]
-        state["waiting"] = _of_all_shards(waiting, count, shard, grad.device) if shard else tuple(waiting)
+        for at, expert in enumerate(own):
+            if waiting[expert]:
+                renew(_copy(grad[at]), {left: basis[at] for left, basis in bases.items()}, expert)
     elif shard:
         whole = bases | ({True: gather_rows(shard, bases[True], geometry.height)} if True in bases else {})
-        state["waiting"] = () if renew(gather_rows(shard, grad, geometry.height), whole, 0) else (0,)
+        renew(gather_rows(shard, grad, geometry.height), whole, 0)
         if True in bases:
             bases[True].copy_(whole[True][shard.rows(geometry.height)])
     else:
-        state["waiting"] = () if renew(_copy(grad), bases, 0) else (0,)
+        renew(_copy(grad), bases, 0)
+    state["waiting"].copy_(torch.tensor(waiting, dtype=torch.uint8))
+    if shard and geometry.stack:
+        torch.distributed.all_reduce(state["waiting"], torch.distributed.ReduceOp.MIN, group=shard.group)
+    state["waiting_count"] = int(state["waiting"].sum())  # On the host, so that a steady step need not ask the device.
 
 
 def _copy(matrix: Tensor) -> Tensor:
@@ -71,9 +73,3 @@ def _renew(backend: Backend, matrix: Tensor, bases: dict[bool, Tensor], method: 
     for left, basis in bases.items():
         basis.copy_(new[left])
     return True
-
-
-def _of_all_shards(experts: list[int], count: int, shard: Shard, device: torch.device) -> tuple[int, ...]:
-    marks = torch.tensor([expert in experts for expert in range(count)], dtype=torch.int32, device=device)
-    torch.distributed.all_reduce(marks, group=shard.group)
-    return tuple(marks.nonzero().flatten().tolist())

@@ -21,8 +21,9 @@ from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.shards import Shard, local, own_elements, shard_of
 from altopt.optim.slots import Slot
 
-_SCRATCH_SHARE = 6
-"""A batch's scratch is at most the largest weight divided by this, unless one weight alone needs more."""
+# A batch's scratch takes this share of the largest weight's bytes, but enough that small weights share their launches.
+_SCRATCH_SHARE = 1 / 6
+_LEAST_SCRATCH_BYTES_ON_CPU, _LEAST_SCRATCH_BYTES_ON_GPU = 256 << 10, 8 << 20
 _ALIGNMENT = 64
 
 MakeAdamJob = Callable[[Slot, Tensor, Tensor, None], AdamJob]
@@ -72,8 +73,10 @@ def step_projected(
     """Step weights on one device whose bases are up to date."""
     sizes = [weight.scratch_size() for weight in weights]
     largest = max(weight.slot.param.numel() * weight.slot.param.element_size() for weight in weights)
-    room = min(sum(sizes), max(*sizes, largest // 4 // _SCRATCH_SHARE))
-    scratch = torch.empty(room, dtype=torch.float32, device=weights[0].slot.param.device)
+    device = weights[0].slot.param.device
+    least = _LEAST_SCRATCH_BYTES_ON_CPU if device.type == "cpu" else _LEAST_SCRATCH_BYTES_ON_GPU
+    room = max(*sizes, int(max(least, largest * _SCRATCH_SHARE)) // torch.float32.itemsize)
+    scratch = torch.empty(min(room, sum(sizes)), dtype=torch.float32, device=device)
     for batch in _batches(weights, sizes, scratch):
         _find_directions(backend, batch, adam_job, skips)
         _add_residuals(backend, [weight for weight in batch if weight.has_residual])

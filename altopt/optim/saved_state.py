@@ -56,8 +56,6 @@ def restored_state(slot: Slot, layout: Layout, saved: Mapping[str, Any]) -> dict
         value = saved[key]
         if isinstance(expected, Field):
             state[key] = _restored_tensor(slot, key, expected, value)
-        elif isinstance(expected, tuple) and isinstance(value, list | tuple) and all(map(_is_count, value)):
-            state[key] = tuple(value)
         elif (isinstance(expected, int) and _is_count(value)) or (isinstance(expected, str) and value == expected):
             state[key] = value
         else:

@@ -127,10 +127,11 @@ def on_given_gradients(shapes, keys, place=torch.clone):
     ("shapes", "keys"), [([(96, 64), (768,)], {}), ([(96, 64), (3, 64, 32)], {"rank": 8})], ids=["plain", "projected"]
 )
 def test_shards_on_block_edges_draw_the_same_bits_and_split_the_state(shapes, keys):
+    replicated_bytes = 64 * 8 * 4 if keys else 0  # The right basis.
     expected, whole_bytes = on_given_gradients(shapes, keys)
     for actual, own_bytes in run_ranks(3, on_given_gradients, shapes, keys, sharded):
         assert_identical(actual, expected)
-        assert own_bytes == pytest.approx(whole_bytes / 3, abs=64 * 8 * 4 * bool(keys))  # A right basis is replicated.
+        assert own_bytes == pytest.approx(whole_bytes / 3, abs=replicated_bytes)
 
 
 def test_percentile_clipping_uses_the_whole_tensors_norm():

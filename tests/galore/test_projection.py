@@ -17,11 +17,14 @@ def galore(params, cls=altopt.GaLoreAdamW, **keys):
 
 @pytest.mark.parametrize("proj_type", PROJ_TYPES)
 @pytest.mark.parametrize("correct_bias", [True, False])
-def test_twelve_steps_follow_galore_torch(proj_type, correct_bias):
+@pytest.mark.parametrize("size", [1e-3, 30.0])
+def test_twelve_steps_follow_galore_torch(proj_type, correct_bias, size):
     def run(cls, **keys):
         group = {"params": parameters((96, 40), (40, 96), (64, 64)), "rank": 8, "update_proj_gap": 5, "scale": 0.25}
         group |= {"proj_type": proj_type, **keys}
-        return train(cls([group], 1e-2, weight_decay=0.1, correct_bias=correct_bias, no_deprecation_warning=True), 12)
+        return train(
+            cls([group], 1e-2, weight_decay=0.1, correct_bias=correct_bias, no_deprecation_warning=True), 12, size
+        )
 
     assert relative_error(run(altopt.GaLoreAdamW, refresh="svd"), run(galore_torch.GaLoreAdamW)) < 1e-3
 

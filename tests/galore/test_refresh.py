@@ -99,4 +99,4 @@ def test_a_refresh_waits_for_a_usable_gradient_even_across_a_resume(refresh, use
     assert train(optimizer, range(9, 10))[0].any(dim=0).all()
     best = torch.linalg.svdvals(weight.grad)[:32].square().sum()
     assert (weight.grad @ optimizer.state[weight]["right_basis"]).square().sum() > 0.99 * best
-    assert optimizer.state[weight]["waiting"] == ()
+    assert optimizer.state[weight]["waiting_count"] == 0
