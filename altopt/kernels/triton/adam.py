@@ -1,6 +1,5 @@
 """The Adam update: one launch for all tensors of one kind."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,14 +10,13 @@ from torch import Tensor
 
 from altopt.kernels.jobs.adam import BLOCK_SIZE, AdamJob
 from altopt.kernels.triton.codec import decode, encode
-from altopt.kernels.triton.numerics import TRITON_DTYPES, widen
+from altopt.kernels.triton.numerics import widen
 from altopt.kernels.triton.random import MOMENT_ROUNDING, WEIGHT_ROUNDING, random_bits, stream_key
-from altopt.kernels.triton.records import launch, locate, read_float, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
 from altopt.kernels.triton.update import adam_direction, moved_weight, read_adam_rule
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
-_TILE_BLOCKS = 8
-_SPAN = 4 * _TILE_BLOCKS * BLOCK_SIZE
+_SPAN = 32 * BLOCK_SIZE
 
 # The words of AdamRecord in csrc/common/records.h.
 _GRAD, _TARGET, _M, _V, _M_ABSMAX, _V_ABSMAX, _GRAD_SCALE, _SKIPPED, _SIZE = map(tl.constexpr, range(9))
@@ -27,51 +25,35 @@ _LR, _KEEP = map(tl.constexpr, range(19, 21))
 
 
 class _Kind(NamedTuple):
-    grad: torch.dtype
-    target: torch.dtype
-    moves: bool
-    stochastic: bool
-    quantized: bool
-    aligned: bool
+    GRAD: torch.dtype
+    TARGET: torch.dtype
+    MOVES: bool
+    STOCHASTIC: bool
+    QUANTIZED: bool
+    ALIGNED: bool
+    SPAN: int = _SPAN
+    BLOCKS: int = 4
+    num_warps: int = 4
 
 
 def adam_update(jobs: Sequence[AdamJob], skipped: Tensor) -> None:
-    update_flagged([(job, skipped.data_ptr() + 4 * index) for index, job in enumerate(jobs)], skipped.device)
+    launches = Launches()
+    for index, job in enumerate(jobs):
+        add_adam(launches, job, skipped.data_ptr() + 4 * index)
+    launches.run(skipped.device)
 
 
-def update_flagged(jobs: Sequence[tuple[AdamJob, int]], device: torch.device) -> None:
-    """Each job comes with the address of its `skipped` flag."""
-    by_kind = defaultdict(list)
-    for job, flag in jobs:
-        by_kind[_kind(job)].append((job.record(flag), -(-job.target.numel() // _SPAN)))
-    for kind, work in by_kind.items():
-        records, programs = zip(*work, strict=True)
-        launch(
-            _adam_kernel,
-            records,
-            programs,
-            device,
-            GRAD=TRITON_DTYPES[kind.grad],
-            TARGET=TRITON_DTYPES[kind.target],
-            MOVES=kind.moves,
-            STOCHASTIC=kind.stochastic,
-            QUANTIZED=kind.quantized,
-            ALIGNED=kind.aligned,
-            BLOCKS=_TILE_BLOCKS,
-            SPAN=_SPAN,
-            num_warps=8,
-        )
+def add_adam(launches: Launches, job: AdamJob, flag: int) -> None:
+    """`flag` is the address of the job's entry in `skipped`."""
+    stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is torch.bfloat16
+    quantized = job.moments.m_absmax is not None
+    kind = _Kind(job.grad.dtype, job.target.dtype, job.move is not None, stochastic, quantized, is_aligned(job))
+    launches.add(_adam_kernel, kind, job.record(flag), -(-job.target.numel() // _SPAN))
 
 
 def is_aligned(job: AdamJob) -> bool:
     addresses = job.grad.data_ptr() | job.target.data_ptr() | job.moments.m.data_ptr() | job.moments.v.data_ptr()
     return addresses % 16 == 0 and job.target.numel() % 8 == 0
-
-
-def _kind(job: AdamJob) -> _Kind:
-    stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is torch.bfloat16
-    quantized = job.moments.m_absmax is not None
-    return _Kind(job.grad.dtype, job.target.dtype, job.move is not None, stochastic, quantized, is_aligned(job))
 
 
 @triton.jit
@@ -105,7 +87,10 @@ def update_span(
     ALIGNED: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
-    """Update `count` elements of an `AdamRecord` from `start`. They are whole blocks, or end with the tensor."""
+    """Update `count` elements of an `AdamRecord` from `start`. They are whole blocks, or end with the tensor.
+
+    `BLOCKS` must be the number of warps: a smaller tile would be copied among them, and its update in place a race.
+    """
     MOMENT: tl.constexpr = tl.uint8 if QUANTIZED else tl.float32
     first_block = start // _BLOCK
     start = first_block * _BLOCK

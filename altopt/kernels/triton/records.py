@@ -5,9 +5,10 @@ numbers travel in it, a kernel is compiled once for each set of constexprs and n
 """
 
 import contextlib
+import functools
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,18 +16,55 @@ import triton
 import triton.language as tl
 
 from altopt.kernels.jobs.tables import upload
+from altopt.kernels.triton.numerics import TRITON_DTYPES
+
+_Launch = tuple[Any, Sequence[bytes], Sequence[int], tuple[Any, ...], dict[str, Any]]
 
 
 def launch(
     kernel: Any, records: Sequence[bytes], programs: Sequence[int], device: torch.device, *args: Any, **constants: Any
 ) -> None:
     """Run `kernel(table, *args, **constants)` with `programs[i]` programs, perhaps none, for `records[i]`."""
-    *firsts, total = itertools.accumulate(programs, initial=0)
-    if not total:
-        return
-    header = array("q", [len(records), len(records[0]) // 8, *firsts])
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel[(total,)](upload(b"".join([header.tobytes(), *records]), device), *args, **constants)
+    _launch_all([(kernel, records, programs, args, constants)], device)
+
+
+class Launches:
+    """Gathers jobs into one launch for each kind, in order of first appearance. One upload serves them all.
+
+    A kind is a named tuple of the kernel's constexprs and launch options, with torch's dtypes for Triton's.
+    """
+
+    def __init__(self) -> None:
+        self._by_kind: dict[tuple[int, Any], tuple[Any, list[bytes], list[int]]] = {}
+
+    def add(self, kernel: Any, kind: Any, record: bytes, programs: int) -> None:
+        _, records, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, [], []))
+        records.append(record)
+        counts.append(programs)
+
+    def run(self, device: torch.device) -> None:
+        _launch_all(((*work, (), _constants(kind)) for (_, kind), work in self._by_kind.items()), device)
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _constants(kind: Any) -> dict[str, Any]:
+    return {name: TRITON_DTYPES.get(value, value) for name, value in kind._asdict().items()}
+
+
+def _launch_all(launches: Iterable[_Launch], device: torch.device) -> None:
+    tables, calls = bytearray(), []
+    for kernel, records, programs, args, constants in launches:
+        *firsts, total = itertools.accumulate(programs, initial=0)
+        if total:
+            calls.append((kernel[(total,)], len(tables) // 8, args, constants))
+            tables += array("q", [len(records), len(records[0]) // 8, *firsts])
+            tables += b"".join(records)
+            tables += bytes(len(tables) % 16)  # Triton would compile again for a table that is aligned otherwise.
+    if calls:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            words = upload(bytes(tables), device)
+            for call, start, args, constants in calls:
+                call(words[start:] if start else words, *args, **constants)
 
 
 @triton.jit

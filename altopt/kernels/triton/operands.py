@@ -1,0 +1,102 @@
+"""The operands of GaLore's products: how the large ones lie in memory, and the small ones made fit for tensor cores."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from altopt.kernels.triton.numerics import narrow
+from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer
+
+STRIDED, CONTIGUOUS, WIDE = range(3)
+"""What a kernel may assume of a matrix's lines: nothing, unit stride, or whole aligned runs of 8 elements too."""
+_STRIDED, _WIDE = tl.constexpr(STRIDED), tl.constexpr(WIDE)
+
+_PACK_RECORD = struct.Struct("=4q")
+
+
+class _PackKind(NamedTuple):
+    DTYPE: torch.dtype
+    ROWS: int = 64
+
+
+def layout_of(matrix: Tensor) -> tuple[bool, int]:
+    """Whether the lines of `matrix` in memory are its columns, and what access they allow."""
+    *outer, down, across = matrix.stride()
+    flipped = down < across
+    line, step, length = (across, down, matrix.shape[-2]) if flipped else (down, across, matrix.shape[-1])
+    if step != 1:
+        return flipped, STRIDED
+    return flipped, WIDE if matrix.data_ptr() % 16 == 0 and (line | length | sum(outer)) % 8 == 0 else CONTIGUOUS
+
+
+def input_dtype(matrix: Tensor) -> torch.dtype:
+    """Products take bf16 inputs only beside a bf16 matrix."""
+    return torch.bfloat16 if matrix.dtype is torch.bfloat16 else torch.float32
+
+
+def add_packing(launches: Launches, factors: Sequence[tuple[Tensor, torch.dtype]]) -> tuple[list[int], Tensor]:
+    """The addresses of fp32 factors as their dtypes, in aligned rows of `pitch(rank)`, and memory to hold till the run.
+
+    Converting once lets the products copy their operands straight to shared memory, at half the traffic.
+    """
+    addresses, copies, size = [], [], 0
+    for index, (factor, dtype) in enumerate(factors):
+        addresses.append(factor.data_ptr())
+        rank = factor.shape[-1]
+        if dtype is not torch.float32 or rank % 8 or addresses[index] % 16:
+            rows = factor.numel() // rank
+            copies.append((index, size, rows, rank, _PackKind(dtype)))
+            size += rows * -(-rank // 8) * 8 * dtype.itemsize
+    memory = factors[0][0].new_empty(size, dtype=torch.uint8)
+    for index, start, rows, rank, kind in copies:
+        source, addresses[index] = addresses[index], memory.data_ptr() + start
+        launches.add(_pack_kernel, kind, _PACK_RECORD.pack(source, addresses[index], rows, rank), -(-rows // kind.ROWS))
+    return addresses, memory
+
+
+@triton.jit
+def pitch(rank: tl.tensor) -> tl.tensor:
+    return (rank + 7) // 8 * 8
+
+
+@triton.jit
+def _pack_kernel(table: tl.tensor, DTYPE: tl.constexpr, ROWS: tl.constexpr) -> None:
+    record, program = locate(table)
+    rank = tl.load(record + 3).to(tl.int32)
+    width = pitch(rank)
+    source = read_pointer(record, tl.float32) + program * ROWS * rank
+    target = read_pointer(record + 1, DTYPE, True) + program * ROWS * width
+    rows = tl.arange(0, ROWS)[:, None]
+    inside = rows < tl.load(record + 2) - program * ROWS
+    for first in range(0, rank, 64):
+        columns = first + tl.arange(0, 64)[None, :]
+        values = tl.load(source + rows * rank + columns, inside & (columns < rank), 0.0)
+        tl.store(target + rows * width + columns, narrow(values, DTYPE), inside & (columns < width))
+
+
+@triton.jit
+def read_matrix(
+    matrices: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr, ACCESS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """From a record's `Matrices`: matrix `index` and its two strides. `TRANSPOSED` if its lines are its columns."""
+    first = read_pointer(matrices, DTYPE, ACCESS == _WIDE) + index * read_length(matrices + 2, ACCESS)
+    line = read_length(matrices + (4 if TRANSPOSED else 3), ACCESS)
+    step = tl.load(matrices + (3 if TRANSPOSED else 4)) if ACCESS == _STRIDED else tl.full((), 1, tl.int64)
+    return first, step if TRANSPOSED else line, line if TRANSPOSED else step
+
+
+@triton.jit
+def read_length(field: tl.tensor, ACCESS: tl.constexpr) -> tl.tensor:
+    """The length of a line, or a stride between lines."""
+    return read_multiple(field, 8 if ACCESS == _WIDE else 1)
+
+
+@triton.jit
+def at_most(count: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+    """What is left of an int64 `count` within a tile, as int32, so that masks are cheap."""
+    return tl.minimum(count, LIMIT).to(tl.int32)
