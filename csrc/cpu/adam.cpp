@@ -2,10 +2,10 @@
 #include "cpu/simd.h"
 
 #include "common/operation.h"
-#include "common/random.h"
 #include "common/records.h"
 #include "cpu/codec.h"
 #include "cpu/parallel.h"
+#include "cpu/random_lanes.h"
 #include "cpu/tasks.h"
 
 namespace altopt {
@@ -15,65 +15,82 @@ constexpr int kVectors = kBlockSize / kLanes;
 constexpr int64_t kTaskSize = 128 * kBlockSize;
 constexpr int kPrefetchDistance = 2 * kBlockSize;
 
+// One block's moments in fp32, on their way from 8 bits and back.
+struct WideMoments {
+  Floats m[kVectors], v[kVectors];
+  Words noise[kVectors];
+};
+
+ALTOPT_INLINE void decode_block(const AdamRecord& job, int64_t start, WideMoments& wide) {
+  const uint8_t *m = static_cast<const uint8_t*>(job.m) + start, *v = static_cast<const uint8_t*>(job.v) + start;
+  const float m_absmax = job.m_absmax[start / kBlockSize], v_absmax = job.v_absmax[start / kBlockSize];
+#pragma GCC unroll 4
+  for (int vector = 0; vector < kVectors; ++vector) {
+    wide.m[vector] = decode<true>(m + vector * kLanes) * m_absmax;
+    wide.v[vector] = decode<false>(v + vector * kLanes) * v_absmax;
+  }
+}
+
+template <bool Signed, class Stream>
+ALTOPT_INLINE void encode_block(uint8_t* codes, const Floats* values, float scale, const Words* noise,
+                                const Stream* stream) {
+#pragma GCC unroll 1
+  for (int vector = 0; vector < kVectors; vector += 4) {
+    // Encoding touches no new memory, so fetch what later blocks need meanwhile.
+    prefetch(codes, vector * kLanes + kPrefetchDistance);
+    for (size_t at = 0; at < 4 * kLanes; at += kCacheLine / sizeof(Stream)) {
+      prefetch(stream, vector * kLanes + at + kPrefetchDistance);
+    }
+    encode<Signed>(codes + vector * kLanes, values + vector, scale, noise + vector);
+  }
+}
+
 // Steps whole blocks, and says whether every entry was usable.
 template <class Grad, class Target, bool MovesWeight, bool EightBit>
-bool update_blocks(const AdamRecord& job, Range range) {
-  using Moment = std::conditional_t<EightBit, uint8_t, float>;
+bool update_blocks(const AdamRecord& record, Range range) {
+  const AdamRecord job = record;  // Else each store of a byte might have changed it.
   const AdamRule rule = job.rule();
   const float grad_scale = job.grad_scale ? *job.grad_scale : 1.0f, lr = job.move.lr, keep = job.move.keep;
-  const bool stochastic = job.move.stochastic;
-  const uint32_t weight_key = stream_key(job.origin.position, job.origin.step, kWeightRounding);
-  const uint32_t moment_key = stream_key(job.origin.position, job.origin.step, kMomentRounding);
+  const Words elements = lane_indices() + uint32_t(job.origin.offset + range.begin);
+  RandomLanes weight_noise(stream_key(job.origin.position, job.origin.step, kWeightRounding), elements, kLanes);
+  RandomLanes moment_noise(stream_key(job.origin.position, job.origin.step, kMomentRounding), elements, kLanes);
   Ints usable = Ints{} - 1;
+  WideMoments both[2];
+  if (EightBit && range.size) decode_block(job, range.begin, both[0]);
 
-  for (int64_t start = range.begin; start < range.end(); start += kBlockSize) {
+  for (int64_t start = range.begin, turn = 0; start < range.end(); start += kBlockSize, turn ^= 1) {
+    WideMoments& wide = both[turn];
     const Grad* grad = static_cast<const Grad*>(job.grad) + start;
     Target* target = static_cast<Target*>(job.target) + start;
-    Moment *stored_m = static_cast<Moment*>(job.m) + start, *stored_v = static_cast<Moment*>(job.v) + start;
-    const int64_t block = start / kBlockSize;
-    const float m_absmax = EightBit ? job.m_absmax[block] : 0, v_absmax = EightBit ? job.v_absmax[block] : 0;
-    const Words elements = lane_indices() + uint32_t(job.origin.offset + start);
-    Floats new_m[kVectors], new_v[kVectors];
+    float* stored_m = EightBit ? reinterpret_cast<float*>(wide.m) : static_cast<float*>(job.m) + start;
+    float* stored_v = EightBit ? reinterpret_cast<float*>(wide.v) : static_cast<float*>(job.v) + start;
     Floats largest_m = broadcast(kSmallestNormal), largest_v = largest_m;  // The floor keeps the reciprocal finite.
 
-    for (uint32_t vector = 0, at = 0; vector < kVectors; ++vector, at += kLanes) {
-      Floats m, v;
-      if constexpr (EightBit) {
-        m = decode<true>(load_bytes(stored_m + at)) * m_absmax;
-        v = decode<false>(load_bytes(stored_v + at)) * v_absmax;
-      } else {
-        m = load(stored_m + at);
-        v = load(stored_v + at);
-      }
+    for (int vector = 0, at = 0; vector < kVectors; ++vector, at += kLanes) {
+      Floats m = load(stored_m + at), v = load(stored_v + at);
       const Floats direction = adam_direction(load(grad + at) * grad_scale, m, v, rule, usable);
+      store(stored_m + at, m);
+      store(stored_v + at, v);
       if constexpr (MovesWeight) {
         const Floats moved = moved_weight(load(target + at), direction, lr, keep);
-        store_weight(target + at, moved, stochastic, random_bits(weight_key, elements + at));
+        store_weight(target + at, moved, job.move.stochastic, weight_noise.next());
       } else {
         store(target + at, direction);
       }
       if constexpr (EightBit) {
-        new_m[vector] = m;
-        new_v[vector] = v;
-        largest_m = larger(absolute(m), largest_m);
+        largest_m = larger_magnitude(m, largest_m);
         largest_v = larger(v, largest_v);
-      } else {
-        store(stored_m + at, m);
-        store(stored_v + at, v);
+        wide.noise[vector] = moment_noise.next();  // Here it is free: this loop waits for the divider.
       }
     }
 
     if constexpr (EightBit) {
-      const float m_scale = 1 / (job.m_absmax[block] = largest_lane(largest_m));
-      const float v_scale = 1 / (job.v_absmax[block] = largest_lane(largest_v));
-      for (uint32_t vector = 0, at = 0; vector < kVectors; ++vector, at += kLanes) {
-        // Encoding touches no new memory, so fetch the next blocks meanwhile.
-        prefetch(grad, at + kPrefetchDistance);
-        prefetch(target, at + kPrefetchDistance);
-        const Words noise = random_bits(moment_key, elements + at);
-        encode_signed(stored_m + at, new_m[vector], m_scale, noise & 0xFFFFu);
-        encode_unsigned(stored_v + at, new_v[vector], v_scale, noise >> 16);
-      }
+      const float m_scale = kCodecFactor / (job.m_absmax[start / kBlockSize] = largest_lane(largest_m));
+      const float v_scale = kCodecFactor / (job.v_absmax[start / kBlockSize] = largest_lane(largest_v));
+      // The next block is decoded while those scales are still being worked out.
+      if (start + kBlockSize < range.end()) decode_block(job, start + kBlockSize, both[turn ^ 1]);
+      encode_block<true>(static_cast<uint8_t*>(job.m) + start, wide.m, m_scale, wide.noise, grad);
+      encode_block<false>(static_cast<uint8_t*>(job.v) + start, wide.v, v_scale, wide.noise, target);
     }
   }
   return all_lanes(usable);

@@ -1,96 +1,125 @@
-// The 8-bit code maps by arithmetic, without gathers; altopt/kernels/reference/codec.py is the oracle.
+// The 8-bit code maps by arithmetic and permutes; altopt/kernels/reference/codec.py is the oracle.
 //
 // A level is a magnitude's index in its map: 0, then seven decades of equal steps, then 1. The unsigned map's codes
-// are its levels, and the signed map's are 127 plus or minus the level.
+// are its levels, and the signed map's are 127 plus or minus the level. Level and magnitude are piecewise linear in
+// each other, so each direction looks up a straight line.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/bytes.h"
 
 namespace altopt {
 
-constexpr int kSignedZero = 127;
+constexpr uint8_t kSignedZero = 127;
 
-// The level as a function of the magnitude, on one straight piece. It counts in 65536ths, and adds half of one.
-struct Line {
-  float slope, intercept;
+// Encoding finds a magnitude's decade from its bits, which are nearly its logarithm. For magnitudes times this factor,
+// bits / (bits of the last level below 1) * 38.5 rounds to 32 + decade: its steps fall in the gaps between decades.
+constexpr float kCodecFactor = 1.125f;
+
+// Decoding counts signed levels in fours, so that the exponents of level 0 and level 128 agree modulo 8.
+constexpr int kSignedUnit = 4;
+
+struct Lines {
+  float slope[8], intercept[8];
+
+  constexpr void set(int index, double x0, double y0, double x1, double y1) {
+    slope[index % 8] = float((y1 - y0) / (x1 - x0));
+    intercept[index % 8] = float(y0 - x0 * (y1 - y0) / (x1 - x0));
+  }
+
+  ALTOPT_INLINE Floats at(Ints index, Floats x) const {
+    const Floats gradient = look_up(slope, index), height = look_up(intercept, index);
+    return gradient * x + height;
+  }
 };
 
 struct CodeTables {
-  float first[8], span[8];                     // Of a decade's magnitudes, by the exponent of its cell number.
-  float decade_slope[8], decade_intercept[8];  // Within decade d.
-  float gap_slope[8], gap_intercept[8];        // From the last magnitude below decade d to its first.
-  Line top;                                    // From the last decade to 1.
+  Lines magnitudes;     // Of a cell number, by its exponent.
+  Lines decades, gaps;  // The level within decade d, and on the way up to it; in 65536ths, plus half of one.
+  float first, last;    // The least and greatest magnitude between 0 and 1.
 };
-
-constexpr Line line_through(double magnitude, int level, double step) {
-  return {float(65536 / step), float(65536 * (level - magnitude / step) + 0.5)};
-}
 
 constexpr CodeTables code_tables(bool is_signed) {
   CodeTables tables{};
+  const auto set_levels = [](Lines& lines, int index, double from, int level, double to) {
+    lines.set(index, from * kCodecFactor, 65536 * level + 0.5, to * kCodecFactor, 65536 * (level + 1) + 0.5);
+  };
+  const int unit = is_signed ? kSignedUnit : 1, unit_doublings = is_signed ? 2 : 0;
   double scale = 1e-6, below = 0;
   int level = 1;
   for (int decade = 0; decade < 7; ++decade, scale *= 10) {
     const int doublings = is_signed ? decade : decade + 1, cells = 1 << doublings;
     const double step = 0.9 * scale / cells, first = 0.1 * scale + step / 2;
-    tables.first[(doublings + 127) % 8] = float(first);
-    tables.span[(doublings + 127) % 8] = float(0.9 * scale);
-    const Line gap = line_through(first, level, first - below);
-    const Line within = cells > 1 ? line_through(first, level, step) : gap;
-    tables.gap_slope[decade] = gap.slope;
-    tables.gap_intercept[decade] = gap.intercept;
-    tables.decade_slope[decade] = tables.decade_slope[7] = tables.gap_slope[7] = within.slope;
-    tables.decade_intercept[decade] = tables.decade_intercept[7] = tables.gap_intercept[7] = within.intercept;
+    tables.magnitudes.set(127 + unit_doublings + doublings, cells * unit, first, (cells + 1) * unit, first + step);
+    set_levels(tables.gaps, decade, below, level - 1, first);
+    set_levels(tables.decades, decade, first, level, first + (cells > 1 ? step : first));
+    if (decade == 0) tables.first = float(first * kCodecFactor);
     below = first + step * (cells - 1);
     level += cells;
   }
-  tables.first[((is_signed ? 7 : 8) + 127) % 8] = 1;
-  tables.top = line_through(1, level, 1 - below);
+  // The magnitudes 0 and 1 share the one entry that is left.
+  tables.magnitudes.set(is_signed ? 0 : 127, is_signed ? 0 : 1, 0, is_signed ? 128 * unit : 256, 1);
+  set_levels(tables.decades, 7, below, level - 1, 1);
+  tables.gaps.intercept[7] = float(65536 * level);
+  tables.last = float(below * kCodecFactor);
   return tables;
 }
 
 template <bool Signed>
 inline constexpr CodeTables kCodeTables = code_tables(Signed);
 
+// Each decade's cells are numbered from a power of two: its level in the signed map, and one more in the unsigned.
 template <bool Signed>
-ALTOPT_INLINE Floats decode(Ints codes) {
-  constexpr const CodeTables& tables = kCodeTables<Signed>;
-  const Floats with_sign = to_floats(Signed ? codes - kSignedZero : codes);
-  const Floats level = Signed ? absolute(with_sign) : with_sign;
-  // Each decade's cells are numbered from a power of two: the exponent is the decade, the mantissa the place in it.
-  const Words cell = Words(Signed ? level : level + 1.0f);
-  const Ints decade = Ints(cell >> 23);
-  const Floats place = Floats((cell & 0x007FFFFFu) | 0x3F800000u) - 1.0f;
-  const Floats magnitude = smaller(look_up(tables.first, decade) + look_up(tables.span, decade) * place, level);
-  return Signed ? Floats(Words(magnitude) | (Words(with_sign) & 0x80000000u)) : magnitude;
+ALTOPT_INLINE Floats decode(const uint8_t* codes) {
+  constexpr const Lines& magnitudes = kCodeTables<Signed>.magnitudes;
+  const Floats biased = load_biased_bytes(codes);
+  if constexpr (Signed) {
+    const Floats cell = biased * float(kSignedUnit) - (kByteBias + kSignedZero) * kSignedUnit;
+    return Floats(Words(magnitudes.at(Ints(cell) >> 23, absolute(cell))) | (Words(cell) & 0x80000000u));
+  } else {
+    const Floats cell = biased - (kByteBias - 1);
+    return magnitudes.at(Ints(cell) >> 23, cell);
+  }
 }
 
-// The level above `magnitude` with the probability that leaves it unbiased, by 16 bits of `noise`; else the one below.
+// The level above each magnitude with the probability that leaves it unbiased, by 16 bits of `noise`; else the one
+// below. A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
 template <bool Signed>
-ALTOPT_INLINE Ints rounded_level(Floats magnitude, Words noise) {
+ALTOPT_INLINE Bytes rounded_levels(const Floats* values, float scale, const Words* noise) {
   constexpr const CodeTables& tables = kCodeTables<Signed>;
-  // A float's bits are nearly its logarithm. This fit passes each whole number inside a gap between decades, where
-  // either neighbour will do.
-  constexpr float kOctaves = 3.29f, kSlope = 0x1p-23f / kOctaves, kIntercept = 6 - (127 - 3.3776f) / kOctaves;
-  const Floats decades = larger(to_floats(Ints(magnitude)) * kSlope + kIntercept, Floats{});
-  const Ints decade = truncated(decades), nearest_gap = truncated(decades + 0.35f);
-  // The level is concave, so the lowest line is the true one; but for the last piece, which is steeper again.
-  const Floats within = look_up(tables.decade_slope, decade) * magnitude + look_up(tables.decade_intercept, decade);
-  const Floats gap = look_up(tables.gap_slope, nearest_gap) * magnitude + look_up(tables.gap_intercept, nearest_gap);
-  const Floats level = larger(smaller(within, gap), tables.top.slope * magnitude + tables.top.intercept);
-  return Ints((Words(truncated(level)) + noise) >> 16);
+  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest whole number in the low bits.
+  const float last_bits = float(bit_cast<int32_t>(tables.last));
+  Floats magnitudes[4], logarithms[4], within[4];
+  Words levels[4];
+  // Stage by stage: one vector's chain of results is too long for the processor to overlap with the next.
+  ALTOPT_EACH(4, at) magnitudes[at] = (Signed ? absolute(values[at]) : values[at]) * scale;
+  ALTOPT_EACH(4, at) {
+    const Floats raised = larger(magnitudes[at], broadcast(tables.first));
+    if (!Signed) magnitudes[at] = raised;
+    logarithms[at] = to_floats(Ints(raised));
+  }
+  ALTOPT_EACH(4, at) {
+    const Ints decade = Ints(logarithms[at] * (38.5f / last_bits) + kRounder);
+    within[at] = tables.decades.at(decade, magnitudes[at]);
+  }
+  ALTOPT_EACH(4, at) {
+    // This steps in the middle of each decade. The level is concave there, so the lower line is the true one.
+    const Ints nearest_gap = Ints(logarithms[at] * (39.0f / last_bits) + kRounder);
+    within[at] = smaller(within[at], tables.gaps.at(nearest_gap, magnitudes[at]));
+  }
+  ALTOPT_EACH(4, at) levels[at] = Words(truncated(within[at])) + (Signed ? noise[at] & 0xFFFFu : noise[at] >> 16);
+  return packed_high_halves(levels);
 }
 
-// `scale` is the reciprocal of the block's absolute maximum. The signed map has no -1: `store_bytes` clamps that.
-ALTOPT_INLINE void encode_signed(uint8_t* codes, Floats values, float scale, Words noise) {
-  const Ints level = rounded_level<true>(absolute(values) * scale, noise);
-  store_bytes(codes, Ints(values) < 0 ? kSignedZero - level : kSignedZero + level);
-}
-
-// A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
-ALTOPT_INLINE void encode_unsigned(uint8_t* codes, Floats values, float scale, Words noise) {
-  const Ints level = rounded_level<false>(values * scale, noise);
-  store_bytes(codes, Ints(values) > 0 ? (level > 1 ? level : 1) : 0);
+// Encodes four vectors. `scale` is `kCodecFactor` over the block's absolute maximum.
+template <bool Signed>
+ALTOPT_INLINE void encode(uint8_t* codes, const Floats* values, float scale, const Words* noise) {
+  const Bytes levels = rounded_levels<Signed>(values, scale, noise);
+  const SignedBytes signs = packed_signs(values);
+  if constexpr (Signed) {  // There is no code for -1.
+    store_packed(codes, signs < 0 ? kSignedZero - (levels < kSignedZero ? levels : kSignedZero) : kSignedZero + levels);
+  } else {
+    store_packed(codes, signs > 0 ? levels : 0);
+  }
 }
 
 }  // namespace altopt

@@ -49,8 +49,8 @@ class Lookahead {
     const int64_t size = element_size(next.dtype), width = next.columns * size;
     const bool gapless = next.row_stride == next.columns;
     const int64_t runs = gapless ? 1 : next.rows;
-    lines_per_run_ = left_in_run_ = ceil_div(gapless ? width * next.rows : width, kLine);
-    skip_ = next.row_stride * size - lines_per_run_ * kLine;
+    lines_per_run_ = left_in_run_ = ceil_div(gapless ? width * next.rows : width, kCacheLine);
+    skip_ = next.row_stride * size - lines_per_run_ * kCacheLine;
     at_ = reinterpret_cast<uintptr_t>(next.data);
     left_ = runs * lines_per_run_;
     lines_per_turn_ = ceil_div(left_, std::max<int64_t>(turns, 1));
@@ -61,7 +61,7 @@ class Lookahead {
     left_ -= lines;
     for (int64_t line = 0; line < lines; ++line) {
       prefetch(reinterpret_cast<const char*>(at_), 0);
-      at_ += kLine;
+      at_ += kCacheLine;
       if (--left_in_run_ == 0) {
         left_in_run_ = lines_per_run_;
         at_ += skip_;
@@ -70,7 +70,6 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kLine = 64;
   uintptr_t at_ = 0;
   int64_t left_ = 0, left_in_run_ = 0, lines_per_run_ = 0, lines_per_turn_ = 0, skip_ = 0;
 };

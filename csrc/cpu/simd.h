@@ -27,6 +27,9 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+// A loop that is unrolled whole, so that the arrays it indexes can live in registers.
+#define ALTOPT_EACH(count, index) _Pragma("GCC unroll 48") for (int index = 0; index < (count); ++index)
+
 template <class Vector>
 ALTOPT_INLINE Vector load_raw(const void* from) {
   Vector vector;
@@ -38,6 +41,8 @@ template <class Vector>
 ALTOPT_INLINE void store_raw(void* to, Vector vector) {
   memcpy(to, &vector, sizeof vector);
 }
+
+constexpr int kCacheLine = 64;
 
 // The element need not exist.
 template <class Element>
@@ -91,6 +96,15 @@ ALTOPT_INLINE Floats smaller(Floats x, Floats y) {
 #endif
 }
 
+// The larger of |x| and `y`, which is not negative. Neither is a NaN.
+ALTOPT_INLINE Floats larger_magnitude(Floats x, Floats y) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_range_ps(0xFFFF, x, y, 0b1011);
+#else
+  return larger(absolute(x), y);
+#endif
+}
+
 ALTOPT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 ALTOPT_INLINE Ints truncated(Floats x) { return __builtin_convertvector(x, Ints); }
 
@@ -135,28 +149,6 @@ ALTOPT_INLINE bool all_lanes(Ints mask) {
   int32_t all = -1;
   for (int lane = 0; lane < kLanes; ++lane) all &= mask[lane];
   return all != 0;
-}
-
-ALTOPT_INLINE Ints load_bytes(const uint8_t* from) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_raw<__m128i>(from)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_raw<int64_t>(from))));
-#else
-  return Ints{from[0], from[1], from[2], from[3]};
-#endif
-}
-
-// Clamps each lane to [0, 255].
-ALTOPT_INLINE void store_bytes(uint8_t* out, Ints x) {
-#if defined(__AVX512F__)
-  store_raw(out, _mm512_maskz_cvtusepi32_epi8(0xFFFF, __m512i(x > 0 ? x : 0)));
-#elif defined(__AVX2__)
-  const __m128i halves = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
-  store_raw(out, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
-#else
-  for (int lane = 0; lane < kLanes; ++lane) out[lane] = uint8_t(std::clamp<int32_t>(x[lane], 0, 255));
-#endif
 }
 
 // The vector forms of `widen`, `store` and `store_weight` in common/storage.h.
