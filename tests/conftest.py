@@ -6,6 +6,7 @@ import torch
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import tests.emulation.interpreter  # noqa: F401
 
 from hypothesis import HealthCheck, settings
 

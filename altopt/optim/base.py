@@ -104,6 +104,7 @@ class KernelOptimizer(Optimizer):
             earlier.pop()
             raise
 
+    @torch._disable_dynamo  # The kernels take raw pointers, so there is nothing to trace.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
         loss = None
