@@ -18,7 +18,8 @@ struct MatrixView {
   }
 
   static MatrixView of_contiguous_stack(const float* stack, int64_t index, int64_t rows, int64_t columns) {
-    return {reinterpret_cast<char*>(const_cast<float*>(stack + index * rows * columns)), kFloat32, rows, columns, columns, 1};
+    char* data = reinterpret_cast<char*>(const_cast<float*>(stack + index * rows * columns));
+    return {data, kFloat32, rows, columns, columns, 1};
   }
 
   MatrixView transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
@@ -40,27 +41,31 @@ struct MatrixView {
 // Prefetches a matrix a few cache lines at a time, so that memory works while the product before it is computed.
 class Lookahead {
  public:
-  Lookahead() = default;
-
-  // All of `next` is fetched within `turns` calls of `advance`.
-  Lookahead(MatrixView next, int64_t turns) {
+  // `twin` is fetched too if it has the same layout.
+  explicit Lookahead(MatrixView next, const MatrixView& twin = {}) {
+    if (twin.data && twin.dtype == next.dtype && twin.row_stride == next.row_stride &&
+        twin.column_stride == next.column_stride) {
+      twin_distance_ = reinterpret_cast<uintptr_t>(twin.data) - reinterpret_cast<uintptr_t>(next.data);
+    }
     if (next.is_column_major()) next = next.transposed();
     if (next.column_stride != 1) return;
     const int64_t size = element_size(next.dtype), width = next.columns * size;
     const bool gapless = next.row_stride == next.columns;
-    const int64_t runs = gapless ? 1 : next.rows;
     lines_per_run_ = left_in_run_ = ceil_div(gapless ? width * next.rows : width, kCacheLine);
     skip_ = next.row_stride * size - lines_per_run_ * kCacheLine;
     at_ = reinterpret_cast<uintptr_t>(next.data);
-    left_ = runs * lines_per_run_;
-    lines_per_turn_ = ceil_div(left_, std::max<int64_t>(turns, 1));
+    left_ = (gapless ? 1 : next.rows) * lines_per_run_;
+  }
+
+  // Spaces the lines evenly over this many calls of `advance`: in a burst they would stall the processor.
+  void spread_over(int64_t turns) {
+    credit_per_turn_ = ceil_div(left_ * kCreditPerLine, std::max<int64_t>(turns, 1));
   }
 
   ALTOPT_INLINE void advance() {
-    const int64_t lines = std::min(lines_per_turn_, left_);
-    left_ -= lines;
-    for (int64_t line = 0; line < lines; ++line) {
+    for (credit_ += credit_per_turn_; credit_ >= kCreditPerLine && left_; credit_ -= kCreditPerLine, --left_) {
       prefetch(reinterpret_cast<const char*>(at_), 0);
+      if (twin_distance_) prefetch(reinterpret_cast<const char*>(at_ + twin_distance_), 0);
       at_ += kCacheLine;
       if (--left_in_run_ == 0) {
         left_in_run_ = lines_per_run_;
@@ -70,8 +75,9 @@ class Lookahead {
   }
 
  private:
-  uintptr_t at_ = 0;
-  int64_t left_ = 0, left_in_run_ = 0, lines_per_run_ = 0, lines_per_turn_ = 0, skip_ = 0;
+  static constexpr int64_t kCreditPerLine = 16;
+  uintptr_t at_ = 0, twin_distance_ = 0;
+  int64_t left_ = 0, left_in_run_ = 0, lines_per_run_ = 0, skip_ = 0, credit_ = 0, credit_per_turn_ = 0;
 };
 
 }  // namespace altopt

@@ -64,8 +64,7 @@ ALTOPT_INLINE void trade_lanes(Words& low, Words& high, std::integer_sequence<ui
 
 template <uint32_t Bit = kLanes / 2>
 ALTOPT_INLINE void transpose(Square& square) {
-#pragma GCC unroll 16
-  for (int line = 0; line < kLanes; ++line) {
+  ALTOPT_EACH(kLanes, line) {
     if (line & Bit) continue;
     trade_lanes<Bit>(square[line], square[line + Bit], std::make_integer_sequence<uint32_t, kLanes>{});
   }
@@ -91,14 +90,12 @@ ALTOPT_INLINE void load_square(const MatrixView& from, int64_t row, int64_t colu
   if (whole && (from.row_stride == 1 || from.column_stride == 1)) {
     const Element* corner = from.at<Element>(row, column);
     const int64_t stride = from.row_stride == 1 ? from.column_stride : from.row_stride;
-#pragma GCC unroll 16
-    for (int line = 0; line < kLanes; ++line, corner += line < kLanes ? stride : 0) square[line] = Words(load(corner));
+    ALTOPT_EACH(kLanes, line) square[line] = Words(load(corner + line * stride));
     if (from.row_stride != 1) transpose(square);
   } else {
     float columns[kLanes * kLanes];
     gather_square<Element>(from, row, column, columns);
-#pragma GCC unroll 16
-    for (int line = 0; line < kLanes; ++line) square[line] = load_raw<Words>(columns + line * kLanes);
+    ALTOPT_EACH(kLanes, line) square[line] = load_raw<Words>(columns + line * kLanes);
   }
 }
 
@@ -115,12 +112,10 @@ ALTOPT_INLINE void pack_square(const MatrixView& from, int64_t row, int64_t colu
   load_square<Element>(from, row, column, square);
   if (squares) {
     Floats sums[2] = {};
-#pragma GCC unroll 16
-    for (int line = 0; line < kLanes; ++line) sums[line % 2] += Floats(square[line]) * Floats(square[line]);
+    ALTOPT_EACH(kLanes, line) sums[line % 2] += Floats(square[line]) * Floats(square[line]);
     squares[row / kLanes] += sums[0] + sums[1];
   }
-#pragma GCC unroll 16
-  for (int line = 0; line < kLanes; ++line) {
+  ALTOPT_EACH(kLanes, line) {
     if constexpr (!Paired) {
       panel[column + line] = square[line];
     } else if (line % 2) {

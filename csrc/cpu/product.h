@@ -29,26 +29,28 @@ namespace multiplying {
 
 template <bool Paired>
 ALTOPT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#ifdef __AVX2__
+  // Left to itself, GCC moves the sums between registers and spills some. And the intrinsic for pairs would need every
+  // caller compiled for AVX512-BF16.
+  Floats result = sum;
   if constexpr (Paired) {
-    // The intrinsic would need every caller compiled for AVX512-BF16.
-    Floats result = sum;
     asm("vdpbf16ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
-    sum = result;
   } else {
-    sum += a * b;
+    asm("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
   }
+  sum = result;
+#else
+  sum += a * b;
+#endif
 }
 
 template <bool Paired, int Rows, int Vectors>
 ALTOPT_INLINE void add_line(Floats (&sums)[Rows][Vectors], const char* a, const Words* b, int64_t b_stride) {
   Floats across[Vectors];
-#pragma GCC unroll 4
-  for (int vector = 0; vector < Vectors; ++vector) across[vector] = Floats(b[vector * b_stride]);
-#pragma GCC unroll 16
-  for (int row = 0; row < Rows; ++row) {
+  ALTOPT_EACH(Vectors, vector) across[vector] = Floats(b[vector * b_stride]);
+  ALTOPT_EACH(Rows, row) {
     const Floats down = Floats(Words{} + load_raw<uint32_t>(a + row * sizeof(uint32_t)));
-#pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) add_product<Paired>(sums[row][vector], down, across[vector]);
+    ALTOPT_EACH(Vectors, vector) add_product<Paired>(sums[row][vector], down, across[vector]);
   }
 }
 
@@ -63,22 +65,17 @@ __attribute__((noinline)) void multiply_tile(const Words* a, const Words* b, int
   Lookahead ahead = lookahead;  // In registers.
   for (int first = 0; first < kLanes; first += kRows) {
     Floats sums[kRows][Vectors];
-#pragma GCC unroll 48
-    for (int index = 0; index < kRows * Vectors; ++index) sums[index / Vectors][index % Vectors] = Floats{};
+    ALTOPT_EACH(kRows, row) ALTOPT_EACH(Vectors, vector) sums[row][vector] = Floats{};
     const char* a_line = reinterpret_cast<const char*>(a) + first * sizeof(uint32_t);
     const Words* b_line = b;
     int64_t left = turns;
     do {
       ahead.advance();
-#pragma GCC unroll 4
-      for (int line = 0; line < kLinesPerTurn; ++line, a_line += sizeof(Words), ++b_line) {
-        add_line<Paired>(sums, a_line, b_line, b_stride);
-      }
+      ALTOPT_EACH(kLinesPerTurn, line) add_line<Paired>(sums, a_line + line * sizeof(Words), b_line + line, b_stride);
+      a_line += kLinesPerTurn * sizeof(Words);
+      b_line += kLinesPerTurn;
     } while (--left);
-#pragma GCC unroll 48
-    for (int index = 0; index < kRows * Vectors; ++index) {
-      tile[first + index / Vectors][index % Vectors] = sums[index / Vectors][index % Vectors];
-    }
+    ALTOPT_EACH(kRows, row) ALTOPT_EACH(Vectors, vector) tile[first + row][vector] = sums[row][vector];
   }
   lookahead = ahead;
 }
@@ -88,13 +85,13 @@ inline int64_t next_tile_vectors(int64_t left) { return left == 4 ? 2 : std::min
 
 }  // namespace multiplying
 
-// Calls `finish(tile, rows, columns)` for each tile, whose ranges are in whole vectors. Fetches `next` meanwhile.
+// Calls `finish(tile, rows, columns)` for each tile, whose ranges are in whole vectors. Advances `ahead` meanwhile.
 template <bool Paired, class Finish>
-void multiply(const Panels<Paired>& a, const Panels<Paired>& b, const MatrixView& next, Finish&& finish) {
+void multiply(const Panels<Paired>& a, const Panels<Paired>& b, Lookahead ahead, Finish&& finish) {
   using namespace multiplying;
   const int64_t turns = ceil_div(a.lines, kLinesPerTurn), b_stride = b.stride();
   const int64_t passes = kLanes / (b.count == 1 ? kRowsAtOnce<1> : kRowsAtOnce<2>);
-  Lookahead ahead(next, a.count * ceil_div(b.count, kTileVectors) * passes * turns);
+  ahead.spread_over(a.count * ceil_div(b.count, kTileVectors) * passes * turns);
   Tile tile;
   for (int64_t down = 0; down < a.count; ++down) {
     for (int64_t across = 0, vectors; across < b.count; across += vectors) {

@@ -54,7 +54,7 @@ void project_rows(const ProjectTask& task) {
       const auto packed = pack<Paired>(grad.part(band, spans[span]), memory + basis_vectors, band_squares);
       const bool last = index + 1 == bands.count();
       const MatrixView next = last ? grad.part(bands[0], spans[span + 1]) : grad.part(bands[index + 1], spans[span]);
-      multiply(packed, packed_basis, next, [&](const Tile& tile, Range down, Range across) {
+      multiply(packed, packed_basis, Lookahead(next), [&](const Tile& tile, Range down, Range across) {
         write_tile(tile, low_rank + (band.begin + down.begin) * rank + across.begin, rank,
                    std::min(down.size, band.size - down.begin), std::min(across.size, rank - across.begin), span > 0);
       });

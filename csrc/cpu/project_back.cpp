@@ -2,8 +2,8 @@
 #include "cpu/product.h"
 
 #include "common/operation.h"
-#include "common/random.h"
 #include "cpu/parallel.h"
+#include "cpu/random_lanes.h"
 
 namespace altopt {
 namespace {
@@ -44,10 +44,10 @@ class TileWindow {
  public:
   ALTOPT_INLINE TileWindow(const MatrixView& matrix, Range down, Range across)
       : data(matrix.at<Element>(down.begin, across.begin)), stride(matrix.row_stride) {
-    if (matrix.column_stride == 1 && across.size % kLanes == 0) return;
+    if (matrix.column_stride == 1 && down.size == kLanes && across.size % kLanes == 0) return;
     data = padded_;
     stride = kTileWidth;
-    std::fill_n(padded_, down.size * kTileWidth, Element{});
+    std::fill_n(padded_, kLanes * kTileWidth, Element{});
     pair_up(matrix.part(down, across), [](Element& real, Element& copy) { copy = real; });
   }
 
@@ -74,15 +74,22 @@ class TileWindow {
 template <class Grad>
 void add_residual(const Update& update, Tile& tile, Range down, Range across) {
   const TileWindow<Grad> window(update.grad, down, across);
-  const int64_t vectors = ceil_div(across.size, kLanes);
-  Floats column_scales[kTileVectors] = {};
-  if (update.scales_columns) memcpy(column_scales, update.scale + across.begin, across.size * sizeof(float));
-  for (int64_t row = 0; row < down.size; ++row) {
-    const Grad* grad = window.data + row * window.stride;
-    for (int64_t vector = 0; vector < vectors; ++vector) {
-      prefetch(grad, kLanes * window.stride + vector * kLanes);
-      const Floats scale = update.scales_columns ? column_scales[vector] : broadcast(update.scale[down.begin + row]);
-      tile[row][vector] += scale * (scale != 0.0f ? load(grad + vector * kLanes) : Floats{});
+  const Range scaled = update.scales_columns ? across : down;
+  const float* scale = update.scale + scaled.begin;
+  float padded[kTileWidth];
+  if (scaled.size % kLanes) {
+    std::fill(std::copy_n(scale, scaled.size, padded), std::end(padded), 0.0f);
+    scale = padded;
+  }
+  for (int64_t vector = 0; vector < ceil_div(across.size, kLanes); ++vector) {
+    const auto add = [&](int row, Floats factor) {
+      tile[row][vector] += factor * (factor != 0.0f ? load(window.data + row * window.stride + vector * kLanes) : 0.0f);
+    };
+    if (update.scales_columns) {
+      const Floats factor = load(scale + vector * kLanes);
+      ALTOPT_EACH(kLanes, row) add(row, factor);
+    } else {
+      ALTOPT_EACH(kLanes, row) add(row, broadcast(scale[row]));
     }
   }
 }
@@ -93,15 +100,21 @@ void move_tile(const Update& update, const Tile& tile, Range down, Range across)
   const int64_t vectors = ceil_div(across.size, kLanes), stride = window.stride;
   const float lr = update.move.lr, keep = update.move.keep;
   const bool stochastic = update.move.stochastic;
-  const uint32_t key = update.key, row_step = update.element_row_stride, column_step = update.element_column_stride;
+  const uint32_t row_step = update.element_row_stride, column_step = update.element_column_stride;
   const Words corner = update.first_element + uint32_t(down.begin) * row_step +
                        (lane_indices() + uint32_t(across.begin)) * column_step;
-  for (int64_t vector = 0; vector < vectors; ++vector) {
-    Weight* weight = window.data + vector * kLanes;
-    Words elements = corner + uint32_t(vector * kLanes) * column_step;
-    for (int64_t row = 0; row < down.size; ++row, elements += row_step) {
-      const Floats moved = moved_weight(load(weight + row * stride), tile[row][vector], lr, keep);
-      store_weight(weight + row * stride, moved, stochastic, random_bits(key, elements));
+  // Several rows are loaded before any is stored: rows a multiple of 4 KB apart look alike to the processor, which
+  // would make each load wait for the store before it.
+  constexpr int kRows = kLanes / 2;
+  for (int first = 0; first < kLanes; first += kRows) {
+    for (int64_t vector = 0; vector < vectors; ++vector) {
+      Weight* weight = window.data + first * stride + vector * kLanes;
+      RandomLanes noise(update.key, corner + (first * row_step + uint32_t(vector * kLanes) * column_step), row_step);
+      Floats moved[kRows];
+      ALTOPT_EACH(kRows, row) {
+        moved[row] = moved_weight(load(weight + row * stride), tile[first + row][vector], lr, keep);
+      }
+      ALTOPT_EACH(kRows, row) store_weight(weight + row * stride, moved[row], stochastic, noise.next());
     }
   }
   window.write_back(update.weight, down, across);
@@ -123,7 +136,8 @@ void move_block(const BackTask& task) {
 
   for (Range band = band_at(task.rows.begin); band.size; band = band_at(band.end())) {
     const auto packed_down = pack<Paired>(update.down.part(band, rank), memory + across_vectors);
-    const MatrixView next = update.weight.part(band_at(band.end()), task.columns);
+    const Range below = band_at(band.end());
+    const Lookahead next(update.weight.part(below, task.columns), update.grad.part(below, task.columns));
     multiply(packed_down, packed_across, next, [&](Tile& tile, Range, Range padded) {
       const Range across{task.columns.begin + padded.begin, std::min(padded.size, task.columns.size - padded.begin)};
       if (update.scale) {
