@@ -1,0 +1,167 @@
+"""Finding which packed experts were used, and stepping a factor."""
+
+import triton
+import triton.language as tl
+
+from altopt.kernels.triton import lora_records as words
+from altopt.kernels.triton.lora_inverse import load_doubles
+from altopt.kernels.triton.lora_records import element_at, expert_scratch, expert_span, read_double
+from altopt.kernels.triton.numerics import is_finite, widen
+from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
+from altopt.kernels.triton.records import locate, read_float, read_pointer
+from altopt.kernels.triton.update import adam_direction, moved_weight
+
+
+@triton.jit
+def usage_kernel(
+    table: tl.tensor, A_GRAD: tl.constexpr, B_GRAD: tl.constexpr, SPAN: tl.constexpr, SPLITS: tl.constexpr
+) -> None:
+    """One program finds whether one expert has a gradient, and counts its step. A frozen factor's dtype is None."""
+    record, expert = locate(table)
+    used = expert < 0
+    if A_GRAD is not None:
+        used = _has_gradient(record, expert, used, 0, A_GRAD, SPAN)
+    if B_GRAD is not None:
+        used = _has_gradient(record, expert, used, 1, B_GRAD, SPAN)
+    matrices, _ = expert_scratch(record, expert, SPLITS)
+    tl.store(matrices - 1, used.to(tl.float64))
+    for side in tl.static_range(2):
+        field = record + side * words.FACTOR_WORDS + words.STEPS
+        tl.atomic_add(read_pointer(field, tl.int64) + expert, 1, used & (tl.load(field) != 0))
+
+
+@triton.jit
+def _has_gradient(
+    record: tl.tensor, expert: tl.tensor, used: tl.tensor, SIDE: tl.constexpr, DTYPE: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
+    start, spacing, size = expert_span(record, expert, SIDE)
+    grads = read_pointer(record + SIDE * words.FACTOR_WORDS + words.GRAD, DTYPE) + start
+    first = size * 0
+    while (first < size) & ~used:
+        at = first + tl.arange(0, SPAN)
+        nonzero = (at < size) & (widen(tl.load(grads + at * spacing, at < size)) != 0)
+        used = tl.max(nonzero.to(tl.int32)) != 0
+        first += SPAN
+    return used
+
+
+@triton.jit
+def preconditioned_kernel(
+    table: tl.tensor,
+    SIDE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    ADAM: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    SPACED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TURNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """One program steps `BLOCK` rows of `TURNS · COLUMNS` columns."""
+    record, program = locate(table)
+    factor = record + SIDE * words.FACTOR_WORDS
+    rank, length = tl.load(record + words.RANK), tl.load(factor + words.LENGTH)
+    spans = tl.cdiv(length, TURNS * COLUMNS)
+    expert, first = program // TILES // spans, program // TILES % spans * (TURNS * COLUMNS)
+    rows = program % TILES * BLOCK + tl.arange(0, BLOCK)[:, None]
+    matrices, used = expert_scratch(record, expert, SPLITS)
+    if used:
+        inverse, grads = matrices + SIDE * rank * rank, read_pointer(factor + words.GRAD, GRAD_DTYPE)
+        correction, key = _at_step(factor, expert)
+        unusable = tl.zeros((BLOCK, COLUMNS), tl.int1)
+        for turn in range(tl.minimum(tl.cdiv(length - first, COLUMNS), TURNS).to(tl.int32)):
+            columns = first + turn * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            solved = tl.zeros((BLOCK, COLUMNS), tl.float64)
+            for tile in range(TILES):
+                inner = tile * BLOCK + tl.arange(0, BLOCK)
+                entries = tl.load(inverse + rows * rank + inner[None, :], (rows < rank) & (inner[None, :] < rank), 0.0)
+                at = element_at(record, expert, inner[:, None], columns, SIDE, SPACED)
+                grad = load_doubles(grads + at, (inner[:, None] < rank) & (columns < length))
+                solved = tl.dot(entries, grad, solved, input_precision="ieee", out_dtype=tl.float64)
+            at, inside = element_at(record, expert, rows, columns, SIDE, SPACED), (rows < rank) & (columns < length)
+            unusable |= _step(factor, solved.to(tl.float32), at, inside, correction, key, DTYPE, ADAM, STOCHASTIC)
+        _report(record, unusable, SIDE)
+
+
+@triton.jit
+def plain_kernel(
+    table: tl.tensor,
+    SIDE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    GRAD_DTYPE: tl.constexpr,
+    ADAM: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    SPACED: tl.constexpr,
+    SPAN: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """One program steps `SPAN` elements, without preconditioning."""
+    record, program = locate(table)
+    factor = record + SIDE * words.FACTOR_WORDS
+    spans = tl.cdiv(tl.load(record + words.RANK) * tl.load(factor + words.LENGTH), SPAN)
+    expert, within = program // spans, program % spans * SPAN + tl.arange(0, SPAN)
+    _, used = expert_scratch(record, expert, SPLITS)
+    start, spacing, size = expert_span(record, expert, SIDE)
+    if used:
+        at, inside = start + (within * spacing if SPACED else within), within < size
+        grad = widen(tl.load(read_pointer(factor + words.GRAD, GRAD_DTYPE) + at, inside))
+        correction, key = _at_step(factor, expert)
+        _report(record, _step(factor, grad, at, inside, correction, key, DTYPE, ADAM, STOCHASTIC), SIDE)
+
+
+@triton.jit
+def _at_step(factor: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The bias correction and the key of the random bits, at this expert's own step."""
+    counted = tl.load(factor + words.STEPS) != 0
+    step = tl.load(read_pointer(factor + words.STEPS, tl.int64) + expert, counted, 0) + tl.load(factor + words.STEP)
+    beta1, beta2 = read_double(factor + words.BETA1), read_double(factor + words.BETA2)
+    power1, power2 = tl.full((), 1.0, tl.float64), tl.full((), 1.0, tl.float64)
+    remaining = tl.where(tl.load(factor + words.CORRECT_BIAS) != 0, step, 0)
+    corrects = remaining > 0
+    while remaining > 0:
+        odd = remaining & 1 != 0
+        power1, power2 = tl.where(odd, power1 * beta1, power1), tl.where(odd, power2 * beta2, power2)
+        beta1, beta2, remaining = beta1 * beta1, beta2 * beta2, remaining >> 1
+    root = tl.sqrt_rn(tl.where(corrects, 1.0 - power2, 1.0).to(tl.float32))
+    correction = root / tl.where(corrects, 1.0 - power1, 1.0).to(tl.float32)
+    return correction, stream_key(tl.load(factor + words.POSITION), step, WEIGHT_ROUNDING)
+
+
+@triton.jit
+def _step(
+    factor: tl.tensor,
+    grad: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    correction: tl.tensor,
+    key: tl.tensor,
+    DTYPE: tl.constexpr,
+    ADAM: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+) -> tl.tensor:
+    """Step the elements `at`, and return which of them had an unusable gradient."""
+    weights = read_pointer(factor + words.WEIGHT, DTYPE) + at
+    weight = widen(tl.load(weights, inside))
+    if ADAM:
+        ms, vs = read_pointer(factor + words.M, tl.float32) + at, read_pointer(factor + words.V, tl.float32) + at
+        gain1 = (1.0 - read_double(factor + words.BETA1)).to(tl.float32)
+        gain2 = (1.0 - read_double(factor + words.BETA2)).to(tl.float32)
+        m, v, eps = tl.load(ms, inside, 0.0), tl.load(vs, inside, 0.0), read_float(factor + words.EPS)
+        direction, m, v, usable = adam_direction(grad, m, v, gain1, gain2, eps, correction)
+        tl.store(ms, m, inside)
+        tl.store(vs, v, inside)
+    else:
+        usable = is_finite(grad * grad)
+        direction = tl.where(usable, grad, 0.0)
+    lr, keep = read_float(factor + words.LR), read_float(factor + words.KEEP)
+    elements = tl.load(factor + words.OFFSET) + at
+    tl.store(weights, moved_weight(weight, direction, lr, keep, key, elements, DTYPE, STOCHASTIC), inside)
+    return inside & ~usable
+
+
+@triton.jit
+def _report(record: tl.tensor, unusable: tl.tensor, SIDE: tl.constexpr) -> None:
+    tl.store(read_pointer(record + words.SKIPPED, tl.int32) + SIDE, 1, tl.max(unusable.to(tl.int32)) != 0)

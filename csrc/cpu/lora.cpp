@@ -1,0 +1,198 @@
+// The LoRA step. One task takes one expert's pair from its Gram matrices to its update, so it stays in the cache.
+#include <vector>
+
+#include "common/operation.h"
+#include "cpu/lora_algebra.h"
+#include "cpu/parallel.h"
+
+namespace altopt {
+namespace {
+
+constexpr int64_t kLoneChunk = 1 << 16;  // A tensor on its own is split into tasks of this many elements.
+
+// Memory that a thread keeps from one task to the next, aligned to cache lines.
+template <class Element>
+class Buffer {
+ public:
+  Element* reserve(int64_t count) {
+    if (int64_t(elements_.size()) < count + kSlack) elements_.resize(count + kSlack);
+    return reinterpret_cast<Element*>((reinterpret_cast<uintptr_t>(elements_.data()) + 63) & ~uintptr_t{63});
+  }
+
+ private:
+  std::vector<Element> elements_;
+};
+
+struct Workspace {
+  Buffer<float> widened, solved;
+  Buffer<double> tile, gram, inverses[2];
+
+  double* tile_for(int64_t rank) { return tile.reserve(kTileSize + 32 * rank + kSlack); }
+};
+
+// A span as contiguous fp32: the tensor's own memory if it is that already.
+const float* as_floats(const void* tensor, int64_t dtype, ExpertSpan span, Buffer<float>& buffer) {
+  if (dtype == kFloat32 && span.spacing == 1) return static_cast<const float*>(tensor) + span.start;
+  float* out = buffer.reserve(span.size);
+  with_dtype(dtype, [&](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(tensor);
+    int64_t index = 0;
+    for (; span.spacing == 1 && index + kLanes <= span.size; index += kLanes) {
+      store(out + index, load(from + span.start + index));
+    }
+    for (; index < span.size; ++index) out[index] = widen(from[span.at(index)]);
+  });
+  return out;
+}
+
+bool has_gradient(const FactorRecord& factor, ExpertSpan span, Workspace& work) {
+  constexpr int64_t kPiece = 256;  // A used expert almost always shows in its first piece.
+  for (int64_t first = 0; factor.grad && first < span.size; first += kPiece) {
+    const ExpertSpan piece{span.at(first), span.spacing, std::min(kPiece, span.size - first)};
+    const float* grad = as_floats(factor.grad, factor.grad_dtype, piece, work.widened);
+    int nonzero = 0;
+    for (int64_t index = 0; index < piece.size; ++index) nonzero |= grad[index] != 0;
+    if (nonzero) return true;
+  }
+  return false;
+}
+
+// Returns whether every entry of `grad` was usable.
+template <class Weight, bool Adam>
+bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const float* grad) {
+  const AdamRule rule = factor.rule_at(step);
+  const uint32_t key = stream_key(factor.origin.position, step, kWeightRounding);
+  const Words elements = uint32_t(factor.origin.offset + span.start) + lane_indices() * uint32_t(span.spacing);
+  const float lr = factor.lr, keep = factor.keep;
+  const bool stochastic = factor.stochastic;
+  Weight* const weights = static_cast<Weight*>(factor.weight);
+  float *const ms = factor.m, *const vs = factor.v;
+  Ints usable = ~Ints{};
+
+  const auto update_vector = [&](int64_t index, Floats gradient, Weight* weight, float* m_at, float* v_at) {
+    Floats direction;
+    if constexpr (Adam) {
+      Floats m = load(m_at), v = load(v_at);
+      direction = adam_direction(gradient, m, v, rule, usable);
+      store(m_at, m);
+      store(v_at, v);
+    } else {
+      direction = sgd_direction(gradient, usable);
+    }
+    const Words noise = random_bits(key, elements + uint32_t(index * span.spacing));
+    store_weight(weight, moved_weight(load(weight), direction, lr, keep), stochastic, noise);
+  };
+
+  int64_t index = 0;
+  for (; span.spacing == 1 && index + kLanes <= span.size; index += kLanes) {
+    const int64_t at = span.start + index;
+    update_vector(index, load(grad + index), weights + at, Adam ? ms + at : nullptr, Adam ? vs + at : nullptr);
+  }
+  for (; index < span.size; index += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, span.size - index);
+    Weight weight[kLanes] = {};
+    float gradient[kLanes] = {}, m[kLanes] = {}, v[kLanes] = {};
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int64_t at = span.at(index + lane);
+      gradient[lane] = grad[index + lane], weight[lane] = weights[at];
+      if constexpr (Adam) m[lane] = ms[at], v[lane] = vs[at];
+    }
+    update_vector(index, load(gradient), weight, m, v);
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int64_t at = span.at(index + lane);
+      weights[at] = weight[lane];
+      if constexpr (Adam) ms[at] = m[lane], vs[at] = v[lane];
+    }
+  }
+  return all_lanes(usable);
+}
+
+// With no `inverse`, the gradient is used as it is.
+void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan span, const double* inverse,
+                 Workspace& work, Prefetcher& ahead) {
+  const FactorRecord& factor = pair.factors[side];
+  if (!factor.grad) return;
+  if (factor.steps) ++factor.steps[expert];
+  const float* grad = as_floats(factor.grad, factor.grad_dtype, span, work.widened);
+  if (inverse) {
+    float* solved = work.solved.reserve(span.size + kSlack);
+    const auto solve = side == kSideA ? solve_wide : solve_tall;
+    solve(inverse, grad, pair.rank, factor.length, work.tile_for(pair.rank), solved, ahead);
+    grad = solved;
+  }
+  with_dtype(factor.weight_dtype, [&](auto type) {
+    const auto run = factor.m ? update<decltype(type), true> : update<decltype(type), false>;
+    if (!run(factor, span, factor.step_of(expert), grad)) __atomic_store_n(pair.skipped + side, 1, __ATOMIC_RELAXED);
+  });
+}
+
+// The inverse of the other factor's damped Gram matrix, if this side needs it.
+const double* preconditioner(const PairRecord& pair, int side, int64_t expert, Workspace& work, Prefetcher& ahead) {
+  if (!pair.preconditioned || !pair.factors[side].grad) return nullptr;
+  const FactorRecord& other = pair.factors[1 - side];
+  const int64_t rank = pair.rank, stride = padded(rank);
+  const float* weight = as_floats(other.weight, other.weight_dtype, pair.span(1 - side, expert), work.widened);
+  double *gram = work.gram.reserve(stride * stride), *inverse = work.inverses[side].reserve(stride * stride);
+  std::fill_n(gram, stride * stride, 0.0);
+  if (side == kSideA) {
+    add_tall_gram(weight, rank, other.length, work.tile_for(rank), gram, ahead);
+  } else {
+    add_wide_gram(weight, rank, other.length, gram, ahead);
+  }
+  if (!invert(gram, rank, pair.damping, inverse)) {
+    double largest = 0;
+    for (int64_t row = 0; row < rank; ++row) largest = std::max(largest, gram[row * stride + row]);
+    invert(gram, rank, raised_damping(pair.damping, largest), inverse);
+  }
+  return inverse;
+}
+
+void prefetch(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
+  if (!factor.grad || span.spacing != 1) return;
+  const auto add = [&](const void* tensor, int64_t dtype) {
+    const int64_t width = dtype == kFloat32 ? 4 : 2;
+    if (tensor) ahead.add(static_cast<const char*>(tensor) + span.start * width, span.size * width);
+  };
+  add(factor.grad, factor.grad_dtype);
+  add(factor.weight, factor.weight_dtype);
+  add(factor.m, kFloat32);
+  add(factor.v, kFloat32);
+}
+
+void step_expert(const PairRecord& pair, int64_t expert, Workspace& work) {
+  const ExpertSpan a = pair.span(kSideA, expert), b = pair.span(kSideB, expert);
+  const bool idle = pair.experts > 1 && !has_gradient(pair.factors[kSideA], a, work) &&
+                    !has_gradient(pair.factors[kSideB], b, work);
+  if (idle) return;
+  Prefetcher ahead;
+  prefetch(pair.factors[kSideA], a, ahead);
+  prefetch(pair.factors[kSideB], b, ahead);
+  const double* for_a = preconditioner(pair, kSideA, expert, work, ahead);
+  const double* for_b = pair.simultaneous ? preconditioner(pair, kSideB, expert, work, ahead) : nullptr;
+  step_factor(pair, kSideA, expert, a, for_a, work, ahead);
+  if (!pair.simultaneous) for_b = preconditioner(pair, kSideB, expert, work, ahead);
+  step_factor(pair, kSideB, expert, b, for_b, work, ahead);
+}
+
+bool is_lone(const PairRecord& pair) { return pair.experts == 1 && !pair.factors[kSideB].weight; }
+
+void step_pairs(const Call<PairRecord>& call) {
+  std::vector<std::pair<const PairRecord*, int64_t>> tasks;
+  for (const PairRecord* pair = call.records; pair < call.records + call.count; ++pair) {
+    const int64_t parts = is_lone(*pair) ? ceil_div(pair->span(kSideA, 0).size, kLoneChunk) : pair->experts;
+    for (int64_t part = 0; part < parts; ++part) tasks.emplace_back(pair, part);
+  }
+  parallel_for(tasks.size(), call.threads, [&](int64_t index) {
+    thread_local Workspace work;
+    const auto [pair, part] = tasks[index];
+    if (!is_lone(*pair)) return step_expert(*pair, part, work);
+    const int64_t first = part * kLoneChunk, size = std::min(kLoneChunk, pair->span(kSideA, 0).size - first);
+    Prefetcher nothing;
+    step_factor(*pair, kSideA, 0, {first, 1, size}, nullptr, work, nothing);
+  });
+}
+
+ALTOPT_OPERATION(step_pairs, PairRecord);
+
+}  // namespace
+}  // namespace altopt
