@@ -1,0 +1,95 @@
+"""Saving and loading expert adapters on their own, as safetensors."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from altopt.lora import moe
+from altopt.lora.experts import ExpertAdapters
+from altopt.optim.shards import is_dtensor
+
+_METADATA_KEY = "altopt.moe_lora"
+_FORMAT_VERSION = 1
+
+
+def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write the experts, gates and options to one file. Under FSDP2 every process calls this, and the first writes."""
+    layers = moe.required_adapters(model)
+    params: dict[str, Any] = {key: param for name in layers for key, param in _keyed(name, layers[name]).items()}
+    tensors = {key: (p.full_tensor() if is_dtensor(p) else p).detach().cpu().contiguous() for key, p in params.items()}
+    if any(map(is_dtensor, params.values())) and torch.distributed.get_rank():
+        return
+    described = {"format_version": _FORMAT_VERSION, "layers": {name: each.options() for name, each in layers.items()}}
+    partial = Path(f"{path}.{os.getpid()}.partial")  # So that a failure leaves an earlier file whole.
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(tensors, partial, {_METADATA_KEY: json.dumps(described)})
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_moe_lora(model: moe.Model, path: str | os.PathLike[str]) -> moe.Model:
+    """Load what `save_moe_lora` wrote, and return the model.
+
+    Layers that have no adapters yet get them, as from `add_moe_lora`. A file that does not fit changes nothing.
+    """
+    options_by_layer, tensors = _read(path)
+    layers = moe.named_layers(model)
+    if extra := [name for name in layers if hasattr(layers[name], moe.CHILD_NAME) and name not in options_by_layer]:
+        raise ValueError(f"the model has expert adapters on {extra[0]!r}, and {path} has none for it")
+    added: dict[nn.Module, ExpertAdapters] = {}
+    params: dict[str, nn.Parameter] = {}
+    for name, options in options_by_layer.items():
+        if name not in layers:
+            raise ValueError(f"{path} has adapters for {name!r}, and the model has no such layer")
+        moe.check_target(name, layers[name])
+        adapters = getattr(layers[name], moe.CHILD_NAME, None)
+        if adapters is None:
+            adapters = added[layers[name]] = moe.new_adapters(layers[name], options)
+        for key in ("num_experts", "rank", "top_k", "alpha"):  # The others matter only in training.
+            if getattr(adapters, key) != options[key]:
+                raise ValueError(f"{name!r} has {key}={getattr(adapters, key)}, but was saved with {options[key]}")
+        params |= _keyed(name, adapters)
+    for key, param in params.items():
+        _check_fits(key, param, tensors.get(key))
+    with torch.no_grad():
+        for key, param in params.items():
+            param.copy_(tensors[key])
+    if added:
+        moe.attach(model, added)
+    return model
+
+
+def _keyed(layer_name: str, adapters: ExpertAdapters) -> dict[str, nn.Parameter]:
+    return dict(adapters.named_parameters(prefix=f"{layer_name}.{moe.CHILD_NAME}".lstrip(".")))
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+        if _METADATA_KEY not in metadata:
+            raise ValueError(f"{path} was not written by save_moe_lora")
+        described = json.loads(metadata[_METADATA_KEY])
+        if (version := described["format_version"]) != _FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {version}, this altopt reads {_FORMAT_VERSION}: upgrade it")
+        return described["layers"], safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
+
+
+def _check_fits(key: str, param: Tensor, saved: Tensor | None) -> None:
+    if is_dtensor(param):
+        raise ValueError(f"{key} is sharded; load the adapters before fully_shard")
+    if saved is None or saved.shape != param.shape:
+        found = "missing" if saved is None else f"of shape {tuple(saved.shape)}"
+        raise ValueError(f"the saved {key} is {found}; the model's is of shape {tuple(param.shape)}")
+    if not saved.isfinite().all():
+        raise ValueError(f"the saved {key} is not finite")

@@ -1,0 +1,137 @@
+"""Which of an optimizer's parameters are the two factors of an adapter."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from altopt.kernels.jobs.lora import MAX_RANK, PairShape
+from altopt.optim.slots import Slot
+
+Groups = Sequence[dict[str, Any]]
+
+_FACTOR_NAME = re.compile(r"(.*lora_(?:embedding_)?)([AB])((?![a-z]).*)")
+_POSITION_HELP = (
+    "A bare list pairs by position: for each layer, number_experts A's, then as many B's. Pass "
+    "altopt.lora_param_groups(model), or put other parameters in a group with 'precondition': False"
+)
+
+
+class Place(NamedTuple):
+    """Where a parameter is in `param_groups`. It is no reference to it: Accelerate replaces the parameters."""
+
+    group_number: int
+    index_in_group: int
+    position: int
+
+    def slot(self, groups: Groups) -> Slot:
+        """With no gradient."""
+        group = groups[self.group_number]
+        return Slot(group["params"][self.index_in_group], None, group, self.position, self.index_in_group)
+
+
+class Pair(NamedTuple):
+    a: Place
+    b: Place
+    shape: PairShape
+
+
+def factor_name(name: str) -> tuple[str, str] | None:
+    """For the name of a factor, "A" or "B", and the name of its partner."""
+    match = _FACTOR_NAME.fullmatch(name)
+    if not match or name.endswith(".bias"):
+        return None
+    before, letter, after = match.groups()
+    return letter, f"{before}{'B' if letter == 'A' else 'A'}{after}"
+
+
+def pairs_by_name(groups: Groups) -> list[Pair]:
+    """The pairs of all named groups; a pair may span two groups."""
+    pairs = []
+    for letter, place, partner, partner_name in _named_factors(groups):
+        if partner is None:
+            raise ValueError(
+                f"{place.slot(groups).name} has no partner {partner_name!r} among the preconditioned parameters. "
+                "Pass both factors, even if one is frozen, as altopt.lora_param_groups(model) does"
+            )
+        if letter == "A":
+            pairs.append(_pair(groups, place, partner))
+    return pairs
+
+
+def packed_pairs(groups: Groups) -> list[Pair]:
+    """Only the named pairs that hold several experts."""
+    pairs = []
+    for letter, place, partner, _ in _named_factors(groups):
+        if letter == "A" and partner is not None:
+            shape = _shape(place.slot(groups), partner.slot(groups))
+            if shape and shape.experts > 1:
+                pairs.append(_pair(groups, place, partner))
+    return pairs
+
+
+def pairs_by_position(groups: Groups, number_experts: int | None) -> list[Pair]:
+    """The pairs of the bare groups. `number_experts` is for those with none of their own; None leaves those out."""
+    pairs = []
+    for group, places in _places(groups):
+        experts = group["number_experts"] or number_experts
+        if not experts or "param_names" in group or sum(param.ndim > 1 for param in group["params"]) < 2:
+            continue
+        for start in range(0, len(places), 2 * experts):
+            layer = places[start : start + 2 * experts]
+            if len(layer) < 2 * experts:
+                first, last = layer[0].slot(groups).name, layer[-1].slot(groups).name
+                left = f"{first} is" if len(layer) == 1 else f"{first} to {last} are"
+                raise ValueError(f"{left} left over with number_experts={experts}. {_POSITION_HELP}")
+            advice = f" with number_experts={experts}. {_POSITION_HELP}"
+            pairs += [_pair(groups, a, b, advice) for a, b in zip(layer[:experts], layer[experts:], strict=True)]
+    return pairs
+
+
+def _places(groups: Groups) -> Iterator[tuple[dict[str, Any], list[Place]]]:
+    start = 0
+    for number, group in enumerate(groups):
+        count = len(group["params"])
+        if group.get("precondition", True):
+            yield group, [Place(number, index, start + index) for index in range(count)]
+        start += count
+
+
+def _named_factors(groups: Groups) -> Iterator[tuple[str, Place, Place | None, str]]:
+    """Each factor's letter and place, and its partner's place and name."""
+    factors: dict[str, tuple[Place, str, str]] = {}
+    for group, places in _places(groups):
+        for name, place in zip(group.get("param_names", ()), places, strict=False):
+            if parts := factor_name(name):
+                if name in factors:
+                    raise ValueError(f"two parameters are named {name!r}, so their partners cannot be told apart")
+                factors[name] = (place, *parts)
+    for place, letter, partner in factors.values():
+        yield letter, place, factors[partner][0] if partner in factors else None, partner
+
+
+def _pair(groups: Groups, a: Place, b: Place, advice: str = "") -> Pair:
+    first, second = a.slot(groups), b.slot(groups)
+    shape = _shape(first, second)
+    if shape is None:
+        raise ValueError(f"{first.name} and {second.name} do not pair as A (rank × in) and B (out × rank){advice}")
+    if not 1 <= shape.rank <= MAX_RANK:
+        raise ValueError(f"{first.name} and {second.name} have rank {shape.rank}; altopt takes 1 to {MAX_RANK}{advice}")
+    return Pair(a, b, shape)
+
+
+def _shape(first: Slot, second: Slot) -> PairShape | None:
+    a, b, group = first.param.shape, second.param.shape, first.group
+    if len(a) < 2 or len(b) < 2 or not a.numel() or not b.numel():
+        return None
+    experts = group["packed"].get(group["param_names"][first.index_in_group], 1) if "packed" in group else 1
+    matrices = math.prod(b[2:]) == 1  # A convolution's B is 1×1, and its A counts as (rank, everything else).
+    if matrices and experts == 1 and a[0] == b[1]:
+        return PairShape(a[0])
+    if len(a) == len(b) == 3 and a[0] == b[0] and a[1] == b[2]:
+        return PairShape(a[1], a[0])
+    if len(b) == 2 and a[0] == b[1] and a[0] % experts == 0:  # PEFT's `target_parameters`.
+        return PairShape(a[0] // experts, experts, interleaved=True)
+    if matrices and a[0] == b[1] * experts and b[0] % experts == 0:  # A grouped convolution.
+        return PairShape(b[1], experts)
+    return None
