@@ -1,0 +1,160 @@
+"""What Forward-Forward and Synthetic Gradients share: the frame of a step, devices and saved state."""
+
+import itertools
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from altopt.local.batch import Batch, read_batch
+from altopt.local.pieces import split_model
+from altopt.local.runtime import Runtime
+from altopt.local.stage import Stage
+from altopt.optim.options import check_integer
+
+FORMAT_VERSION = 1
+
+
+class LocalMethod:
+    """A subclass fills `_stages`, and trains on one batch in `_train`."""
+
+    _name: ClassVar[str]
+    _matching_keys: ClassVar[tuple[str, ...]] = ()
+    """Config keys in which a checkpoint must agree with the method."""
+
+    def __init__(self, model: nn.Module, config: dict[str, Any]) -> None:
+        self.model = model
+        self.metrics: dict[str, float] = {}
+        """The figures of the last step, for this process's batch."""
+        self.steps = 0
+        self._config = config
+        self._pieces = split_model(model)
+        self._device = self._pieces.device
+        self._runtime = Runtime()
+        self._stages: list[Stage] = []
+        self._own: nn.Module = nn.Module()
+        """Weights and buffers that belong to the method, not to the model."""
+        self._loaded_scale: tuple[float, int] | None = None
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Every key, parsed, with the defaults filled in."""
+        return MappingProxyType(self._config)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """For schedulers: one for each block, then the head's, then the synthesizers' if there are any."""
+        return [stage.optimizer for stage in self._stages]
+
+    def set_accelerator(self, accelerator: Any) -> None:
+        """Take on an Accelerator's device, mixed precision and processes. All start from the first one's weights."""
+        self._runtime = Runtime(accelerator)
+        if accelerator is not None:
+            self.model.to(accelerator.device)
+        self._follow_model()
+        self._restore_loss_scale()
+        modules = nn.ModuleList([self.model, self._own])
+        self._runtime.share(itertools.chain(modules.parameters(), modules.buffers()))
+
+    def step(self, batch: Mapping[str, Tensor], labels: Tensor | None = None) -> float:
+        """Train on `input_ids` and an optional `attention_mask`. Labels are shifted here, and -100 is ignored."""
+        checked = read_batch(self._pieces, batch, labels)
+        self._follow_model()
+        for stage in self._stages:
+            stage.clear()
+        with torch.enable_grad():
+            figures = self._train(checked)
+        if self._runtime.loss_scale is not None:
+            self._runtime.loss_scale.update()
+        self.steps += 1
+        figures["labelled_tokens"] = checked.labelled.float()
+        values = torch.stack(list(figures.values())).detach().tolist()  # The step's one wait for the device.
+        self.metrics = dict(zip(figures, values, strict=True))
+        self._summarise()
+        return self.metrics["loss"]
+
+    def _train(self, batch: Batch) -> dict[str, Tensor]:
+        """Step every stage, and return the metrics as fp32 scalars on the device."""
+        raise NotImplementedError
+
+    def _summarise(self) -> None:
+        """Complete `metrics`, which are on the host now, with at least `loss`."""
+        raise NotImplementedError
+
+    def _follow_model(self) -> None:
+        """The model may have moved to another device since the last step."""
+        if self._device != self._pieces.device:
+            self._device = self._pieces.device
+            self._own.to(self._device)
+            for optimizer in self.optimizers:
+                optimizer.load_state_dict(optimizer.state_dict())
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the model's own weights, as tensors and plain values. It is the same in every process."""
+        scale = self._runtime.loss_scale
+        return {
+            "format_version": FORMAT_VERSION,
+            "method": self._name,
+            "config": {key: self._config[key] for key in self._matching_keys},
+            "steps": self.steps,
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "tensors": dict(self._own.state_dict()),
+            "loss_scale": self._loaded_scale if scale is None else (float(scale.value), int(scale.good_steps)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take in the whole state, or raise `ValueError` and change nothing."""
+        self._check_labels(state)
+        check_integer("the saved number of steps", state["steps"], 0)
+        _check_tensors(state["tensors"], self._own.state_dict())
+        _check_loss_scale(state["loss_scale"])
+        if not isinstance(state["optimizers"], list | tuple) or len(state["optimizers"]) != len(self._stages):
+            raise ValueError(f"the state is for another number of blocks than the model's {len(self._pieces.blocks)}")
+        for stage, saved in zip(self._stages, state["optimizers"], strict=True):
+            stage.new_optimizer().load_state_dict(saved)  # A rehearsal, so that a late refusal changes no early block.
+        for stage, saved in zip(self._stages, state["optimizers"], strict=True):
+            stage.optimizer.load_state_dict(saved)
+        self._own.load_state_dict(state["tensors"])
+        self.steps, self.metrics = state["steps"], {}
+        self._loaded_scale = state["loss_scale"]
+        self._restore_loss_scale()
+
+    def _check_labels(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or "format_version" not in state or "method" not in state:
+            raise ValueError("this is not the state dict of ForwardForward or SyntheticGradients")
+        if (version := state["format_version"]) != FORMAT_VERSION:
+            raise ValueError(f"the state has format version {version}, this altopt reads {FORMAT_VERSION}: upgrade it")
+        if state["method"] != self._name:
+            raise ValueError(f"the state is for {state['method']}, not {self._name}")
+        if missing := {"config", "steps", "optimizers", "tensors", "loss_scale"} - set(state):
+            raise ValueError(f"the state lacks {', '.join(sorted(missing))}")
+        if state["config"] != (needed := {key: self._config[key] for key in self._matching_keys}):
+            raise ValueError(f"the state was saved with {state['config']}, and this method has {needed}")
+
+    def _restore_loss_scale(self) -> None:
+        """The state may be loaded before or after `set_accelerator`."""
+        if self._loaded_scale is not None and (scale := self._runtime.loss_scale) is not None:
+            scale.value.fill_(self._loaded_scale[0])
+            scale.good_steps.fill_(self._loaded_scale[1])
+            self._loaded_scale = None
+
+
+def _check_tensors(saved: Any, live: Mapping[str, Tensor]) -> None:
+    if not isinstance(saved, Mapping) or set(saved) != set(live):
+        raise ValueError("the state has the synthesizers of another number of blocks")
+    for name, tensor in saved.items():
+        if not isinstance(tensor, Tensor) or tensor.shape != live[name].shape or not tensor.isfinite().all():
+            raise ValueError(f"the saved {name} is not a finite tensor of shape {tuple(live[name].shape)}")
+
+
+def _check_loss_scale(saved: Any) -> None:
+    match saved:
+        case None:
+            pass
+        case (float(value), int(good_steps)) if 0 < value < torch.inf and good_steps >= 0:
+            pass
+        case _:
+            raise ValueError(f"the saved loss scale is {saved!r}, not a positive number and a count")

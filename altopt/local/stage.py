@@ -1,0 +1,71 @@
+"""A set of weights that steps together, as soon as its gradients exist."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from altopt.local.runtime import Runtime
+from altopt.optim.adamw import AdamW
+
+Named = list[tuple[str, nn.Parameter]]
+
+
+def divide_parameters(model: nn.Module, stages: Sequence[Sequence[nn.Module]]) -> list[Named]:
+    """Each stage's parameters. One that is tied goes to the last stage that uses it, where its gradient is whole."""
+    owners = {param: index for index, modules in enumerate(stages) for param in nn.ModuleList(modules).parameters()}
+    divided: list[Named] = [[] for _ in stages]
+    for name, param in model.named_parameters():
+        if param in owners:
+            divided[owners[param]].append((name, param))
+    return divided
+
+
+class Stage:
+    def __init__(self, named: Named, lr: float, config: Mapping[str, Any]) -> None:
+        self._named, self._lr, self._config = named, lr, config
+        self._max_norm = config["max_grad_norm"]
+        self.params = [param for _, param in named]
+        self.optimizer = self.new_optimizer()
+
+    def new_optimizer(self) -> AdamW:
+        config = self._config
+        return AdamW(
+            [{"params": self._named}],
+            self._lr,
+            weight_decay=config["weight_decay"],
+            state_bits=8 if config["optimizer"] == "adamw_8bit" else 32,
+            backend=config["backend"],
+        )
+
+    def step(self, runtime: Runtime, rate_scale: float = 1.0) -> None:
+        """Average, clip, apply and free the gradients."""
+        if runtime.world > 1:  # Every process must send the same tensors, whichever of them its batch reached.
+            for param in self.params:
+                if param.requires_grad and param.grad is None:
+                    param.grad = torch.zeros_like(param)
+        if grads := [param.grad for param in self.params if param.grad is not None]:
+            runtime.average(grads)
+            if runtime.loss_scale is not None:
+                runtime.loss_scale.unscale(grads)
+            if self._max_norm is not None:
+                _clip(grads, self._max_norm)
+        group = self.optimizer.param_groups[0]
+        rate = group["lr"]
+        group["lr"] = rate * rate_scale
+        try:
+            self.optimizer.step()
+        finally:
+            group["lr"] = rate
+        self.clear()
+
+    def clear(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+
+def _clip(grads: list[Tensor], max_norm: float) -> None:
+    """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, for the optimizer to skip."""
+    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)))
+    torch._foreach_mul_(grads, (max_norm / norm).clamp_(max=1.0))
