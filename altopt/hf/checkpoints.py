@@ -1,0 +1,44 @@
+"""Rewriting a Trainer's checkpoint that another optimizer left."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from altopt.foreign import load_foreign_state
+
+_OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
+_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
+
+
+def convert_checkpoint(trainer: Trainer, source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> str:
+    """Copy a checkpoint of torch's AdamW, bitsandbytes or galore-torch into one that `trainer` can resume from.
+
+    Returns `destination`, which must be new, for `trainer.train(resume_from_checkpoint=...)`. Run it in one process.
+    """
+    source, destination = Path(source), Path(destination)
+    if destination.exists():
+        raise FileExistsError(f"{destination} exists already; convert into a new folder")
+    optimizer = trainer.create_optimizer()
+    schedule = torch.load(source / _SCHEDULER, map_location="cpu", weights_only=True)
+    schedule = _for_groups(schedule, len(optimizer.param_groups))
+    load_foreign_state(optimizer, source / _OPTIMIZER, order=trainer.model)
+    # Without its optimizer's file, the Trainer would resume from a half-written folder with fresh state.
+    unfinished = destination.with_name(f"tmp-{destination.name}")
+    shutil.copytree(source, unfinished, ignore=shutil.ignore_patterns(_OPTIMIZER, _SCHEDULER))
+    torch.save(optimizer.state_dict(), unfinished / _OPTIMIZER)
+    torch.save(schedule, unfinished / _SCHEDULER)
+    unfinished.rename(destination)
+    return str(destination)
+
+
+def _for_groups(schedule: dict[str, Any], count: int) -> dict[str, Any]:
+    """The scheduler keeps a value for each group, and the new optimizer has other groups."""
+    lists = {key: schedule[key] for key in _BY_GROUP if key in schedule}
+    for key, values in lists.items():
+        if any(value != values[0] for value in values):
+            raise ValueError(f"the checkpoint's groups are on different schedules ({key}={values}), not the Trainer's")
+    return schedule | {key: values[:1] * count for key, values in lists.items()}

@@ -1,0 +1,50 @@
+import pytest
+from transformers import Trainer
+
+import altopt.hf
+from tests.hf.trainers import DATA, arguments, distance, llama, logged, trained, trainer_for, weights
+
+GALORE = {
+    "optim": "galore_adamw",
+    "optim_target_modules": ["attn", "mlp"],
+    "optim_args": "rank=8, update_proj_gap=9, scale=0.5",
+}
+
+
+@pytest.mark.parametrize(
+    ("peer", "name", "tolerance"),
+    [
+        ({"optim": "adamw_torch"}, "adamw_8bit", 0.02),
+        ({"optim": "adamw_8bit"}, "adamw_8bit", 0.05),
+        (GALORE, "galore_adamw", 1e-3),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:This implementation of AdamW is deprecated")
+def test_a_run_of_the_trainers_own_optimizer_continues(tmp_path, monkeypatch, peer, name, tolerance):
+    # The Trainer leaves its 32-bit overrides in this singleton, where later optimizers would find them.
+    monkeypatch.setattr("bitsandbytes.optim.GlobalOptimManager._instance", None)
+
+    def model():
+        return llama(intermediate_size=128)  # Large enough for bitsandbytes to use 8 bits.
+
+    old = Trainer(model(), arguments(tmp_path, save_strategy="steps", save_steps=3, **peer), train_dataset=DATA)
+    expected = trained(old)
+    new = trainer_for(name, tmp_path, model=model())
+    source = tmp_path / "checkpoint-3"
+    untouched = (source / "optimizer.pt").read_bytes()
+    got = trained(new, resume_from_checkpoint=altopt.hf.convert_checkpoint(new, source, tmp_path / "converted"))
+    assert distance(got, expected, weights(type(old.model).from_pretrained(source))) < tolerance
+    assert logged(new, "learning_rate") == logged(old, "learning_rate")
+    assert (source / "optimizer.pt").read_bytes() == untouched
+    with pytest.raises(FileExistsError):
+        altopt.hf.convert_checkpoint(new, source, source)
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_nothing_behind(tmp_path):
+    trained(Trainer(llama(), arguments(tmp_path, save_strategy="steps", max_steps=1), train_dataset=DATA))
+    new, source = trainer_for("galore_adamw", tmp_path), tmp_path / "checkpoint-1"
+    with pytest.raises(ValueError, match="not projected in the checkpoint"):
+        altopt.hf.convert_checkpoint(new, source, tmp_path / "converted")
+    assert list(tmp_path.iterdir()) == [source]
+    with pytest.raises(ValueError, match="not saved by altopt"):
+        new.train(resume_from_checkpoint=str(source))

@@ -1,0 +1,73 @@
+"""A tiny Llama in the real Trainer."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+import altopt.hf
+
+OPTIONS = {
+    "galore_adamw_8bit": {"rank": 8, "update_proj_gap": 4, "min_8bit_size": 128},
+    "galore_adamw": {"rank": 8, "update_proj_gap": 4},
+    "adamw_8bit": {"min_8bit_size": 128},
+    "scaled_adamw": {"b_lr_ratio": 2},
+    "scaled_sgd": {"optimizer_reg": 1e-2},
+}
+ARGUMENTS = {
+    "max_steps": 6,
+    "per_device_train_batch_size": 4,
+    "learning_rate": 1e-2,
+    "weight_decay": 0.1,
+    "max_grad_norm": 0.0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "use_cpu": True,
+    "disable_tqdm": True,
+    "report_to": "none",
+}
+ROWS = (torch.arange(16) + torch.randint(32, (20, 1), generator=torch.Generator().manual_seed(0))) % 32
+DATA = [{"input_ids": row, "labels": row} for row in ROWS]
+
+
+def llama(name="", dtype=torch.float32, **config):
+    """With adapters, if the optimizer of that name needs them."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_attention_heads=2, **sizes | config)).to(dtype)
+    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")) if name.startswith("scaled") else model
+
+
+def arguments(folder, kind=TrainingArguments, **changes):
+    return kind(str(folder), **ARGUMENTS | changes)
+
+
+def trainer_for(name, folder, *, model=None, options=None, in_backward=False, **changes):
+    args = arguments(folder, learning_rate=0.2 if name == "scaled_sgd" else 1e-2, **changes)
+    return Trainer(
+        llama(name) if model is None else model,
+        args,
+        train_dataset=DATA,
+        optimizer_cls_and_kwargs=altopt.hf.optimizer(name, args, **OPTIONS[name] | (options or {})),
+        callbacks=[altopt.hf.StepInBackward()] if in_backward else [],
+    )
+
+
+def weights(model):
+    return torch.cat([param.detach().flatten().float() for param in model.parameters()])
+
+
+def trained(trainer, **options):
+    trainer.train(**options)
+    return weights(trainer.model)
+
+
+def logged(trainer, key):
+    return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def distance(got, wanted, start):
+    return (got - wanted).norm() / (wanted - start).norm()
+
+
+def loss_of(model):
+    return model(ROWS, labels=ROWS).loss
