@@ -1,0 +1,34 @@
+"""The sampling kernels compile for real GPUs, at the sizes of BERT-large."""
+
+import pytest
+import torch
+
+from altopt.kernels import sampling
+from altopt.kernels.backends import Backend
+from altopt.kernels.jobs.sampling import Rows
+
+pytest.importorskip("triton")
+from tests.gpu_compile.triton_launches import compile_launches
+
+
+def test_a_sampled_backward_pass():
+    backend = Backend("triton")
+    grad, inputs = (torch.empty(8192, width, dtype=torch.bfloat16) for width in (4096, 1024))
+
+    def run():
+        norms = sampling.row_norms(backend, Rows(grad))
+        draw = sampling.draw(backend, norms, 4096, 5, factors=norms, survivors=(torch.tensor(3), 4))
+        sampling.gather_rows(backend, Rows(grad, draw.chosen), draw.scale)
+        for left, right in ((grad, inputs), (torch.empty(8192, 512),) * 2):
+            sampling.gathered_product(
+                backend, Rows(left, draw.chosen), Rows(right, draw.chosen), draw.scale, draw.drawn
+            )
+
+    kernels = compile_launches(run)
+    assert len(kernels) == 10
+    for kernel in kernels:
+        if "product" in kernel.name:
+            assert "MMA" in kernel.sass, "the product is not on tensor cores"
+            assert "LDGSTS.E.BYPASS.128" in kernel.sass, "the rows are not fetched ahead, 16 bytes at a time"
+        elif "draw" not in kernel.name:
+            assert "LDG.E.128" in kernel.sass
