@@ -1,0 +1,69 @@
+"""Finding a model's blocks, and the layers in them."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+BlockClass = type[nn.Module] | tuple[type[nn.Module], ...]
+
+
+def find_blocks(model: nn.Module, block_class: BlockClass | None) -> dict[str, nn.Module]:
+    """The outermost modules of `block_class`, or else those repeated in a list, by name and from the input up."""
+    classes = block_class if isinstance(block_class, tuple) else (block_class,)
+    if block_class is not None and not all(isinstance(each, type) for each in classes):
+        raise TypeError(f"block_class must be a module class or a tuple of them, not {block_class!r}")
+    names: dict[nn.Module, str] = {}
+    for name, block in _blocks_under(model, "", block_class):
+        names.setdefault(block, name)
+    if not names:
+        if block_class is None:
+            sought = "no ModuleList or Sequential repeats a module that holds linear layers; pass block_class"
+        else:
+            sought = f"it holds no {' or '.join(each.__name__ for each in classes if each)}"
+        raise ValueError(f"no blocks found in {type(model).__name__}: {sought}")
+    return {name: block for block, name in names.items()}
+
+
+def linear_layers(block: nn.Module) -> list[nn.Module]:
+    """Those whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its projection."""
+    uncalled = {each.out_proj for each in block.modules() if isinstance(each, nn.MultiheadAttention)}
+    return [each for each in block.modules() if each is not block and _is_linear(each) and each not in uncalled]
+
+
+def batch_norms(block: nn.Module, name: str) -> dict[str, _BatchNorm]:
+    return {path: each for path, each in block.named_modules(prefix=name) if isinstance(each, _BatchNorm)}
+
+
+def refuse_batch_statistics(norms: dict[str, _BatchNorm]) -> None:
+    for name, norm in norms.items():
+        if norm.training or norm.running_mean is None:
+            raise ValueError(
+                f"{name} is a batch norm in training, so the samples of its block are not independent and VCAS cannot "
+                "drop any; put it in eval mode with running statistics, or use a norm that works sample by sample"
+            )
+
+
+def _is_linear(module: nn.Module) -> bool:
+    forward = type(module).forward
+    conv1d = forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
+    return forward is nn.Linear.forward or conv1d
+
+
+def _blocks_under(parent: nn.Module, prefix: str, block_class: BlockClass | None) -> Iterator[tuple[str, nn.Module]]:
+    listed = Counter(map(type, parent)) if isinstance(parent, nn.ModuleList | nn.Sequential) else Counter()
+    for name, child in parent.named_children():
+        if block_class is not None:
+            is_block = isinstance(child, block_class)
+        else:
+            repeated = listed[type(child)] > 1 or len(listed) == 1
+            is_block = repeated and not isinstance(child, nn.ModuleList | nn.ModuleDict) and _has_linear(child)
+        if is_block:
+            yield prefix + name, child
+        else:
+            yield from _blocks_under(child, f"{prefix}{name}.", block_class)
+
+
+def _has_linear(module: nn.Module) -> bool:
+    return any(each is not module and (isinstance(each, nn.Linear) or _is_linear(each)) for each in module.modules())

@@ -1,0 +1,71 @@
+"""Running forward and backward passes that leave no trace."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from altopt.vcas.graph import walk
+
+
+@contextlib.contextmanager
+def same_random_numbers(model: nn.Module) -> Iterator[None]:
+    """Afterwards the global generators of Python, NumPy and torch are where they were."""
+    devices = {each.device for each in model.parameters() if not each.is_cpu}
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        for device, state in on_devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def scratch_state(model: nn.Module) -> Iterator[None]:
+    """`model`, and any other module that gets called, works on copies of its buffers; DDP does not communicate."""
+    seen: set[nn.Module] = set()
+
+    def isolate(root: nn.Module, _: Any = None) -> None:
+        for module in () if root in seen else set(root.modules()) - seen:
+            seen.add(module)
+            buffers = module._buffers
+            undo.callback(buffers.update, dict(buffers))
+            buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
+            if isinstance(module, DistributedDataParallel):
+                undo.enter_context(module.no_sync())
+                undo.callback(setattr, module, "require_forward_param_sync", module.require_forward_param_sync)
+                module.require_forward_param_sync = False
+
+    with contextlib.ExitStack() as undo, register_module_forward_pre_hook(isolate):
+        isolate(model)
+        yield
+
+
+def backward_to(anchor: Tensor, loss: Tensor, scale: float, model: nn.Module) -> None:
+    """Run the nodes between `loss` and `anchor`, and change no `.grad`."""
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or loss.grad_fn is None:
+        raise ValueError("loss_fn must return a scalar tensor that depends on the model's trainable parameters")
+    nodes = list(walk(loss.grad_fn, lambda _: True))
+    if not any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        torch.autograd.grad(loss * scale, anchor, allow_unused=True)
+        return
+
+    # Reentrant checkpointing works only under a full backward pass.
+    leaves = {*model.parameters(), *(node.variable for node in nodes if hasattr(node, "variable"))}
+    if any(leaf._post_accumulate_grad_hooks for leaf in leaves):
+        raise RuntimeError("a probe under reentrant checkpointing would run the parameters' hooks; use_reentrant=False")
+    with contextlib.ExitStack() as undo:
+        for leaf in leaves:
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        (loss * scale).backward()

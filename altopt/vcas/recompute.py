@@ -1,0 +1,160 @@
+"""Gradient checkpointing that recomputes only the kept samples.
+
+The forward pass is torch's ordinary checkpoint, so whatever else reads the block's insides (a router's auxiliary loss)
+keeps its gradient. Only the block's output is cut from that graph and given the backward pass here.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from altopt.vcas import graph
+from altopt.vcas.plan import Plan
+from altopt.vcas.selection import Selection
+
+if TYPE_CHECKING:
+    from altopt.vcas.block import BlockForward
+
+_FINGERPRINT_SIZE = 1024
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+def random_state(device: torch.device) -> Tensor:
+    """The state of the generators that dropout on `device` may use. Reading it does not wait for the device."""
+    state = torch.get_rng_state()
+    return state if device.type == "cpu" else torch.cat([state, torch.get_device_module(device).get_rng_state(device)])
+
+
+class Recomputation:
+    """One call of a block, made just before it runs."""
+
+    def __init__(self, block: "BlockForward", plan: Plan, function: Any, args: tuple[Any, ...]) -> None:
+        self.block, self.plan, self.start = block, plan, graph.next_sequence_number()
+        kwargs = {}
+        if isinstance(function, functools.partial):
+            function, kwargs = functools.partial(function.func, *function.args), function.keywords
+        self.function = function
+        leaves, self.structure = tree_flatten((args, kwargs))
+        self.tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.constants = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
+        kind = self.device.type
+        self.autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+        self.parameters: dict[str, Tensor] = {}
+        self.needed: tuple[bool, ...] = ()  # Which of the tensors, and then the parameters, need a gradient.
+        self.output: Tensor | None = None
+
+    def may_return(self, hidden: Tensor) -> bool:
+        """Whether `hidden` is a function of the arguments and the block's parameters alone."""
+        if hidden.grad_fn is None or not hidden.numel():
+            return False
+        if not all(leaf is Tensor or isinstance(leaf, _CONSTANTS) for leaf in self.constants):
+            self.block.recomputes_all("it takes an object, such as a cache, that cannot be split by sample")
+            return False
+        inside = functools.partial(graph.made_since, start=self.start)
+        sources = {node for node in graph.walk(hidden.grad_fn, inside) if not inside(node)}
+        for name, parameter in self.block.module.named_parameters():
+            if parameter.requires_grad and (node := get_gradient_edge(parameter).node) in sources:
+                self.parameters[name] = parameter
+                sources.remove(node)
+        given = [each for each in (*self.tensors, self.plan.anchor) if each is not None and each.requires_grad]
+        if sources - {get_gradient_edge(each).node for each in given}:
+            self.block.recomputes_all("it reads a trainable tensor that is neither its argument nor its parameter")
+            return False
+        self.output = hidden
+        return True
+
+    def attach(self, hidden: Tensor) -> Tensor | None:
+        """`hidden` with the new backward pass, or None if it is not what the checkpointed function returned."""
+        output, tensors, self.output, self.tensors = self.output, self.tensors, None, []
+        if hidden is not output:
+            self.block.recomputes_all("only a part of it is checkpointed")
+            return None
+        return _Recompute.apply(self, [hidden.detach()], self.plan.anchor, *tensors, *self.parameters.values())
+
+    def gradients(self, saved: Sequence[Tensor], fingerprint: Tensor, grad: Tensor) -> list[Tensor | None]:
+        """For the tensor arguments and then the parameters, which `saved` holds in that order."""
+        size, count = len(grad), len(saved) - len(self.parameters)
+        if (target := self.plan.target(size)) >= size:
+            return self._backward(*self._replay(saved, self.plan), grad)
+        selection, kept = self.plan.sampler.keep_samples(grad, target)
+
+        # A guess, which the first use checks: an argument is per sample if its first axis is as long as the batch.
+        split = [index < count and each.shape[:1] == (size,) for index, each in enumerate(saved)]
+        shapes = tuple(tuple((n == size, n == 1) for n in each.shape) for each in saved[:count])
+        verdicts, case = self.block.scheme._splits_by_sample, (self.block.index, shapes)
+        if selection.kept < size and verdicts.get(case, True):
+            inputs = [selection.gather(each) if part else each for each, part in zip(saved, split, strict=True)]
+            plan = self.plan._replace(survivors=selection.survivors)
+            if grad.is_cpu or case not in verdicts:  # The comparison would stall a GPU.
+                replayed = self._checked_replay(inputs, plan, selection, fingerprint)
+            else:
+                replayed = self._replay(inputs, plan)
+            verdicts[case] = replayed is not None
+            if replayed is not None:
+                grads = zip(self._backward(*replayed, kept), split, strict=True)
+                return [selection.scatter(each) if part and each is not None else each for each, part in grads]
+        return self._backward(*self._replay(saved, self.plan), selection.scatter(kept))
+
+    def _checked_replay(
+        self, inputs: Sequence[Tensor], plan: Plan, selection: Selection, fingerprint: Tensor
+    ) -> tuple[Tensor, list[Tensor]] | None:
+        try:
+            output, leaves = self._replay(inputs, plan)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            self.block.recomputes_all(f"it does not run on a part of the batch ({type(error).__name__})")
+            return None
+        expected, found = selection.gather(fingerprint), _fingerprint(output.detach())
+        rounds = self.autocast["enabled"] or output.dtype.itemsize < 4
+        tolerance = 2e-2 if rounds else 1e-5 if output.is_cpu else 2e-3  # A GPU may multiply in TF32.
+        if found.shape != expected.shape or (found - expected).norm() > tolerance * expected.norm():
+            self.block.recomputes_all("a part of the batch gives other results than the whole")
+            return None
+        return output, leaves
+
+    def _replay(self, saved: Sequence[Tensor], plan: Plan) -> tuple[Tensor, list[Tensor]]:
+        # New leaves for the parameters too, so that their hooks run once, when the gradients are handed on.
+        leaves = [each.detach().requires_grad_(needed) for each, needed in zip(saved, self.needed, strict=True)]
+        remaining = iter(leaves)
+        args, kwargs = tree_unflatten([next(remaining) if c is Tensor else c for c in self.constants], self.structure)
+        with (
+            torch.enable_grad(),
+            torch.autocast(self.device.type, **self.autocast, cache_enabled=False),  # type: ignore[arg-type]
+            _reparametrize_module(self.block.module, dict(zip(self.parameters, remaining, strict=True)), True),
+        ):
+            output = self.block.run(plan, self.function, *args, **kwargs)
+        return output if isinstance(output, Tensor) else output[0], leaves
+
+    @staticmethod
+    def _backward(output: Tensor, leaves: list[Tensor], grad: Tensor) -> list[Tensor | None]:
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        grads = iter(torch.autograd.grad(output, wanted, grad, materialize_grads=True))
+        return [next(grads) if leaf.requires_grad else None for leaf in leaves]
+
+
+def _fingerprint(hidden: Tensor) -> Tensor:
+    """A few values of each sample, spread over tokens and features."""
+    flat = hidden.flatten(1)
+    return flat[:, :: flat.shape[1] // _FINGERPRINT_SIZE | 1].to(torch.float32, copy=True)
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Recomputation, result: list[Tensor], anchor: Any, *tensors: Tensor) -> Tensor:
+        ctx.call, call.needed = call, ctx.needs_input_grad[3:]
+        ctx.save_for_backward(_fingerprint(result[0]), *tensors)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        graph.refuse_double_backward()
+        fingerprint, *saved = ctx.saved_tensors
+        return None, None, None, *ctx.call.gradients(saved, fingerprint, grad)

@@ -1,0 +1,40 @@
+"""The samples that one draw kept, and moving tensors between the whole batch and them."""
+
+import torch
+from torch import Tensor
+
+
+class Selection:
+    """`chosen` names distinct samples of a batch of `size`. A tensor's first axis may hold several rows for each."""
+
+    def __init__(self, chosen: Tensor, size: int, drawn: Tensor | None = None) -> None:
+        self.chosen, self.size, self.kept = chosen, size, len(chosen)
+        # The fraction of the slots in use, where only the device knows it. The others have a gradient of zero.
+        self.survivors = None if drawn is None else (drawn, self.kept)
+        self._rows: dict[int, Tensor] = {1: chosen}
+
+    def rows(self, total: int) -> Tensor:
+        """Which of `total` rows, laid out sample by sample, belong to the kept ones."""
+        each = total // self.size
+        if each not in self._rows:
+            within = torch.arange(each, device=self.chosen.device)
+            self._rows[each] = within.add(self.chosen[:, None], alpha=each).flatten()
+        return self._rows[each]
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """The kept part, in the same memory order and still broadcast where it was: attention kernels need both."""
+        total, strides = tensor.shape[0], tensor.stride()
+        if tensor.is_contiguous():
+            return tensor.index_select(0, self.rows(total))
+        height = total // self.size * self.kept
+        if strides[0] == 0:
+            return tensor[:height]
+        order = [0, *sorted(range(1, tensor.dim()), key=lambda axis: -strides[axis])]
+        stored = tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+        kept = stored.permute(order).index_select(0, self.rows(total))
+        return kept.permute([order.index(axis) for axis in range(len(order))]).expand(height, *tensor.shape[1:])
+
+    def scatter(self, kept: Tensor) -> Tensor:
+        """The whole batch, with zeros for the dropped samples."""
+        total = kept.shape[0] // self.kept * self.size
+        return kept.new_zeros(total, *kept.shape[1:]).index_copy_(0, self.rows(total), kept)
