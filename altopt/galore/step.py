@@ -1,5 +1,6 @@
 """The step of projected weights: project, update the moments, project back. Weights go through it in batches."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,9 +22,6 @@ from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.shards import Shard, local, own_elements, shard_of
 from altopt.optim.slots import Slot
 
-# A batch's scratch takes this share of the largest weight's bytes, but enough that small weights share their launches.
-_SCRATCH_SHARE = 1 / 6
-_LEAST_SCRATCH_BYTES_ON_CPU, _LEAST_SCRATCH_BYTES_ON_GPU = 256 << 10, 8 << 20
 _ALIGNMENT = 64
 
 MakeAdamJob = Callable[[Slot, Tensor, Tensor, None], AdamJob]
@@ -72,11 +70,9 @@ def step_projected(
 ) -> None:
     """Step weights on one device whose bases are up to date."""
     sizes = [weight.scratch_size() for weight in weights]
-    largest = max(weight.slot.param.numel() * weight.slot.param.element_size() for weight in weights)
-    device = weights[0].slot.param.device
-    least = _LEAST_SCRATCH_BYTES_ON_CPU if device.type == "cpu" else _LEAST_SCRATCH_BYTES_ON_GPU
-    room = max(*sizes, int(max(least, largest * _SCRATCH_SHARE)) // torch.float32.itemsize)
-    scratch = torch.empty(min(room, sum(sizes)), dtype=torch.float32, device=device)
+    params = [weight.slot.param for weight in weights]
+    room = min(sum(sizes), max(*sizes, _scratch_budget(params)))
+    scratch = torch.empty(room, dtype=torch.float32, device=params[0].device)
     for batch in _batches(weights, sizes, scratch):
         _find_directions(backend, batch, adam_job, skips)
         _add_residuals(backend, [weight for weight in batch if weight.has_residual])
@@ -85,8 +81,20 @@ def step_projected(
         _move_weights(backend, batch)
 
 
+def _scratch_budget(params: list[Tensor]) -> int:
+    """In values: well under the largest weight, but enough that small weights share their launches."""
+    if params[0].is_cpu:
+        return max(1 << 16, max(param.numel() * param.element_size() for param in params) // 24)
+    return max(1 << 21, max(param.numel() for param in params) // 5)  # Each batch costs a GPU several launches.
+
+
 def _padded(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+@functools.cache
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def _batches(weights: Sequence[ProjectedWeight], sizes: list[int], scratch: Tensor) -> Iterator[list[ProjectedWeight]]:
@@ -99,7 +107,7 @@ def _batches(weights: Sequence[ProjectedWeight], sizes: list[int], scratch: Tens
             batch, used = [], 0
         weight.scratch, start = [], used
         for shape in weight.shapes:
-            weight.scratch.append(scratch[start : start + math.prod(shape)].view(shape))
+            weight.scratch.append(scratch.as_strided(shape, _strides(shape), start))
             start += _padded(math.prod(shape))
         batch.append(weight)
         used += size

@@ -200,7 +200,13 @@ class KernelOptimizer(Optimizer):
 
         def export(_: Optimizer, packed: dict[str, Any]) -> None:
             slots = self._slots()
-            packed["state"] = {key: self._saved(slots[key], state) for key, state in sorted(packed["state"].items())}
+            states = {position: state for position, state in packed["state"].items() if state}
+            # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
+            idle = (
+                [slot for slot in slots if slot.param.requires_grad and slot.position not in states] if states else []
+            )
+            states |= {slot.position: self._new_state(slot) for slot in idle}
+            packed["state"] = {position: self._saved(slots[position], states[position]) for position in sorted(states)}
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()

@@ -10,6 +10,8 @@ from torch import Tensor
 
 
 def check_number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
+    if type(value) is float and low <= value < below:  # Groups are checked at every step, and the test below is slow.
+        return
     is_number = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
     if not is_number or isinstance(value, bool) or not low <= value < below:
         bound = "" if below == math.inf else f" and below {below:g}"
@@ -17,6 +19,8 @@ def check_number(name: str, value: Any, low: float = 0.0, below: float = math.in
 
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
+    if type(value) is int and low <= value <= high:
+        return
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not low <= int(value) <= high:
         bound = "" if high == math.inf else f" and at most {high}"
         raise ValueError(f"{name} must be an integer, at least {low}{bound}, not {value!r}")

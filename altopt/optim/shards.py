@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from altopt.kernels.jobs.tables import PLAIN_TYPES
+
 
 class Shard(NamedTuple):
     """This process's share of a tensor whose first dimension is split as `torch.chunk` would."""
@@ -27,17 +29,19 @@ class Shard(NamedTuple):
 
 
 def is_dtensor(tensor: object) -> bool:
+    if type(tensor) in PLAIN_TYPES:
+        return False
     module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and loaded already if a DTensor exists.
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor
+    return tensor if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor) else tensor._local_tensor
 
 
 def shard_of(param: Any) -> Shard | None:
     """None for a parameter that is whole on this process."""
-    if not is_dtensor(param):
+    if type(param) in PLAIN_TYPES or not is_dtensor(param):
         return None
     split = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
     if not split:

@@ -232,6 +232,16 @@ def test_the_dummy_step_does_no_harm(kind, tmp_path):
     assert_identical(resume("alone", kind, tmp_path, 0), alone(kind))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_weight_that_has_yet_to_step_does_not_stop_a_resume(tmp_path):
+    model, optimizer = wrapped("alone", "galore_8bit")
+    model.blocks[0](torch.ones(1, 1, 23)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=tmp_path)
+    assert_identical(resume("alone", "galore_8bit", tmp_path, 1)[0], run(model, optimizer, range(1, STEADY)))
+
+
 def test_a_real_step_at_rate_zero_counts():
     optimizer = altopt.AdamW8bit(parameters((3,)), lr=0.0)
     give_gradients(optimizer, 0)

@@ -1,6 +1,5 @@
 """The projected step, against galore-torch and against the formulas written out."""
 
-import galore_torch
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -26,7 +25,10 @@ def test_twelve_steps_follow_galore_torch(proj_type, correct_bias, size):
             cls([group], 1e-2, weight_decay=0.1, correct_bias=correct_bias, no_deprecation_warning=True), 12, size
         )
 
-    assert relative_error(run(altopt.GaLoreAdamW, refresh="svd"), run(galore_torch.GaLoreAdamW)) < 1e-3
+    assert (
+        relative_error(run(altopt.GaLoreAdamW, refresh="svd"), run(pytest.importorskip("galore_torch").GaLoreAdamW))
+        < 1e-3
+    )
 
 
 def residual_by_the_formula(shape, steps, sizes):

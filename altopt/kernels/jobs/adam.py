@@ -54,7 +54,8 @@ class AdamJob(NamedTuple):
     def check(self, device: torch.device) -> None:
         shape = self.target.shape
         check_tensor("the target", self.target, device, shape, None if self.move else torch.float32)
-        check_tensor("the gradient", self.grad, device, shape, None if self.move else torch.float32)
+        if self.grad is not self.target:
+            check_tensor("the gradient", self.grad, device, shape, None if self.move else torch.float32)
         self.moments.check(device, shape)
         if self.grad_scale is not None:
             check_tensor("the gradient's scale", self.grad_scale, device, (), torch.float32)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def address(tensor: Tensor | None) -> int:
@@ -37,7 +37,7 @@ def check_tensor(
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
     if tensor.layout is not torch.strided or tensor.is_neg():
         raise TypeError(f"{name} is not a plain dense tensor")
-    if type(tensor) not in _PLAIN_TYPES and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if type(tensor) not in PLAIN_TYPES and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, not a plain dense tensor")
     if contiguous and not tensor.is_contiguous():
         raise ValueError(f"{name} is not contiguous")
