@@ -1,25 +1,44 @@
 """Alternative ways to train PyTorch models, with compiled kernels on the hot paths."""
 
 import importlib
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
+from altopt import local, lora, vcas
 from altopt._warnings import AltoptWarning
+from altopt.foreign import load_foreign_state
+from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, galore_param_groups, low_rank_all_reduce
+from altopt.local import ForwardForward, SyntheticGradients
+from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
+from altopt.optim.in_backward import step_in_backward
 
-_HOMES = {
-    "galore": ["AdamW8bit", "GaLoreAdamW8bit", "GaLoreAdamW", "galore_param_groups", "low_rank_all_reduce"],
-    "lora": ["ScaledAdamW", "ScaledSGD", "AdamWr", "SGDr", "lora_param_groups", "add_moe_lora"],
-    "local": ["ForwardForward", "SyntheticGradients"],
-    "optim.in_backward": ["step_in_backward"],
-    "foreign": ["load_foreign_state"],
-}
+__all__ = [
+    "AdamW8bit",
+    "AdamWr",
+    "AltoptWarning",
+    "ForwardForward",
+    "GaLoreAdamW",
+    "GaLoreAdamW8bit",
+    "SGDr",
+    "ScaledAdamW",
+    "ScaledSGD",
+    "SyntheticGradients",
+    "add_moe_lora",
+    "galore_param_groups",
+    "load_foreign_state",
+    "local",
+    "lora",
+    "lora_param_groups",
+    "low_rank_all_reduce",
+    "step_in_backward",
+    "vcas",
+]
 
-__all__ = ["AltoptWarning"]
+if TYPE_CHECKING:
+    from altopt import hf as hf
+else:
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("lora", "vcas", "local", "hf"):
-        return importlib.import_module(f"altopt.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"altopt.{home}"), name)
-    raise AttributeError(f"module 'altopt' has no attribute {name!r}")
+    def __getattr__(name: str) -> ModuleType:
+        if name == "hf":  # It imports transformers, so only on first use.
+            return importlib.import_module("altopt.hf")
+        raise AttributeError(f"module 'altopt' has no attribute {name!r}")
