@@ -118,12 +118,7 @@ class AdamW(KernelOptimizer):
 
     def _restored(self, slot: Slot, saved: Mapping[str, Any]) -> dict[str, Any]:
         layout = self._layout_for(slot, moments.is_quantized(saved), "grad_norms" in saved)
-        state = restored_state(slot, layout, saved)
-        if any(
-            state[key].is_floating_point() and (state[key] < 0).any() for key in moments.MOMENT_KEYS[1:] if key in state
-        ):
-            raise ValueError(f"the saved state of {slot.name} has a negative second moment or absolute maximum")
-        return self._settled(slot, state)
+        return self._settled(slot, restored_state(slot, layout, saved))
 
     def _settled(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
         """State in the saved layout, brought to this process's blocks and the group's width and memory."""

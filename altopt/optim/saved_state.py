@@ -10,6 +10,7 @@ from altopt.optim.shards import is_dtensor, local, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
 FORMAT_VERSION = 1
+_NEVER_NEGATIVE = ("step", "_sq", "_absmax", "_norm", "_norms")
 
 
 def saved_groups(state_dict: Any, live_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -79,4 +80,6 @@ def _restored_tensor(slot: Slot, key: str, field: Field, value: Any) -> Tensor:
         raise ValueError(f"the saved {key} of {slot.name} is sharded another way; use torch.distributed.checkpoint")
     if part.is_floating_point() and not part.isfinite().all():
         raise ValueError(f"the saved {key} of {slot.name} is not finite")
+    if key.endswith(_NEVER_NEGATIVE) and (part < 0).any():
+        raise ValueError(f"the saved {key} of {slot.name} has negative entries")
     return part.detach().to(slot.param.device, copy=True).contiguous()

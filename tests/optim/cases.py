@@ -1,4 +1,9 @@
-"""One small case for each optimizer, for the tests that all of them must pass."""
+"""One small case for each optimizer, for the tests that all of them must pass.
+
+The stored checkpoints are of these cases, so add new ones and leave these as they are.
+"""
+
+import functools
 
 import pytest
 import torch
@@ -22,6 +27,15 @@ def _adamw_8bit(dtype=torch.float32, device="cpu", **options):
     return altopt.AdamW8bit(params, **{"lr": 1e-2, "percentile_clipping": 50, **options})
 
 
+def _lora(cls):
+    def build(dtype=torch.float32, device="cpu", **options):
+        names = "linear.lora_A", "linear.lora_B", "experts.lora_A", "experts.lora_B", "bias"
+        params = parameters((4, 200), (300, 4), (2, 3, 20), (2, 12, 3), (7,), dtype=dtype, device=device)
+        return cls(zip(names, params, strict=True), **{"lr": 1e-2, "weight_decay": 0.1, **options})
+
+    return build
+
+
 CASES = {
     "adamw_8bit": _adamw_8bit,
     "galore_adamw": _galore(altopt.GaLoreAdamW),
@@ -29,6 +43,10 @@ CASES = {
     # Just after a refresh PᵀGQ is diagonal, and a smaller eps would turn the rounding beside the diagonal into updates.
     "galore_full": _galore(altopt.AdamW8bit, proj_type="full", eps=1e-3),
     "galore_residual": _galore(altopt.AdamW8bit, residual=True),
+    "scaled_adamw": _lora(altopt.ScaledAdamW),
+    "scaled_sgd": _lora(functools.partial(altopt.ScaledSGD, optimizer_reg=1.0)),
+    "lora_adamw": _lora(altopt.lora.AdamW),
+    "lora_sgd": _lora(altopt.lora.SGD),
 }
 
 each_optimizer = pytest.mark.parametrize("build", CASES.values(), ids=CASES)

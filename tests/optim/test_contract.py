@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
@@ -123,7 +124,7 @@ def test_a_bad_entry_reaches_no_weight_and_is_reported(build, poison, step):
     train(optimizer, step)
     give_gradients(optimizer, step)
     params_of(optimizer)[0].grad[2, 3] = poison
-    with pytest.warns(altopt.AltoptWarning, match=r"parameter 0 \(shape"):
+    with pytest.warns(altopt.AltoptWarning, match=re.escape(optimizer._slots()[0].name)):
         optimizer.step()
     assert_finite(optimizer)
     assert all(moved.any() for moved in train(optimizer, range(step + 1, step + 3)))
@@ -157,7 +158,7 @@ def test_a_parameter_that_cannot_be_stepped_is_named_before_any_change(build, sp
     position = max(index for index, param in enumerate(params_of(optimizer)) if param.ndim)
     spoil(params_of(optimizer)[position])
     before = snapshot(optimizer)
-    with pytest.raises((TypeError, ValueError), match=f"parameter {position} .*{cause}"):
+    with pytest.raises((TypeError, ValueError), match=f"{re.escape(optimizer._slots()[position].name)} .*{cause}"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
 
@@ -202,4 +203,10 @@ def test_bf16_weights_move_as_far_as_fp32_ones(build):
 
 
 def test_fp16_weights_with_small_gradients_move_as_fp32_ones(build):
-    assert relative_error(train(build(torch.float16), 3, size=1e-3), train(build(), 3, size=1e-3)) < 0.03
+    optimizer = build()
+    half, full, weights = (
+        torch.cat([part.detach().flatten() for part in parts])
+        for parts in (train(build(torch.float16), 3, size=1e-3), train(optimizer, 3, size=1e-3), params_of(optimizer))
+    )
+    rounding = 3 * torch.finfo(torch.float16).eps / 2 * weights.norm()  # Half a last place in each step.
+    assert (half - full).norm() < max(0.03 * full.norm(), rounding)

@@ -57,20 +57,23 @@ def test_state_dict_hooks_run(build):
 
 
 def _last(state):
-    return next(entry for entry in reversed(state["state"].values()) if entry["exp_avg"].ndim)
+    return [entry for entry in state["state"].values() if entry.get("exp_avg", torch.ones(1)).ndim][-1]
 
 
-SPOILERS = {
+MOMENT_SPOILERS = {
+    "exp_avg .* of shape": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"][1:]),
+    "exp_avg .*float16": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"].half()),
+    "not finite": lambda state: _last(state)["exp_avg"].fill_(float("nan")),
+    "negative": lambda state: _last(state)["exp_avg_sq"].fill_(-1),
+}
+SPOILERS = MOMENT_SPOILERS | {
     "format version": lambda state: state["param_groups"][-1].update(format_version=FORMAT_VERSION + 1),
-    "is for 'sgd'": lambda state: state["param_groups"][-1].update(algorithm="sgd"),
+    "is for 'lion'": lambda state: state["param_groups"][-1].update(algorithm="lion"),
     "groups of": lambda state: state["param_groups"][-1]["params"].pop(),
     "in no group": lambda state: state["state"].update({99: {}}),
     "needs the keys": lambda state: state.pop("state"),
     "lr must be": lambda state: state["param_groups"][-1].update(lr=-1.0),
-    "has the keys": lambda state: _last(state).pop("exp_avg_sq"),
-    "exp_avg .* of shape": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"][1:]),
-    "exp_avg .*float16": lambda state: _last(state).update(exp_avg=_last(state)["exp_avg"].half()),
-    "not finite": lambda state: _last(state)["exp_avg"].fill_(float("nan")),
+    "has the keys": lambda state: _last(state).update(momentum=0),
     "step": lambda state: _last(state).update(step=-1),
 }
 
@@ -81,6 +84,8 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(build, cause):
     train(source, 2)
     train(optimizer, 1)
     state, before = through_a_file(source.state_dict()), snapshot(optimizer)
+    if cause in MOMENT_SPOILERS and "exp_avg" not in _last(state):
+        pytest.skip("SGD has no moments")
     SPOILERS[cause](state)
     with pytest.raises(ValueError, match=cause):
         optimizer.load_state_dict(state)
