@@ -16,7 +16,7 @@ class Section(enum.Enum):
     """A part of the table. Its value is the heading."""
 
     FULL = "Training every weight by backpropagation"
-    LOCAL = "Local learning: no gradient crosses between blocks, so expect a higher loss"
+    LOCAL = "Local learning: no gradient crosses between blocks"
     ADAPTERS = "Training LoRA adapters on a frozen model"
 
 

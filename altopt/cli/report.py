@@ -92,7 +92,8 @@ class Run:
     def _legend(self) -> str:
         return (
             f"Loss is cross-entropy per {self.token} on unseen text; lower is better. Step is the mean time of a whole "
-            "training step, optimizer is the part of it spent updating weights, and state is the optimizer's memory. "
+            "training step, and optimizer is the part of it spent updating weights. State is the optimizer's memory; "
+            "activations, which local learning saves on, are not counted. "
             "This is one short run with one seed and fixed rates, so small differences in loss mean little"
             + ("." if self.pretrained else ", and at this size overhead dominates the times.")
         )

@@ -19,7 +19,9 @@ def _galore(class_name: str, setup: Setup, **options: Any) -> Training:
 
 METHODS = [
     Method("adamw-8bit", "AdamW with 8-bit moments", _adamw_8bit),
-    Method("galore-fp32", "low-rank moments, rank = width/4", partial(_galore, "GaLoreAdamW")),
-    Method("galore-8bit", "low-rank 8-bit moments", partial(_galore, "GaLoreAdamW8bit")),
-    Method("galore-residual", "the same, with full-rank updates", partial(_galore, "GaLoreAdamW8bit", residual=True)),
+    Method("galore-fp32", "AdamW's moments at rank = width/4", partial(_galore, "GaLoreAdamW")),
+    Method("galore-8bit", "the same, in 8 bits", partial(_galore, "GaLoreAdamW8bit")),
+    Method(
+        "galore-residual", "8-bit GaLore with full-rank updates", partial(_galore, "GaLoreAdamW8bit", residual=True)
+    ),
 ]
