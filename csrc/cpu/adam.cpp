@@ -24,10 +24,17 @@ struct WideMoments {
 ALTOPT_INLINE void decode_block(const AdamRecord& job, int64_t start, WideMoments& wide) {
   const uint8_t *m = static_cast<const uint8_t*>(job.m) + start, *v = static_cast<const uint8_t*>(job.v) + start;
   const float m_absmax = job.m_absmax[start / kBlockSize], v_absmax = job.v_absmax[start / kBlockSize];
-#pragma GCC unroll 4
-  for (int vector = 0; vector < kVectors; ++vector) {
-    wide.m[vector] = decode<true>(m + vector * kLanes) * m_absmax;
-    wide.v[vector] = decode<false>(v + vector * kLanes) * v_absmax;
+#pragma GCC unroll 1
+  for (int vector = 0; vector < kVectors; vector += 4) {
+    Floats unit_m[4], unit_v[4];
+    ALTOPT_EACH(4, at) {
+      unit_m[at] = decode<true>(m + (vector + at) * kLanes);
+      unit_v[at] = decode<false>(v + (vector + at) * kLanes);
+    }
+    ALTOPT_EACH(4, at) {
+      wide.m[vector + at] = unit_m[at] * m_absmax;
+      wide.v[vector + at] = unit_v[at] * v_absmax;
+    }
   }
 }
 

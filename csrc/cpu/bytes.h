@@ -14,8 +14,7 @@ constexpr float kByteBias = 0x1p23f;
 ALTOPT_INLINE Floats load_biased_bytes(const uint8_t* from) {
   const Words bias = Words(broadcast(kByteBias));
 #if defined(__AVX512F__)
-  const __m512i four_times = _mm512_maskz_broadcast_i32x4(0xFFFF, load_raw<__m128i>(from));
-  return Floats(_mm512_mask_shuffle_epi8(__m512i(bias), 0x1111111111111111, four_times, __m512i(lane_indices())));
+  return Floats(Words(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_raw<__m128i>(from))) | bias);
 #elif defined(__AVX2__)
   return Floats(Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_raw<int64_t>(from)))) | bias);
 #else
