@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import MockTensor
 
-from tests.gpu_compile.resources import ARCHITECTURES, read_kernels
+from tests.gpu_compile.resources import read_kernels
 
 
 class AbsentGpu:
@@ -39,9 +39,9 @@ def compile_launch(module, name, args, kwargs, cubin):
 
 def main(exchange):
     kernels = []
-    for architecture in ARCHITECTURES:
+    for architecture, launches in pickle.loads(exchange.read_bytes()).items():
         triton.runtime.driver.set_active(AbsentGpu(architecture))
-        for launch in pickle.loads(exchange.read_bytes()):
+        for launch in launches:
             kernels.append(compile_launch(*launch, exchange.with_suffix(".cubin")))
     exchange.write_bytes(pickle.dumps(kernels))
 

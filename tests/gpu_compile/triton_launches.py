@@ -17,6 +17,9 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from altopt.kernels.triton import operands
+from tests.gpu_compile.resources import ARCHITECTURES
+
 
 def record_launches(run):
     """`(module, kernel, args, kwargs)` for each launch that `run()` makes; a tensor is reduced to its dtype."""
@@ -34,10 +37,16 @@ def record_launches(run):
     return launches
 
 
+def _distinct_launches(run, architecture):
+    with mock.patch.object(operands, "_generation", return_value=architecture // 10):
+        launches = list({repr(launch): launch for launch in record_launches(run)}.values())
+    assert launches, "no Triton kernel was launched"
+    return launches
+
+
 def compile_launches(run, registers=255):
     """A checked `resources.Kernel` for each architecture and distinct launch. Each costs seconds, so choose few."""
-    launches = list({repr(launch): launch for launch in record_launches(run)}.values())
-    assert launches, "no Triton kernel was launched"
+    launches = {architecture: _distinct_launches(run, architecture) for architecture in ARCHITECTURES}
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pickle")
         exchange.write_bytes(pickle.dumps(launches))

@@ -1,5 +1,6 @@
 """The operands of GaLore's products: how the large ones lie in memory, and the small ones made fit for tensor cores."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +16,8 @@ from altopt.kernels.triton.records import Launches, locate, read_multiple, read_
 STRIDED, CONTIGUOUS, WIDE = range(3)
 """What a kernel may assume of a matrix's lines: nothing, unit stride, or whole aligned runs of 8 elements too."""
 _STRIDED, _WIDE = tl.constexpr(STRIDED), tl.constexpr(WIDE)
+_WIDE_STRIDE_LIMIT = 2**31 // 128
+"""Below it, offsets within a tile of 128 lines fit 32 bits."""
 
 _PACK_RECORD = struct.Struct("=4q")
 
@@ -24,19 +27,41 @@ class _PackKind(NamedTuple):
     ROWS: int = 64
 
 
-def layout_of(matrix: Tensor) -> tuple[bool, int]:
-    """Whether the lines of `matrix` in memory are its columns, and what access they allow."""
-    *outer, down, across = matrix.stride()
+_PACK_KINDS = {dtype: _PackKind(dtype) for dtype in (torch.float32, torch.bfloat16)}
+
+
+Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
+"""All that the choice of kernel depends on: dtype, shape, strides, and whether the address is aligned."""
+
+
+def form_of(matrix: Tensor) -> Form:
+    return matrix.dtype, matrix.shape, matrix.stride(), matrix.data_ptr() % 16 == 0
+
+
+def layout_of(form: Form) -> tuple[bool, int]:
+    """Whether a matrix's lines in memory are its columns, and what access they allow."""
+    _, shape, (*outer, down, across), aligned = form
     flipped = down < across
-    line, step, length = (across, down, matrix.shape[-2]) if flipped else (down, across, matrix.shape[-1])
+    line, step, length = (across, down, shape[-2]) if flipped else (down, across, shape[-1])
     if step != 1:
         return flipped, STRIDED
-    return flipped, WIDE if matrix.data_ptr() % 16 == 0 and (line | length | sum(outer)) % 8 == 0 else CONTIGUOUS
+    wide = aligned and (line | length | sum(outer)) % 8 == 0 and line < _WIDE_STRIDE_LIMIT
+    return flipped, WIDE if wide else CONTIGUOUS
 
 
-def input_dtype(matrix: Tensor) -> torch.dtype:
+def is_hopper(device: torch.device) -> bool:
+    """Its tensor cores read shared memory, so large tiles fit few registers."""
+    return _generation(device) == 9
+
+
+@functools.cache
+def _generation(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9  # The interpreter plays an H100.
+
+
+def input_dtype(dtype: torch.dtype) -> torch.dtype:
     """Products take bf16 inputs only beside a bf16 matrix."""
-    return torch.bfloat16 if matrix.dtype is torch.bfloat16 else torch.float32
+    return torch.bfloat16 if dtype is torch.bfloat16 else torch.float32
 
 
 def add_packing(launches: Launches, factors: Sequence[tuple[Tensor, torch.dtype]]) -> tuple[list[int], Tensor]:
@@ -50,7 +75,7 @@ def add_packing(launches: Launches, factors: Sequence[tuple[Tensor, torch.dtype]
         rank = factor.shape[-1]
         if dtype is not torch.float32 or rank % 8 or addresses[index] % 16:
             rows = factor.numel() // rank
-            copies.append((index, size, rows, rank, _PackKind(dtype)))
+            copies.append((index, size, rows, rank, _PACK_KINDS[dtype]))
             size += rows * -(-rank // 8) * 8 * dtype.itemsize
     memory = factors[0][0].new_empty(size, dtype=torch.uint8)
     for index, start, rows, rank, kind in copies:
@@ -81,13 +106,27 @@ def _pack_kernel(table: tl.tensor, DTYPE: tl.constexpr, ROWS: tl.constexpr) -> N
 
 @triton.jit
 def read_matrix(
-    matrices: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr, ACCESS: tl.constexpr
+    data: tl.tensor,
+    strides: tl.tensor,
+    index: tl.tensor,
+    DTYPE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ACCESS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """From a record's `Matrices`: matrix `index` and its two strides. `TRANSPOSED` if its lines are its columns."""
-    first = read_pointer(matrices, DTYPE, ACCESS == _WIDE) + index * read_length(matrices + 2, ACCESS)
-    line = read_length(matrices + (4 if TRANSPOSED else 3), ACCESS)
-    step = tl.load(matrices + (3 if TRANSPOSED else 4)) if ACCESS == _STRIDED else tl.full((), 1, tl.int64)
+    """Matrix `index` of a stack with three `strides`, and its own two. `TRANSPOSED` if its lines are its columns."""
+    first = read_pointer(data, DTYPE, ACCESS == _WIDE) + index * read_length(strides, ACCESS)
+    line = read_length(strides + (2 if TRANSPOSED else 1), ACCESS)
+    step = tl.load(strides + (1 if TRANSPOSED else 2)) if ACCESS == _STRIDED else tl.full((), 1, tl.int64)
     return first, step if TRANSPOSED else line, line if TRANSPOSED else step
+
+
+@triton.jit
+def tile_offsets(
+    row: tl.tensor, column: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, ACCESS: tl.constexpr
+) -> tl.tensor:
+    """From a tile's corner. In 32 bits where those are enough, which saves registers."""
+    INDEX: tl.constexpr = tl.int32 if ACCESS == _WIDE else tl.int64
+    return row * row_stride.to(INDEX) + column * column_stride.to(INDEX)
 
 
 @triton.jit

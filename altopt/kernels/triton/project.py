@@ -1,5 +1,7 @@
-"""The projection of a gradient, and the Adam update fused with it. A program owns a range of rows."""
+"""The projection of a gradient, and the Adam update fused with it. A program owns a tile of the result."""
 
+import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,25 +17,30 @@ from altopt.kernels.triton.adam import add_adam, is_aligned, update_span
 from altopt.kernels.triton.numerics import dot, widen
 from altopt.kernels.triton.operands import (
     WIDE,
+    Form,
     add_packing,
     at_most,
+    form_of,
     input_dtype,
+    is_hopper,
     layout_of,
     pitch,
     read_length,
     read_matrix,
+    tile_offsets,
 )
 from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer
 
-# The packed basis's address, then the words of ProjectAdamRecord in csrc/common/records.h.
-_PACKED = struct.Struct("=q")
-_BASIS, _GRAD, _LOW_RANK, _ROW_SQUARES, _ROWS, _COLUMNS, _RANK, _ADAM = map(tl.constexpr, (0, 1, 7, 8, 10, 11, 12, 13))
+# The packed basis's address, whether lines are columns, then ProjectAdamRecord in csrc/common/records.h.
+_PREFIX = struct.Struct("=2q")
+_BASIS, _TRANSPOSED, _GRAD, _STRIDES = map(tl.constexpr, (0, 1, 2, 4))
+_LOW_RANK, _ROW_SQUARES, _ROWS, _COLUMNS, _RANK, _ADAM = map(tl.constexpr, (8, 9, 11, 12, 13, 14))
+_LARGEST_TILE_RANK = 128
 
 
 class _Kind(NamedTuple):
     GRAD: torch.dtype
     INPUT: torch.dtype
-    TRANSPOSED: bool
     ACCESS: int
     ALIGNED: bool
     """Whether the rows of the result are whole aligned runs of 8."""
@@ -43,28 +50,28 @@ class _Kind(NamedTuple):
     ROWS: int
     COLUMNS: int
     RANK: int
+    maxnreg: int | None
     num_warps: int = 8
     num_stages: int = 3
 
 
 def project(jobs: Sequence[ProjectJob]) -> None:
     launches = Launches()
-    bases, memory = add_packing(launches, [(job.basis, input_dtype(job.grad)) for job in jobs])
+    bases, memory = add_packing(launches, [(job.basis, input_dtype(job.grad.dtype)) for job in jobs])
     for job, basis in zip(jobs, bases, strict=True):
-        _add(launches, job, _kind(job), _PACKED.pack(basis) + job.record())
+        _add(launches, job, basis, job.record())
     launches.run(memory.device)
 
 
 def project_adam(jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
     launches, unfused = Launches(), []
-    bases, memory = add_packing(launches, [(job.project.basis, input_dtype(job.project.grad)) for job in jobs])
+    bases, memory = add_packing(launches, [(job.project.basis, input_dtype(job.project.grad.dtype)) for job in jobs])
     for index, (job, basis) in enumerate(zip(jobs, bases, strict=True)):
         flag = skipped.data_ptr() + 4 * index
         if _can_fuse(job):
-            kind = _kind(job.project, fused=True, quantized=job.adam.moments.m_absmax is not None)
-            _add(launches, job.project, kind, _PACKED.pack(basis) + job.record(flag))
+            _add(launches, job.project, basis, job.record(flag), True, job.adam.moments.m_absmax is not None)
         else:
-            _add(launches, job.project, _kind(job.project), _PACKED.pack(basis) + job.project.record())
+            _add(launches, job.project, basis, job.project.record())
             unfused.append((job.adam, flag))
     for adam, flag in unfused:
         add_adam(launches, adam, flag)
@@ -72,25 +79,43 @@ def project_adam(jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
 
 
 def _can_fuse(job: ProjectAdamJob) -> bool:
-    """Whether each program's rows are whole blocks of moments, as 32 rows of a multiple of 8 are."""
+    """Whether each program's tile is whole rows and whole blocks of moments, as 32 rows of a multiple of 8 are."""
     *stack, rows, rank = job.project.low_rank.shape
-    return rank % 8 == 0 and (not stack or rows * rank % BLOCK_SIZE == 0) and is_aligned(job.adam)
+    whole_blocks = rank % 8 == 0 and rank <= _LARGEST_TILE_RANK and (not stack or rows * rank % BLOCK_SIZE == 0)
+    return whole_blocks and is_aligned(job.adam)
 
 
-def _kind(job: ProjectJob, *, fused: bool = False, quantized: bool = False) -> _Kind:
-    flipped, access = layout_of(job.grad)
-    dtype, rank = job.grad.dtype, job.basis.shape[-1]
-    aligned = rank % 8 == 0 and job.low_rank.data_ptr() % 16 == 0
+def _add(
+    launches: Launches, job: ProjectJob, basis: int, record: bytes, fused: bool = False, quantized: bool = False
+) -> None:
+    extras = (job.row_squares is not None, fused, quantized)
+    kind, flipped, programs = _plan(form_of(job.grad), form_of(job.low_rank), extras, is_hopper(job.grad.device))
+    launches.add(_project_kernel, kind, _PREFIX.pack(basis, flipped != job.left) + record, programs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(grad: Form, low_rank: Form, extras: tuple[bool, bool, bool], hopper: bool) -> tuple[_Kind, bool, int]:
+    """The kernel, whether the gradient lies flipped in memory, and the number of programs."""
+    dtype, (flipped, access) = grad[0], layout_of(grad)
+    _, (*stack, rows, rank), _, aligned = low_rank
+    squares, fused, quantized = extras
     # Narrow accesses, and the three products that make one in fp32, need more registers for each element.
-    columns = 64 if dtype is torch.bfloat16 and access == WIDE else 32 if access == WIDE else 16
-    tile = (128, columns, 32 if rank <= 32 else 64 if rank <= 64 or not aligned else 128)
-    squares = job.row_squares is not None
-    return _Kind(dtype, input_dtype(job.grad), flipped != job.left, access, aligned, squares, fused, quantized, *tile)
-
-
-def _add(launches: Launches, job: ProjectJob, kind: _Kind, record: bytes) -> None:
-    *stack, rows, _ = job.low_rank.shape
-    launches.add(_project_kernel, kind, record, (stack[0] if stack else 1) * -(-rows // kind.ROWS))
+    fast = dtype is torch.bfloat16 and access == WIDE
+    kind = _Kind(
+        GRAD=dtype,
+        INPUT=input_dtype(dtype),
+        ACCESS=access,
+        ALIGNED=aligned and rank % 8 == 0,
+        SQUARES=squares,
+        FUSED=fused,
+        QUANTIZED=quantized,
+        ROWS=128 if fast else 64,
+        COLUMNS=64 if fast else 32,
+        RANK=32 if rank <= 32 else 64 if rank <= 64 else _LARGEST_TILE_RANK,
+        # With 128 registers two programs share a multiprocessor, and one loads while the other updates its moments.
+        maxnreg=128 if fast and fused and hopper else None,
+    )
+    return kind, flipped, math.prod(stack) * -(-rows // kind.ROWS) * -(-rank // kind.RANK)
 
 
 @triton.jit
@@ -98,7 +123,6 @@ def _project_kernel(
     table: tl.tensor,
     GRAD: tl.constexpr,
     INPUT: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
     ACCESS: tl.constexpr,
     ALIGNED: tl.constexpr,
     SQUARES: tl.constexpr,
@@ -109,42 +133,69 @@ def _project_kernel(
     RANK: tl.constexpr,
 ) -> None:
     record, program = locate(table)
-    rows = read_length(record + _ROWS, ACCESS) if TRANSPOSED else tl.load(record + _ROWS)
-    columns = tl.load(record + _COLUMNS) if TRANSPOSED else read_length(record + _COLUMNS, ACCESS)
-    rank = read_multiple(record + _RANK, 8 if ALIGNED else 1).to(tl.int32)
-    basis_pitch = pitch(rank)
-    row_tiles = tl.cdiv(rows, ROWS)
-    matrix, first_row = program // row_tiles, program % row_tiles * ROWS
-    own_rows = at_most(rows - first_row, ROWS)
-    stacked_row = matrix * rows + first_row
+    rows, rank = tl.load(record + _ROWS), read_multiple(record + _RANK, 8 if ALIGNED else 1).to(tl.int32)
+    # Neighbouring programs read the same rows, and so share them in the cache.
+    row_tiles, rank_tiles = tl.cdiv(rows, ROWS).to(tl.int32), tl.cdiv(rank, RANK)
+    band, first_rank = program.to(tl.int32) // rank_tiles, program.to(tl.int32) % rank_tiles * RANK
+    matrix, first_row = (band // row_tiles).to(tl.int64), (band % row_tiles).to(tl.int64) * ROWS
+    row, ranks = tl.arange(0, ROWS), first_rank + tl.arange(0, RANK)[None, :]
 
-    grad, row_stride, column_stride = read_matrix(record + _GRAD, matrix, GRAD, TRANSPOSED, ACCESS)
-    basis = read_pointer(record + _BASIS, INPUT, True) + matrix * columns * basis_pitch
+    # One kernel holds both loops: apart, neither side of projection might fill the GPU.
+    if tl.load(record + _TRANSPOSED) != 0:
+        total, squares = _multiply(record, matrix, first_row, ranks, GRAD, INPUT, True, ACCESS, SQUARES, ROWS, COLUMNS)
+    else:
+        total, squares = _multiply(record, matrix, first_row, ranks, GRAD, INPUT, False, ACCESS, SQUARES, ROWS, COLUMNS)
+
+    own_rows, stacked_row = at_most(rows - first_row, ROWS), matrix * rows + first_row
     low_rank = read_pointer(record + _LOW_RANK, tl.float32, ALIGNED) + stacked_row * rank
-    row, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    row_inside = row[:, None] < own_rows
-
-    for first_rank in range(0, rank, RANK):
-        ranks = first_rank + tl.arange(0, RANK)[None, :]
-        total = tl.zeros((ROWS, RANK), tl.float32)
-        squares = tl.zeros((ROWS,), tl.float32)
-        for tile in range(tl.cdiv(columns, COLUMNS).to(tl.int32)):
-            first = tl.cast(tile, tl.int64) * COLUMNS
-            column_inside = column < at_most(columns - first, COLUMNS)
-            grads = grad + (first_row * row_stride + first * column_stride)
-            grads += row[:, None] * row_stride + column[None, :] * column_stride
-            values = tl.load(grads, row_inside & column_inside[None, :], 0.0)
-            bases = basis + first * basis_pitch + (column[:, None] * basis_pitch + ranks)
-            total = dot(values, tl.load(bases, column_inside[:, None] & (ranks < basis_pitch), 0.0), total)
-            if SQUARES:
-                wide = widen(values)
-                squares += tl.sum(wide * wide, axis=1)
-        tl.store(low_rank + (row[:, None] * rank + ranks), total, row_inside & (ranks < rank))
-        if SQUARES:
-            tl.store(read_pointer(record + _ROW_SQUARES, tl.float32) + stacked_row + row, squares, row < own_rows)
-
+    tl.store(low_rank + (row[:, None] * rank + ranks), total, (row[:, None] < own_rows) & (ranks < rank))
+    if SQUARES:
+        row_squares = read_pointer(record + _ROW_SQUARES, tl.float32) + stacked_row
+        tl.store(row_squares + row, squares, row < tl.where(first_rank == 0, own_rows, 0))
     if FUSED:
         # Reading the result back from the cache regroups it into blocks of moments, whatever the rank.
         tl.debug_barrier()
         start, count = stacked_row * rank, own_rows * rank
         update_span(record + _ADAM, start, count, tl.float32, tl.float32, False, False, QUANTIZED, True, 8)
+
+
+@triton.jit
+def _multiply(
+    record: tl.tensor,
+    matrix: tl.tensor,
+    first_row: tl.tensor,
+    ranks: tl.tensor,
+    GRAD: tl.constexpr,
+    INPUT: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ACCESS: tl.constexpr,
+    SQUARES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the product and, with `SQUARES`, the squared norms of its rows of the gradient."""
+    rows = read_length(record + _ROWS, ACCESS) if TRANSPOSED else tl.load(record + _ROWS)
+    columns = tl.load(record + _COLUMNS) if TRANSPOSED else read_length(record + _COLUMNS, ACCESS)
+    grad, row_stride, column_stride = read_matrix(record + _GRAD, record + _STRIDES, matrix, GRAD, TRANSPOSED, ACCESS)
+    grad += first_row * row_stride
+    basis_pitch = pitch(tl.load(record + _RANK).to(tl.int32))
+    basis = read_pointer(record + _BASIS, INPUT, True) + matrix * columns * basis_pitch
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)
+    offsets = tile_offsets(row, column[None, :], row_stride, column_stride, ACCESS)
+    row_inside = row < at_most(rows - first_row, ROWS)
+
+    total = tl.zeros((ROWS, ranks.shape[1]), tl.float32)
+    squares = tl.zeros((ROWS,), tl.float32)
+    # If the loop could be skipped, ptxas would wait for each tensor-core instruction before it issues the next.
+    for _ in range(tl.maximum(tl.cdiv(columns, COLUMNS).to(tl.int32), 1)):
+        column_inside = column < at_most(columns, COLUMNS)
+        values = tl.load(grad + offsets, row_inside & column_inside[None, :], 0.0)
+        bases = basis + (column[:, None] * basis_pitch + ranks)
+        total = dot(values, tl.load(bases, column_inside[:, None] & (ranks < basis_pitch), 0.0), total)
+        grad += COLUMNS * column_stride
+        basis += COLUMNS * basis_pitch
+        columns -= COLUMNS
+        if SQUARES:
+            wide = widen(values)
+            squares += tl.sum(wide * wide, axis=1)
+    return total, squares

@@ -4,6 +4,8 @@ A program owns a tile of the weight as it lies in memory, in lines. There the up
 factors are the direction and the basis in one order or the other, so one launch serves both sides of projection.
 """
 
+import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +13,6 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from altopt.kernels.jobs.projection import ProjectBackJob
 from altopt.kernels.jobs.tables import address
@@ -19,22 +20,25 @@ from altopt.kernels.triton.numerics import dot, widen
 from altopt.kernels.triton.operands import (
     STRIDED,
     WIDE,
+    Form,
     add_packing,
     at_most,
+    form_of,
     input_dtype,
+    is_hopper,
     layout_of,
     pitch,
     read_length,
     read_matrix,
+    tile_offsets,
 )
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
 from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
 from altopt.kernels.triton.update import moved_weight
 
-_RECORD = struct.Struct("=20q2d")
-_WEIGHT, _GRAD = map(tl.constexpr, (0, 5))
-_DOWN, _ACROSS, _ROW_SCALE, _LINES, _LENGTH, _RANK, _FLIPPED = map(tl.constexpr, range(10, 17))
-_POSITION, _STEP, _OFFSET, _LR, _KEEP = map(tl.constexpr, range(17, 22))
+_CHANGING, _FIXED = struct.Struct("=8q2d"), struct.Struct("=10q")
+_WEIGHT, _GRAD, _DOWN, _ACROSS, _ROW_SCALE, _POSITION, _STEP, _OFFSET, _LR, _KEEP = map(tl.constexpr, range(10))
+_WEIGHT_STRIDES, _GRAD_STRIDES, _LINES, _LENGTH, _RANK, _FLIPPED = map(tl.constexpr, (10, 13, 16, 17, 18, 19))
 
 
 class _Kind(NamedTuple):
@@ -54,7 +58,7 @@ class _Kind(NamedTuple):
 
 def project_back(jobs: Sequence[ProjectBackJob]) -> None:
     launches = Launches()
-    factors = [(factor, input_dtype(job.weight)) for job in jobs for factor in (job.direction, job.basis)]
+    factors = [(factor, input_dtype(job.weight.dtype)) for job in jobs for factor in (job.direction, job.basis)]
     packed, memory = add_packing(launches, factors)
     for job, direction, basis in zip(jobs, packed[::2], packed[1::2], strict=True):
         _add(launches, job, direction, basis)
@@ -62,46 +66,48 @@ def project_back(jobs: Sequence[ProjectBackJob]) -> None:
 
 
 def _add(launches: Launches, job: ProjectBackJob, direction: int, basis: int) -> None:
-    flipped, access = layout_of(job.weight)
-    if job.grad is not None:
-        grad_flipped, grad_access = layout_of(job.grad)
-        access = min(access, grad_access) if grad_flipped == flipped else STRIDED
-    lines_are_rows = job.left == flipped
-    *stack, height, width = job.weight.shape
-    lines, length = (width, height) if flipped else (height, width)
-    record = _RECORD.pack(
-        *_matrices(job.weight, flipped),
-        *_matrices(job.grad, flipped),
-        *((direction, basis) if lines_are_rows else (basis, direction)),
-        address(job.row_scale),
-        lines,
-        length,
-        job.basis.shape[-1],
-        flipped,
-        *job.origin,
-        job.move.lr,
-        job.move.keep,
+    weight, left, _, _, move, origin, grad, row_scale = job
+    forms = form_of(weight), None if grad is None else form_of(grad)
+    kind, lines_are_rows, fixed, programs = _plan(
+        *forms, left, job.basis.shape[-1], move.stochastic, is_hopper(weight.device)
     )
-    kind = _kind(job, access, lines_are_rows)
-    programs = (stack[0] if stack else 1) * -(-lines // kind.LINES) * -(-length // kind.LENGTH)
-    launches.add(_project_back_kernel, kind, record, programs)
+    factors = (direction, basis) if lines_are_rows else (basis, direction)
+    changing = _CHANGING.pack(weight.data_ptr(), address(grad), *factors, address(row_scale), *origin, *move[:2])
+    launches.add(_project_back_kernel, kind, changing + fixed, programs)
 
 
-def _matrices(matrix: Tensor | None, flipped: bool) -> tuple[int, ...]:
-    if matrix is None:
-        return (0,) * 5
-    *stack, down, across = matrix.stride()
-    return matrix.data_ptr(), 0, stack[0] if stack else 0, *((across, down) if flipped else (down, across))
-
-
-def _kind(job: ProjectBackJob, access: int, lines_are_rows: bool) -> _Kind:
-    dtype, grad = job.weight.dtype, None if job.grad is None else job.grad.dtype
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    weight: Form, grad: Form | None, left: bool, rank: int, stochastic: bool, hopper: bool
+) -> tuple[_Kind, bool, bytes, int]:
+    """The kernel, whether lines are the projection's rows, the record's fixed part, and the number of programs."""
+    dtype, (*stack, height, width), _, _ = weight
+    flipped, access = layout_of(weight)
+    if grad:
+        grad_flipped, grad_access = layout_of(grad)
+        access = min(access, grad_access) if grad_flipped == flipped else STRIDED
     is_bfloat16 = dtype is torch.bfloat16
     # With 128 registers two programs share a multiprocessor, and one computes while the other waits for memory.
-    largest = (128, 128, 128) if is_bfloat16 and grad is None else (128, 64, None)
-    tile = largest if access == WIDE else (64, 64, None)
-    stochastic = is_bfloat16 and bool(job.move.stochastic)
-    return _Kind(dtype, grad, input_dtype(job.weight), access, grad is not None and lines_are_rows, stochastic, *tile)
+    large = is_bfloat16 and access == WIDE and not grad and hopper
+    kind = _Kind(
+        WEIGHT=dtype,
+        GRAD=grad[0] if grad else None,
+        INPUT=input_dtype(dtype),
+        ACCESS=access,
+        SCALES_LINES=grad is not None and left == flipped,
+        STOCHASTIC=is_bfloat16 and bool(stochastic),
+        LINES=128 if access == WIDE else 64,
+        LENGTH=128 if large else 64,
+        maxnreg=128 if large else None,
+    )
+    lines, length = (width, height) if flipped else (height, width)
+    fixed = _FIXED.pack(*_strides(weight, flipped), *_strides(grad or weight, flipped), lines, length, rank, flipped)
+    return kind, left == flipped, fixed, math.prod(stack) * -(-lines // kind.LINES) * -(-length // kind.LENGTH)
+
+
+def _strides(form: Form, flipped: bool) -> tuple[int, int, int]:
+    *stack, down, across = form[2]
+    return (sum(stack), across, down) if flipped else (sum(stack), down, across)
 
 
 @triton.jit
@@ -139,9 +145,11 @@ def _project_back_kernel(
         b = tl.load(across + (place * rank + ranks[:, None]), place_inside & (ranks[:, None] < rank), 0.0)
         update = dot(a, b, update)
 
-    weights, line_stride, place_stride = read_matrix(record + _WEIGHT, matrix, WEIGHT, False, ACCESS)
+    weights, line_stride, place_stride = read_matrix(
+        record + _WEIGHT, record + _WEIGHT_STRIDES, matrix, WEIGHT, False, ACCESS
+    )
     weights += first_line * line_stride + first_place * place_stride
-    weights += line * line_stride + place * place_stride
+    weights += tile_offsets(line, place, line_stride, place_stride, ACCESS)
     weight = tl.load(weights, inside)
     if GRAD is not None:
         scales = read_pointer(record + _ROW_SCALE, tl.float32)
@@ -149,9 +157,11 @@ def _project_back_kernel(
             scale = tl.load(scales + stacked_line + line, line_inside, 0.0)
         else:
             scale = tl.load(scales + stacked_place + place, place_inside, 0.0)
-        grads, line_stride, place_stride = read_matrix(record + _GRAD, matrix, GRAD, False, ACCESS)
+        grads, line_stride, place_stride = read_matrix(
+            record + _GRAD, record + _GRAD_STRIDES, matrix, GRAD, False, ACCESS
+        )
         grads += first_line * line_stride + first_place * place_stride
-        grad = widen(tl.load(grads + (line * line_stride + place * place_stride), inside))
+        grad = widen(tl.load(grads + tile_offsets(line, place, line_stride, place_stride, ACCESS), inside))
         update += tl.where(scale != 0, scale * grad, 0.0)
 
     # Random bits follow the weight's row-major index, however it lies in memory.
