@@ -77,7 +77,7 @@ class VcasLinear(torch.autograd.Function):
             input_grad = Compact(input_grad, selection) if selection else input_grad
         if x is not None:
             x = as_matrix(x)
-            inputs = Rows(x, selection.rows(len(x)) if selection else None)
+            inputs = Rows(x, selection.rows(x.shape[0]) if selection else None)
             weight_grad = _weight_grad(ctx.layer, ctx.plan, rows, inputs, (selection or ctx.plan).survivors)
         return input_grad, weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
@@ -88,7 +88,7 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
     variance = grad.new_zeros((), dtype=torch.float64) if plan.probe and plan.row_ratios else None
     if ratio < 1:
         grad_norms, input_norms = (sampling.row_norms(backend, side) for side in (Rows(grad), inputs))
-        draw = plan.sampler.draw(backend, grad_norms, ratio * len(grad), input_norms, survivors)
+        draw = plan.sampler.draw(backend, grad_norms, ratio * grad.shape[0], input_norms, survivors)
         if not plan.probe:
             sources = draw.chosen if inputs.chosen is None else inputs.chosen.index_select(0, draw.chosen)
             left, right = Rows(grad, draw.chosen), Rows(inputs.matrix, sources)

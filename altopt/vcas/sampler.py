@@ -69,7 +69,7 @@ class Sampler:
         if not _on_host(backend, scores):
             return draw
         used = max(1, int(draw.drawn))
-        return draw._replace(chosen=draw.chosen[:used], scale=draw.scale[:used])
+        return draw if used == draw.chosen.numel() else Draw(draw.chosen[:used], draw.scale[:used], *draw[2:])
 
 
 def _on_host(backend: Backend, tensor: Tensor) -> bool:

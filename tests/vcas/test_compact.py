@@ -65,13 +65,11 @@ def test_operations_across_samples_are_right(case):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kernel", ["MATH", "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 @pytest.mark.parametrize(("mask", "dropout"), [(None, 0), (None, 0.3), ((N, 1, 1, 21), 0), ((21, 21), 0)])
 def test_attention(kernel, mask, dropout):
     on_gpu = torch.cuda.is_available()
-    flash_refuses = mask is not None if on_gpu else dropout
-    if (kernel == "FLASH_ATTENTION" and flash_refuses) or (not on_gpu and kernel[0] in "EC"):
-        pytest.skip("torch has no such kernel here")
     x = torch.randn(N, 21, 2, 64).to(*(("cuda", torch.float16) if on_gpu else ("cpu",))).requires_grad_()
     bias = mask and torch.randn(mask).to(x)
 
@@ -80,6 +78,10 @@ def test_attention(kernel, mask, dropout):
         with sdpa_kernel(getattr(SDPBackend, kernel)):
             return functional.scaled_dot_product_attention(q, k, v, bias, dropout).transpose(1, 2)
 
+    try:
+        attend(x)
+    except RuntimeError:
+        pytest.skip("torch has no such kernel for these arguments here")
     found, _, expected = both_ways(attend, x)
     assert (found - expected).norm() <= (3e-3 if on_gpu else 1e-5) * expected.norm()
 

@@ -112,6 +112,24 @@ def test_resumes_bit_for_bit_with_our_optimizer(tmp_path, dataset, step):
     assert whole.sample_scheme.act_ratio_sched[0] < 1
 
 
+def test_with_a_table_and_stepping_during_backward(tmp_path):
+    table = pytest.importorskip("datasets").Dataset.from_list(examples())
+    trainers = [
+        new_trainer(
+            arguments(tmp_path, max_steps=3, max_grad_norm=0),
+            dataset=table,
+            optimizer_cls_and_kwargs=(altopt.AdamW8bit, {"lr": 1e-2}),
+            callbacks=callbacks,
+        )
+        for callbacks in ([], [altopt.hf.StepInBackward()])
+    ]
+    for trainer in trainers:
+        torch.manual_seed(0)
+        trainer.train()
+    assert_same_weights(*trainers)
+    assert len(probes(trainers[1])) == 2
+
+
 def test_a_checkpoint_without_a_scheme_warns(tmp_path):
     args = arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=2)
     transformers.Trainer(new_model(), args, train_dataset=examples()).train()

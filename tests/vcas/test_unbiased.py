@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
 from altopt.kernels import sampling
-from tests.variants import each_backend
+from tests.variants import each_backend, on
 from tests.vcas import models
 from tests.vcas.models import WIDTH, checkpointed, own, under_autocast, with_lora
 from tests.vcas.statistics import assert_unbiased, draws, gradient
@@ -123,6 +123,13 @@ def test_recomputing_own_blocks(case):
 @pytest.mark.parametrize("build", [models.gpt2, lambda: checkpointed(*models.llama())], ids=["gpt2", "checkpointed"])
 def test_under_autocast(build):
     check(*under_autocast(*build()), rounding=2e-2)
+
+
+@on("cuda")
+@pytest.mark.parametrize("wrap", [under_autocast, checkpointed])
+def test_with_the_fixed_shapes_of_a_gpu(variant, wrap):
+    model, loss = models.llama(num_hidden_layers=1)
+    check(*wrap(model.to(variant.device), loss), count=48, rounding=2e-2, backend=variant.name)
 
 
 def test_two_models_in_one_graph():

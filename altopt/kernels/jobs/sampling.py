@@ -83,5 +83,5 @@ class DrawJob(NamedTuple):
     def record(self) -> bytes:
         tensors = (self.scores, self.factors, self.survivors, *self.out)
         return DRAW_RECORD.pack(
-            *map(address, tensors), len(self.scores), len(self.out.chosen), self.target, self.offset
+            *map(address, tensors), self.scores.numel(), self.out.chosen.numel(), self.target, self.offset
         )

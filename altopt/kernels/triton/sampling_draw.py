@@ -11,7 +11,7 @@ _CERTAIN = tl.constexpr(2.0**32)
 
 
 def draw(job: DrawJob) -> None:
-    size = len(job.scores)
+    size = job.scores.numel()
     block, warps = (128, 1) if size <= 128 else (2048, 16)
     # In halves that fit 32 bits, because an integer's size decides its type, and each type is compiled anew.
     halves = (*divmod(job.target, 1 << 31), *divmod(job.offset, 1 << 31))
@@ -22,7 +22,7 @@ def draw(job: DrawJob) -> None:
             job.survivors,
             *job.out,
             size,
-            len(job.out.chosen),
+            job.out.chosen.numel(),
             *halves,
             BLOCK=block,
             num_warps=warps,
