@@ -44,7 +44,7 @@ def load_foreign_state(
     groups, disputed = [], set()
     for live in inner.param_groups:
         own = [slot for slot in slots if slot.group is live]
-        group = live | {"params": [slot.position for slot in own]}
+        group = live | {"params": [slot.position for slot in own], "state_bits": 32}
         for option in _ADAM_OPTIONS + (_PROJECTION_OPTIONS if "rank" in live else ()):
             values = [entries[slot.param].group[option] for slot in own if option in entries[slot.param].group]
             if any(value != values[0] for value in values):

@@ -32,18 +32,20 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
         grads = [_strided_like(param, view) for param, view in zip(params, bucket.gradients(), strict=True)]
         projectors = [optimizer._steady_projector(slots[param]) if param in slots else None for param in params]
         parts = [each.down(grad) if each else grad for each, grad in zip(projectors, grads, strict=True)]
-        message = buffer.div_(group.size())
-        if any(projectors):
-            parts = [part.div_(group.size()) if each else part for each, part in zip(projectors, parts, strict=True)]
-            message = torch.cat([part.flatten().to(buffer.dtype) for part in parts])
+        if not any(projectors):
+            reduced = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
+            return reduced.get_future().then(lambda done: done.value()[0])
+        message = torch.cat([(part.flatten() / group.size()).to(buffer.dtype) for part in parts])
+        shapes = [part.shape for part in parts]
 
         def unpack(reduced: torch.futures.Future[list[Tensor]]) -> Tensor:
-            means = reduced.value()[0].split([part.numel() for part in parts])
-            for projector, grad, part, mean in zip(projectors, grads, parts, means, strict=True):
-                if message is not buffer:
-                    part.copy_(mean.view(part.shape))
+            # On a GPU this runs on another stream, so it must not touch `parts`, whose memory is reused by then.
+            means = reduced.value()[0].split([shape.numel() for shape in shapes])
+            for projector, grad, shape, mean in zip(projectors, grads, shapes, means, strict=True):
                 if projector:
-                    projector.overwrite(grad, part)
+                    projector.overwrite(grad, mean.view(shape).float())
+                else:
+                    grad.copy_(mean.view(shape))
             return buffer
 
         return dist.all_reduce(message, group=group, async_op=True).get_future().then(unpack)

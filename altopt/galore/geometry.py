@@ -41,8 +41,6 @@ class Geometry(NamedTuple):
     rank: int
     sides: tuple[bool, ...]
     """The projections in the order they are applied; True is the left one."""
-    label: str
-    """Saved with the state: the shapes alone would let a transposed weight's state through."""
 
     @property
     def moment_shape(self) -> tuple[int, ...]:
@@ -57,15 +55,19 @@ class Geometry(NamedTuple):
 
     def layout(self) -> Layout:
         waiting = Field((math.prod(self.stack),), torch.uint8)
-        layout: Layout = {"projection": self.label, "waiting": waiting, "waiting_count": 0}
-        for left in self.sides:
-            shape = (*self.stack, self.height if left else self.width, self.rank)
-            layout[BASIS_KEYS[left]] = Field(shape, split=left or bool(self.stack))
-        return layout
+        return {"waiting": waiting, "waiting_count": 0, **basis_fields(self)}
 
     def matrices(self, tensor: Tensor) -> Tensor:
         """A weight or gradient as a matrix or a stack: a copy only for a convolution whose strides allow no view."""
         return tensor if tensor.ndim == len(self.stack) + 2 else tensor.flatten(1)
+
+
+@functools.lru_cache(maxsize=4096)
+def basis_fields(geometry: Geometry) -> dict[str, Field]:
+    stack, height, width, rank, sides = geometry
+    return {
+        BASIS_KEYS[left]: Field((*stack, height if left else width, rank), split=left or bool(stack)) for left in sides
+    }
 
 
 def geometry_of(slot: Slot) -> Geometry | None:
@@ -91,5 +93,4 @@ def _geometry(shape: tuple[int, ...], rank: int, proj_type: str, convolution: bo
         "std": (height < width,),
         "reverse_std": (height >= width,),
     }[proj_type]
-    side = "full" if len(sides) == 2 else "left" if sides[0] else "right"
-    return Geometry(stack, height, width, min(rank, height, width), sides, f"{side} of {height}x{width}")
+    return Geometry(stack, height, width, min(rank, height, width), sides)

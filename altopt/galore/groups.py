@@ -8,6 +8,7 @@ from torch import nn
 
 from altopt._warnings import warn
 from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
+from altopt.optim.options import misspelt_keys
 
 _CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -51,6 +52,8 @@ def galore_param_groups(
     One-dimensional convolutions, whose shape is that of a stack of experts, get a projected group of their own.
     """
     options = {"rank": rank, "update_proj_gap": update_proj_gap, "scale": scale, "proj_type": proj_type}
+    for key, meant in misspelt_keys(other_group_keys, ["target_modules"]).items():
+        raise TypeError(f"galore_param_groups has no argument {key!r}; did you mean {meant!r}?")
     options |= other_group_keys
     check_projection_options(GROUP_DEFAULTS | options)
     matrices = [
@@ -105,13 +108,18 @@ def _targeted(matrices: list[_Matrix], targets: str | Iterable[str]) -> list[_Ma
 
 
 def _matching(matrices: list[_Matrix], target: str) -> list[_Matrix]:
+    """Failing a whole name, its last word will do: GaLore's scripts say "attn" for Llama's "self_attn"."""
+    return _named(matrices, target, ".") or _named(matrices, target, "_")
+
+
+def _named(matrices: list[_Matrix], target: str, separator: str) -> list[_Matrix]:
     try:
         pattern = re.compile(target)
     except re.error as error:
         raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error
 
     def names(name: str) -> bool:
-        return name == target or name.endswith(f".{target}") or bool(pattern.fullmatch(name))
+        return name == target or name.endswith(separator + target) or bool(pattern.fullmatch(name))
 
     def is_target(matrix: _Matrix) -> bool:
         path = matrix.path

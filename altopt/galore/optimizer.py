@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from altopt._warnings import warn
-from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options, geometry_of
+from altopt.galore.geometry import BASIS_KEYS, GROUP_DEFAULTS, basis_fields, check_projection_options, geometry_of
 from altopt.galore.projector import Projector
 from altopt.galore.refresh import is_due, refresh
 from altopt.galore.report import MemoryReport
@@ -62,15 +62,16 @@ class GaLore(AdamW):
                 f"the matrices of a projected group were flattened into {slot.name}, as ZeRO and FSDP1 do; "
                 "GaLore needs their shapes, and works with DDP and FSDP2 (fully_shard)"
             )
-        state, geometry = self.state.get(slot.param), geometry_of(slot)
-        if state and (
-            state.get("projection") != (geometry and geometry.label)
-            or (
-                geometry
-                and (state["exp_avg"].shape[-1] != geometry.rank or group["residual"] != ("residual_norm" in state))
-            )
-        ):
-            raise ValueError(f"the rank, proj_type or residual of {slot.name} changed after its first step")
+
+    def _fits(self, slot: Slot, state: dict[str, Any]) -> bool:
+        geometry = geometry_of(slot)
+        bases = basis_fields(geometry) if geometry else {}
+        return (
+            super()._fits(slot, state)
+            and all((key in state) == (key in bases) for key in BASIS_KEYS.values())
+            and all(state[key].shape == field.local_shape(slot.param) for key, field in bases.items())
+            and ("residual_norm" in state) == bool(geometry and slot.group["residual"])
+        )
 
     def _moment_shape(self, slot: Slot) -> tuple[int, ...]:
         geometry = geometry_of(slot)

@@ -71,6 +71,19 @@ class AdamW(KernelOptimizer):
         if group.get("amsgrad") or group.get("maximize"):
             raise ValueError("amsgrad and maximize are not offered")
 
+    def _check_slot(self, slot: Slot) -> None:
+        super()._check_slot(slot)
+        if (state := self.state.get(slot.param)) and not self._fits(slot, state):
+            raise ValueError(f"{slot.name} changed its shape, rank, proj_type or residual after its first step")
+        if state and state["exp_avg"].device != slot.param.device and not state["exp_avg"].is_pinned():
+            raise ValueError(
+                f"{slot.name} moved to {slot.param.device} after its first step; "
+                "optimizer.load_state_dict(optimizer.state_dict()) moves its state too"
+            )
+
+    def _fits(self, slot: Slot, state: dict[str, Any]) -> bool:
+        return state["exp_avg"].shape == Field(self._moment_shape(slot), split=True).local_shape(slot.param)
+
     def _moment_shape(self, slot: Slot) -> tuple[int, ...]:
         return tuple(slot.param.shape)
 
@@ -108,13 +121,20 @@ class AdamW(KernelOptimizer):
         )
         if group["percentile_clipping"] < 100:
             if "grad_norms" not in state:  # Switched on in the middle of a run.
-                state["grad_norms"] = torch.zeros(HISTORY, device=grad.device)
+                state["grad_norms"] = torch.zeros(HISTORY, dtype=torch.float32, device=grad.device)
             scale = clipping_scale(grad, shard, state["grad_norms"], step, group["percentile_clipping"])
         origin = Origin(slot.position, step, own_elements(shard, self._moment_shape(slot)).start if shard else 0)
         return AdamJob(grad, target, moments.moments_in(state), rule, origin, move, scale)
 
     def _new_state(self, slot: Slot) -> dict[str, Any]:
         return self._settled(slot, super()._new_state(slot))
+
+    def _check_saved(self, slot: Slot, saved: Mapping[str, Any]) -> None:
+        if self._wants_8_bits(slot) and not moments.is_quantized(saved):
+            raise ValueError(
+                f"{slot.name} was saved with 8-bit moments, but they arrive without their scales. "
+                "torch.distributed.checkpoint cannot change their width: load with the width that they were saved in"
+            )
 
     def _restored(self, slot: Slot, saved: Mapping[str, Any]) -> dict[str, Any]:
         layout = self._layout_for(slot, moments.is_quantized(saved), "grad_norms" in saved)

@@ -191,6 +191,9 @@ class KernelOptimizer(Optimizer):
                     saved[key] = split_like(slot.param, state[key], field.shape)
         return saved
 
+    def _check_saved(self, slot: Slot, saved: Mapping[str, Any]) -> None:
+        """Refuse state that contradicts the options it was saved with, which are those of the slot's group."""
+
     def _restored(self, slot: Slot, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The inverse of `_saved`. It changes nothing, and raises `ValueError` if the state does not fit."""
         return saved_state.restored_state(slot, self._layout(slot), saved)
@@ -199,6 +202,8 @@ class KernelOptimizer(Optimizer):
         """Tensors and plain values only. With sharded parameters, every process must call it."""
 
         def export(_: Optimizer, packed: dict[str, Any]) -> None:
+            for group in packed["param_groups"]:
+                group.update({key: saved_state.plain(value) for key, value in group.items()})
             slots = self._slots()
             states = {position: state for position, state in packed["state"].items() if state}
             # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
@@ -225,7 +230,9 @@ class KernelOptimizer(Optimizer):
             groups.append(group)
             for index, (param, key) in enumerate(zip(live["params"], saved["params"], strict=True)):
                 if entry := state_dict["state"].get(key):
-                    states[param] = self._restored(Slot(param, None, group, position + index, index), entry)
+                    slot = Slot(param, None, group, position + index, index)
+                    self._check_saved(slot._replace(group=group | saved | {"params": live["params"]}), entry)
+                    states[param] = self._restored(slot, entry)
             position += len(live["params"])
         for live, group in zip(self.param_groups, groups, strict=True):
             live.update(group)

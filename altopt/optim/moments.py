@@ -53,7 +53,7 @@ def with_whole_blocks(
     blocks = blocks_of(elements)
     is_cut = elements.start % BLOCK_SIZE or (elements.stop % BLOCK_SIZE and elements.stop < math.prod(shape))
     for codes, absmax, signed in _CODES_ABSMAX_SIGNED:
-        whole = torch.zeros(block_count(math.prod(shape)), device=device)
+        whole = torch.zeros(block_count(math.prod(shape)), dtype=torch.float32, device=device)
         whole[blocks] = state[absmax]
         dist.all_reduce(whole, dist.ReduceOp.MAX, group=shard.group)
         saved[absmax] = whole = whole.to(state[absmax].device)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from altopt.optim.shards import is_dtensor, local, shard_of
@@ -11,6 +12,13 @@ from altopt.optim.slots import Field, Layout, Slot
 
 FORMAT_VERSION = 1
 _NEVER_NEGATIVE = ("step", "_sq", "_absmax", "_norm", "_norms")
+
+
+def plain(value: Any) -> Any:
+    """`value` with Python's scalars for NumPy's, which sweeps and schedulers leave and `weights_only` refuses."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
 def saved_groups(state_dict: Any, live_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -57,16 +65,11 @@ def restored_state(slot: Slot, layout: Layout, saved: Mapping[str, Any]) -> dict
         value = saved[key]
         if isinstance(expected, Field):
             state[key] = _restored_tensor(slot, key, expected, value)
-        elif (isinstance(expected, int) and _is_count(value)) or (isinstance(expected, str) and value == expected):
+        elif isinstance(value, int) and value >= 0:
             state[key] = value
         else:
-            wanted = repr(expected) if isinstance(expected, str) else "a count"
-            raise ValueError(f"the saved {key} of {slot.name} is {value!r}, not {wanted}")
+            raise ValueError(f"the saved {key} of {slot.name} is {value!r}, not a count")
     return state
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and value >= 0
 
 
 def _restored_tensor(slot: Slot, key: str, field: Field, value: Any) -> Tensor:

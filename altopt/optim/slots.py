@@ -49,5 +49,5 @@ class Field(NamedTuple):
         return (rows.stop - rows.start, *self.shape[1:])
 
 
-Layout = dict[str, Field | int | str]
-"""A parameter's state keys. An int is a count's initial value; a string is a label that a checkpoint must match."""
+Layout = dict[str, Field | int]
+"""A parameter's state keys: tensors, and counts with their initial values. Distributed checkpoints take no other."""

@@ -242,6 +242,13 @@ def test_a_weight_that_has_yet_to_step_does_not_stop_a_resume(tmp_path):
     assert_identical(resume("alone", "galore_8bit", tmp_path, 1)[0], run(model, optimizer, range(1, STEADY)))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_8_bit_codes_are_never_taken_for_fp32_moments(tmp_path):
+    save("alone", "galore_8bit", tmp_path, 2)
+    with pytest.raises(ValueError, match="saved with 8-bit moments"):
+        resume("alone", "galore", tmp_path, 2)
+
+
 def test_a_real_step_at_rate_zero_counts():
     optimizer = altopt.AdamW8bit(parameters((3,)), lr=0.0)
     give_gradients(optimizer, 0)
@@ -249,16 +256,38 @@ def test_a_real_step_at_rate_zero_counts():
     assert optimizer.state_dict()["state"][0]["step"] == 1
 
 
-def through_a_whole_state_dict(kind):
+def through_a_state_dict(kind, options):
     model, optimizer = wrapped("fsdp", kind)
     run(model, optimizer, range(2))
-    options = StateDictOptions(full_state_dict=True)
-    model_state, state = through_a_file(get_state_dict(model, optimizer, options=options))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        model_state, state = through_a_file(get_state_dict(model, optimizer, options=options))
+    finally:
+        torch.set_default_dtype(torch.float32)
     model, optimizer = wrapped("fsdp", kind)
     set_state_dict(model, optimizer, model_state_dict=model_state, optim_state_dict=state, options=options)
     optimizer.load_state_dict(through_a_file(optimizer.state_dict()))  # As Accelerate does, and one file a rank.
     return run(model, optimizer, range(2, STEADY)), run(model, optimizer, range(STEADY, ACROSS_A_REFRESH))
 
 
-def test_a_whole_state_dict_resumes_too():
-    assert_follows_one_process(run_ranks(3, through_a_whole_state_dict, "galore_8bit"), "galore_8bit")
+@pytest.mark.parametrize("form", ["full_state_dict", "flatten_optimizer_state_dict"])
+def test_other_forms_of_the_state_dict_resume_too(form):
+    results = run_ranks(3, through_a_state_dict, "galore_8bit", StateDictOptions(**{form: True}))
+    assert_follows_one_process(results, "galore_8bit")
+
+
+def with_a_scaler():
+    model, optimizer = wrapped("ddp low-rank", "galore")
+    scaler = torch.amp.GradScaler("cpu")
+    for step, overflows in [(0, False), (1, False), (2, True), (2, False), (3, False)]:
+        factor = torch.inf if overflows and dist.get_rank() == 1 else 1.0
+        scaler.scale(factor * model(batch(step, dist.get_rank(), 2))).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+def test_an_overflow_on_one_rank_reaches_every_scaler_through_the_low_rank_hook():
+    for result in run_ranks(2, with_a_scaler):
+        assert relative_error(movement(result), movement(alone("galore")[0])) < 1e-3

@@ -58,6 +58,7 @@ def test_the_default_is_the_attention_and_mlp_matrices(build, expected, targets)
         (r".*\.(q|up)_proj", "q_proj up_proj"),
         (["mlp"], "gate_proj up_proj down_proj"),
         ({r".*attn\.[kv]_proj"}, "k_proj v_proj"),
+        (["attn"], "q_proj k_proj v_proj o_proj"),
         (["lm_head"], "embed_tokens"),
     ],
 )
@@ -71,7 +72,7 @@ def test_frozen_weights_are_left_out():
     assert leaves(model) == "gate_proj up_proj down_proj"
 
 
-@pytest.mark.parametrize("targets", [["nothing"], "proj", [], ["norm"]])
+@pytest.mark.parametrize("targets", [["nothing"], "pro", [], ["norm"]])
 def test_an_empty_selection_is_an_error(targets):
     with pytest.raises(ValueError, match=r"nothing to project.*q_proj"):
         projected(llama(), target_modules=targets)
@@ -86,6 +87,11 @@ def test_a_target_that_matches_nothing_is_reported():
 def test_bad_arguments_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         projected(llama(), **options)
+
+
+def test_a_misspelt_target_modules_is_not_taken_for_a_group_key():
+    with pytest.raises(TypeError, match="did you mean 'target_modules'"):
+        projected(llama(), target_module=["q_proj"])
 
 
 def test_other_keys_go_to_the_projected_group():

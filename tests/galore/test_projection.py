@@ -155,7 +155,7 @@ def test_another_projection_is_refused_in_a_checkpoint_and_in_a_live_group(keys)
         other.load_state_dict(optimizer.state_dict())
     assert not other.state
     optimizer.param_groups[0].update(keys)
-    with pytest.raises(ValueError, match="changed after its first step"):
+    with pytest.raises(ValueError, match=r"changed its .* after its first step"):
         optimizer.step()
 
 

@@ -144,6 +144,11 @@ def _expanded(param):
     param.data = param.data[:1].expand(param.shape)
 
 
+def _resized(param):
+    param.data, param.grad = torch.cat([param.data, param.data]), None
+    param.grad = torch.ones_like(param)
+
+
 def _flattened(param):
     param._fsdp_flattened = True
 
@@ -178,6 +183,18 @@ def test_bad_options_are_refused_whenever_they_appear(build, bad):
     with pytest.raises(ValueError, match=key):
         optimizer.step()
     assert_identical(snapshot(optimizer)["weights"], before["weights"])
+
+
+def test_a_resized_parameter_stops_the_step_before_any_change(build):
+    optimizer = build()
+    train(optimizer, 1)
+    if not any("exp_avg" in state for state in optimizer.state.values()):
+        pytest.skip("SGD has no moments")
+    _resized([param for param in params_of(optimizer) if param.ndim][-1])
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="shape"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
 
 
 def test_a_missing_gradient_leaves_a_parameter_alone(build):

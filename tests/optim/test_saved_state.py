@@ -1,5 +1,6 @@
 """Checkpoints: resuming, and refusing what does not fit."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +37,13 @@ def test_a_checkpoint_moves_between_backends(build, variant):
     twin = resumed(optimizer, build(device=variant.device, backend=variant.name))
     assert relative_error(train(twin, range(1, 2)), train(optimizer, range(1, 2))) < 1e-3
     assert twin.backend == variant.name
+
+
+def test_numpy_options_are_saved_as_plain_values(build):
+    optimizer = build(lr=np.float64(0.25))
+    optimizer.param_groups[0]["schedule"] = (np.int64(3), np.float32(0.5))
+    group = through_a_file(optimizer.state_dict())["param_groups"][0]
+    assert (group["lr"], group["schedule"]) == (0.25, (3, 0.5))
 
 
 def test_loading_shares_no_memory_with_the_checkpoint(build):
