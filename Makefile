@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 CMAKE_FLAGS ?=
 
-.PHONY: demo test lint bench kernels gpu-check clean
+.PHONY: demo test lint sanitize bench kernels clean
 
 demo: $(VENV)/.base
 	$(MAKE) kernels
@@ -19,6 +19,9 @@ lint:
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
+
+sanitize: $(VENV)/.dev
+	PATH="$(abspath $(VENV))/bin:$$PATH" tests/sanitize.sh
 
 bench: $(VENV)/.dev
 	$(MAKE) kernels
@@ -54,3 +57,5 @@ $(VENV)/.base: pyproject.toml $(TORCH_STAMP)
 $(VENV)/.dev: pyproject.toml $(TORCH_STAMP)
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.base
+
+include gpu-check.mk

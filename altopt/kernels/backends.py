@@ -13,6 +13,7 @@ import torch
 from altopt._warnings import warn
 from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError, Library
+from altopt.kernels.triton.driver import require_driver
 
 BACKENDS = ("triton", "cuda", "cpp", "reference")
 _COMPILED_FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
@@ -76,6 +77,7 @@ def _require_triton(device: torch.device) -> None:
         raise BackendUnavailableError("triton is not installed")
     if not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
         _require_device("cuda", device)
+        require_driver()
 
 
 def _require_device(needed: str, device: torch.device) -> None:
