@@ -80,7 +80,7 @@ def _check_arguments(args: TrainingArguments) -> None:
         if getattr(args, unread):
             raise ValueError(
                 f"{unread} configures the Trainer's own optimizers, and would be ignored; "
-                "pass such options to altopt.hf.optimizer, as in rank=128, target_modules=['attn', 'mlp']"
+                "pass options such as rank=128 to altopt.hf.optimizer, which finds the attention and MLP layers itself"
             )
 
 
