@@ -1,6 +1,7 @@
 """What altopt costs besides its steps' time: memory within a step, and the import."""
 
 import ctypes
+import os
 import platform
 import re
 import statistics
@@ -59,12 +60,13 @@ def test_bar_memory_of_a_steady_step(side_by_side, toy):
 
 
 def test_bar_import(side_by_side):
+    # An installed package has its bytecode, as torch has here. In a checkout, the first start writes it.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     shares = []
 
     def start_python():
-        shares.append(
-            float(subprocess.check_output([sys.executable, "-c", _TIMED_IMPORTS], cwd=Path(__file__).parents[1]))
-        )
+        command = [sys.executable, "-c", _TIMED_IMPORTS]
+        shares.append(float(subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment)))
 
     side_by_side.time({"python, torch and altopt": start_python})
-    side_by_side.bar("import altopt / import torch", statistics.median(shares), at_most=0.05)
+    side_by_side.bar("import altopt / import torch", statistics.median(shares[1:]), at_most=0.05)
