@@ -7,7 +7,8 @@ from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
 from altopt.kernels.jobs.lora import FactorRule
-from altopt.lora.base import AdapterOptimizer, ScaledOptimizer
+from altopt.lora.base import AdapterOptimizer
+from altopt.lora.scaled import ScaledOptimizer
 from altopt.optim.options import check_betas, check_flag, check_number
 
 

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from altopt.kernels.backends import Backend
+from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.jobs.lora import Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora import step_pairs
+from altopt.kernels.lora import step_pairs, step_table
 from altopt.lora import pairing
 from altopt.lora.gathering import step_gathered
 from altopt.lora.pairing import Pair
+from altopt.lora.replay import Replay, SlotsAt
 from altopt.optim.base import KernelOptimizer
 from altopt.optim.options import check_flag, check_integer, check_number
-from altopt.optim.shards import local, own_elements, shard_of
+from altopt.optim.shards import is_dtensor, local, own_elements, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
 _LONE = PairShape(rank=1)
@@ -32,6 +33,9 @@ class AdapterOptimizer(KernelOptimizer):
 
     _constructed = False
     _found: tuple[Any, dict[int, Pair]] | None = None
+    _last_plan: tuple[Any, ...] = ()
+    _replay: Replay | None = None
+    """For steps with `_last_plan`, once there have been two in a row."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], backend: str) -> None:
         super().__init__(params, defaults, backend)
@@ -114,6 +118,31 @@ class AdapterOptimizer(KernelOptimizer):
         """A job's `damping` and `simultaneous`, for the pairs in this group."""
         return None, True
 
+    def _plan(self, slots: Sequence[Slot]) -> tuple[Any, ...]:
+        """All that decides which jobs there are, but for the tensors themselves."""
+        ways = [self._preconditioning(group) for group in {id(slot.group): slot.group for slot in slots}.values()]
+        return self._backend_choice, self._pairing_depends_on(), ways, [slot.position for slot in slots]
+
+    def _step_slots(self, slots: Sequence[Slot]) -> None:
+        if self._replay is None or not self._replayed(self._replay, slots):
+            super()._step_slots(slots)
+
+    def _replayed(self, replay: Replay, slots: Sequence[Slot]) -> bool:
+        for group in self.param_groups:
+            self._check_group(group)
+        if self._plan(slots) != self._last_plan:
+            return False
+        rules = [self._rule(self.param_groups[number]) for number in replay.group_numbers]
+        renewed = replay.renew(slots, self.param_groups, self.state, rules)
+        if renewed is None:
+            return False
+        weights, counted = renewed
+        skipped = step_table(select_backend(self._backend_choice, replay.table.device), replay.table, weights)
+        _count_step(counted)
+        self._skips.add(skipped, SlotsAt(replay.places, self.param_groups))
+        self._skips.report()
+        return True
+
     def _update(self, slots: Sequence[Slot], backend: Backend) -> None:
         pairs, lone = self._complete_pairs(slots)
         groups = {id(slot.group): slot.group for slot in slots}
@@ -160,8 +189,12 @@ class AdapterOptimizer(KernelOptimizer):
         step_gathered(backend, sharded, self._skips)
         for strided, stepped in copies:
             strided.copy_(stepped)
-        for state in counted:
-            state["step"] += 1
+        _count_step(counted)
+        plan, repeated = self._plan(slots), self._last_plan
+        self._last_plan, self._replay = plan, None
+        all_stepped = len({slot.position for slot in job_slots if slot.grad is not None}) == len(slots)
+        if plan == repeated and all_stepped and backend.name != "reference" and all(map(_is_plain, job_slots)):
+            self._replay = Replay(slots, jobs, job_slots, self.param_groups, self.state, self._moments)
 
     def _complete_pairs(self, slots: Sequence[Slot]) -> tuple[list[tuple[Pair, Slot, Slot]], list[Slot]]:
         """The pairs in which every trainable factor has a gradient, and the parameters that are in no pair."""
@@ -186,59 +219,13 @@ class AdapterOptimizer(KernelOptimizer):
         return complete, lone
 
 
-class ScaledOptimizer(AdapterOptimizer):
-    """Preconditions each factor's gradient by its partner."""
+def _count_step(states: Sequence[dict[str, Any]]) -> None:
+    for state in states:
+        state["step"] += 1
 
-    _kept_keys = (*AdapterOptimizer._kept_keys, "number_experts")
 
-    number_experts: int | None = None
-    """For bare lists, where the argument of this name is not given. It may be set after construction."""
-
-    @property
-    def reg(self) -> float:
-        """The damping: that of the first group. Setting it sets every group's."""
-        return self.param_groups[0]["optimizer_reg"]
-
-    @reg.setter
-    def reg(self, value: float) -> None:
-        check_number("optimizer_reg", value)
-        for group in (self.defaults, *self.param_groups):
-            group["optimizer_reg"] = value
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The class attribute may be unset, or another, where this is unpickled.
-        return super().__getstate__() | ({"number_experts": self.number_experts} if self.number_experts else {})
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_number("optimizer_reg", group["optimizer_reg"])
-        if group["number_experts"] is not None:
-            check_integer("number_experts", group["number_experts"], 1)
-
-    def _pairing_depends_on(self) -> list[Any]:
-        return [self.number_experts, *((len(group["params"]), group["number_experts"]) for group in self.param_groups)]
-
-    def _find_pairs(self) -> list[Pair]:
-        if self.number_experts is not None:
-            check_integer("number_experts", self.number_experts, 1)
-        groups = self.param_groups
-        pairs = pairing.pairs_by_name(groups) + pairing.pairs_by_position(groups, self.number_experts or 1)
-        if not pairs:
-            shown = " and ".join(slot.name for slot in self._slots()[:2])
-            raise ValueError(
-                f"{type(self).__name__} found no LoRA pair among its parameters, which begin with {shown}: pass "
-                "altopt.lora_param_groups(model), parameters named lora_A and lora_B, or a list [A, B, A, B, ...]"
-            )
-        return pairs
-
-    def _check_pairs(self) -> None:
-        groups = self.param_groups
-        unset = ("param_names" not in group and not group["number_experts"] for group in groups if group["params"])
-        if self.number_experts is None and any(unset):  # It may yet be set, so those groups wait for the first step.
-            pairing.pairs_by_name(groups)
-            pairing.pairs_by_position(groups, None)
-        else:
-            self._pairs()
-
-    def _preconditioning(self, group: dict[str, Any]) -> tuple[float | None, bool]:
-        return float(group["optimizer_reg"]), bool(group.get("simultaneous", True))
+def _is_plain(slot: Slot) -> bool:
+    """Whether a job points to the parameter and gradient themselves, not to a part or a copy."""
+    return (
+        not is_dtensor(slot.param) and slot.param.is_contiguous() and (slot.grad is None or slot.grad.is_contiguous())
+    )

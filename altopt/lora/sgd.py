@@ -5,7 +5,8 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
-from altopt.lora.base import AdapterOptimizer, ScaledOptimizer
+from altopt.lora.base import AdapterOptimizer
+from altopt.lora.scaled import ScaledOptimizer
 
 
 class ScaledSGD(ScaledOptimizer):

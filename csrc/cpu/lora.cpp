@@ -59,7 +59,7 @@ bool has_gradient(const FactorRecord& factor, ExpertSpan span, Workspace& work) 
 
 // Returns whether every entry of `grad` was usable.
 template <class Weight, bool Adam>
-bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const float* grad) {
+bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const float* grad, Prefetcher& ahead) {
   const AdamRule rule = factor.rule_at(step);
   const uint32_t key = stream_key(factor.origin.position, step, kWeightRounding);
   const Words elements = uint32_t(factor.origin.offset + span.start) + lane_indices() * uint32_t(span.spacing);
@@ -84,7 +84,9 @@ bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const flo
   };
 
   int64_t index = 0;
+  Prefetcher::Lines lines = ahead.take(span.size / kLanes);
   for (; span.spacing == 1 && index + kLanes <= span.size; index += kLanes) {
+    lines.fetch();
     const int64_t at = span.start + index;
     update_vector(index, load(grad + index), weights + at, Adam ? ms + at : nullptr, Adam ? vs + at : nullptr);
   }
@@ -122,7 +124,8 @@ void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan sp
   }
   with_dtype(factor.weight_dtype, [&](auto type) {
     const auto run = factor.m ? update<decltype(type), true> : update<decltype(type), false>;
-    if (!run(factor, span, factor.step_of(expert), grad)) __atomic_store_n(pair.skipped + side, 1, __ATOMIC_RELAXED);
+    const bool usable = run(factor, span, factor.step_of(expert), grad, ahead);
+    if (!usable) __atomic_store_n(pair.skipped + side, 1, __ATOMIC_RELAXED);
   });
 }
 
@@ -148,7 +151,7 @@ const double* preconditioner(const PairRecord& pair, int side, int64_t expert, W
 }
 
 void prefetch(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
-  if (!factor.grad || span.spacing != 1) return;
+  if (span.spacing != 1) return;
   const auto add = [&](const void* tensor, int64_t dtype) {
     const int64_t width = dtype == kFloat32 ? 4 : 2;
     if (tensor) ahead.add(static_cast<const char*>(tensor) + span.start * width, span.size * width);
@@ -159,14 +162,11 @@ void prefetch(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
   add(factor.v, kFloat32);
 }
 
-void step_expert(const PairRecord& pair, int64_t expert, Workspace& work) {
+void step_expert(const PairRecord& pair, int64_t expert, Workspace& work, Prefetcher& ahead) {
   const ExpertSpan a = pair.span(kSideA, expert), b = pair.span(kSideB, expert);
   const bool idle = pair.experts > 1 && !has_gradient(pair.factors[kSideA], a, work) &&
                     !has_gradient(pair.factors[kSideB], b, work);
   if (idle) return;
-  Prefetcher ahead;
-  prefetch(pair.factors[kSideA], a, ahead);
-  prefetch(pair.factors[kSideB], b, ahead);
   const double* for_a = preconditioner(pair, kSideA, expert, work, ahead);
   const double* for_b = pair.simultaneous ? preconditioner(pair, kSideB, expert, work, ahead) : nullptr;
   step_factor(pair, kSideA, expert, a, for_a, work, ahead);
@@ -182,13 +182,24 @@ void step_pairs(const Call<PairRecord>& call) {
     const int64_t parts = is_lone(*pair) ? ceil_div(pair->span(kSideA, 0).size, kLoneChunk) : pair->experts;
     for (int64_t part = 0; part < parts; ++part) tasks.emplace_back(pair, part);
   }
-  parallel_for(tasks.size(), call.threads, [&](int64_t index) {
+  // A thread takes a run of tasks, so that it can fetch each one while it works on the one before.
+  const int64_t count = tasks.size(), run = std::max<int64_t>(count / (8 * call.threads), 1);
+  parallel_for(ceil_div(count, run), call.threads, [&](int64_t index) {
     thread_local Workspace work;
-    const auto [pair, part] = tasks[index];
-    if (!is_lone(*pair)) return step_expert(*pair, part, work);
-    const int64_t first = part * kLoneChunk, size = std::min(kLoneChunk, pair->span(kSideA, 0).size - first);
-    Prefetcher nothing;
-    step_factor(*pair, kSideA, 0, {first, 1, size}, nullptr, work, nothing);
+    for (int64_t task = index * run, end = std::min(task + run, count); task < end; ++task) {
+      const auto [pair, part] = tasks[task];
+      Prefetcher ahead(pair->rank);
+      if (is_lone(*pair)) {
+        const int64_t first = part * kLoneChunk, size = std::min(kLoneChunk, pair->span(kSideA, 0).size - first);
+        step_factor(*pair, kSideA, 0, {first, 1, size}, nullptr, work, ahead);
+        continue;
+      }
+      if (task + 1 < end && !is_lone(*tasks[task + 1].first)) {
+        const auto [next, expert] = tasks[task + 1];
+        for (int side : {kSideA, kSideB}) prefetch(next->factors[side], next->span(side, expert), ahead);
+      }
+      step_expert(*pair, part, work, ahead);
+    }
   });
 }
 

@@ -42,25 +42,44 @@ ALTOPT_INLINE void to_doubles(const float* from, int64_t count, double* to) {
   for (; index < count; ++index) to[index] = from[index];
 }
 
-// Fetches what the update will touch, a little at a time, while the products keep the arithmetic units busy.
+// The memory of the next pair, which loops fetch a line at a time while they keep the arithmetic units busy.
 class Prefetcher {
  public:
+  // Called once in each turn of a loop.
+  struct Lines {
+    const char* next;
+    int64_t stride;
+
+    ALTOPT_INLINE void fetch() {
+      __builtin_prefetch(next, 0, 2);
+      next += stride;
+    }
+  };
+
+  // A higher rank takes more turns for each line, so it fetches more slowly, over all of its work.
+  explicit Prefetcher(int64_t rank = 1) : stride_(std::clamp<int64_t>(640 / rank, 4, 64)) {}
+
   void add(const void* start, int64_t bytes) {
-    if (!start || bytes > kMostBytes) return;
-    ranges_[count_++] = {static_cast<const char*>(start), static_cast<const char*>(start) + bytes};
+    if (bytes <= kMostBytes) ranges_[count_++] = {static_cast<const char*>(start), bytes};
   }
 
-  ALTOPT_INLINE void advance() {
-    if (current_ == count_) return;
+  // The lines for a loop of so many turns; when all is fetched, a line that is at hand.
+  ALTOPT_INLINE Lines take(int64_t turns) {
+    if (current_ == count_) return {reinterpret_cast<const char*>(this), 0};
     Range& range = ranges_[current_];
-    __builtin_prefetch(range.next, 0, 2);
-    range.next += 64;
-    if (range.next >= range.end) ++current_;
+    const Lines lines{range.next, stride_};
+    range.next += turns * stride_;
+    if ((range.bytes -= turns * stride_) <= 0) ++current_;
+    return lines;
   }
 
  private:
   static constexpr int64_t kMostBytes = 1 << 20;
-  struct Range { const char *next, *end; } ranges_[8];
+  struct Range {
+    const char* next;
+    int64_t bytes;
+  } ranges_[8];
+  int64_t stride_;
   int count_ = 0, current_ = 0;
 };
 
@@ -74,8 +93,9 @@ template <int Vectors, class Sink>
 ALTOPT_INLINE void product_block(Strided left, const double* right, int64_t right_stride, int64_t depth,
                                  Prefetcher& ahead, const Sink& sink) {
   Doubles sums[kBlockRows][Vectors] = {};
+  Prefetcher::Lines lines = ahead.take(depth);
   for (int64_t inner = 0; inner < depth; ++inner) {
-    if (Vectors > 1 || inner % 2 == 0) ahead.advance();
+    lines.fetch();
 #pragma GCC unroll 4
     for (int row = 0; row < kBlockRows; ++row) {
       const double scalar = left.data[row * left.row_stride + inner * left.depth_stride];
@@ -135,8 +155,9 @@ ALTOPT_INLINE void add_dot_products(const float* factor, int64_t rank, int64_t l
   }
   Doubles sums[Size][Size] = {};
   const int64_t whole = length - length % kDoubleLanes;
+  Prefetcher::Lines lines = ahead.take(whole / kDoubleLanes);
   for (int64_t at = 0; at < whole; at += kDoubleLanes) {
-    ahead.advance();
+    lines.fetch();
 #pragma GCC unroll 4
     for (int row = 0; row < Size; ++row) {
 #pragma GCC unroll 4

@@ -19,7 +19,7 @@ static_assert(kGramTile * kGramTile == kThreads && kMaxRank <= kThreads);
 ALTOPT_INLINE int gram_splits(int rank) { return rank > 64 ? 1 : 8 / ((rank + 15) / 16); }
 ALTOPT_INLINE int tile_columns(int rank) { return kUpdateTile / rank / 16 * 16; }
 
-// One expert's working memory; see `records_with_scratch` in altopt/kernels/jobs/lora.py.
+// One expert's working memory; see `PairTable` in altopt/kernels/jobs/lora_table.py.
 struct Scratch {
   double* start;
   int entries;
@@ -98,7 +98,7 @@ __device__ __forceinline__ void stage_tile(const void* tensor, int64_t dtype, co
 }
 
 // Finds which packed experts have a gradient, and counts their step. A used one shows in its first elements.
-__global__ void __launch_bounds__(kThreads) usage_kernel(const PairRecord* __restrict__ pairs) {
+__global__ void __launch_bounds__(kThreads, 2) usage_kernel(const PairRecord* __restrict__ pairs) {
   const PairRecord& pair = pairs[blockIdx.x];
   for (int64_t expert = blockIdx.y; expert < usage_items(pair); expert += gridDim.y) {
     bool used = false;
@@ -165,7 +165,7 @@ __device__ __forceinline__ double gram_entry(const Scratch& scratch, int rank, i
 }
 
 // Inverts the damped Gram matrix by sweeping each pivot in turn, and once more if the damping must be raised.
-__global__ void __launch_bounds__(kThreads) inverse_kernel(const PairRecord* __restrict__ pairs, Stage stage) {
+__global__ void __launch_bounds__(kThreads, 2) inverse_kernel(const PairRecord* __restrict__ pairs, Stage stage) {
   __shared__ double diagonal[kMaxRank], pivot_row[kMaxRank], pivot_column[kMaxRank];
   const PairRecord& pair = pairs[blockIdx.x];
   const int rank = int(pair.rank), thread = threadIdx.x;

@@ -1,8 +1,6 @@
 """The job of one LoRA adapter, or of several experts packed in one pair of tensors."""
 
-import itertools
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,7 +51,10 @@ class Factor(NamedTuple):
         weight, grad, m, v, step = self[:5]
         shape = weight.shape
         check_tensor("a factor", weight, device, shape)
-        if weight.numel() % (pair.experts * pair.rank):
+        size = weight.numel()
+        if size >= pair.experts << 31 and pair.rank > 1:
+            raise ValueError(f"a factor of shape {tuple(shape)} has 2^31 elements or more")
+        if size % (pair.experts * pair.rank):
             raise ValueError(f"a factor of shape {tuple(shape)} does not hold {pair.experts} of rank {pair.rank}")
         if grad is None:
             return
@@ -120,27 +121,9 @@ class PairJob(NamedTuple):
         elif self.damping is not None:
             raise ValueError("a tensor on its own cannot be preconditioned")
 
-    def record(self, skipped: int, scratch: int = 0) -> bytes:
-        """`skipped` is the address of an int32 for each factor; `scratch` is that of a GPU's working memory."""
+    def record(self) -> bytes:
+        """`PairTable` fills in the addresses of the flags and the working memory."""
         a, b, shape, damping, simultaneous = self
         rows = shape.rank * shape.experts
-        rest = _PAIR.pack(skipped, scratch, *shape, simultaneous, damping is not None, damping or 0.0)
+        rest = _PAIR.pack(0, 0, *shape, simultaneous, damping is not None, damping or 0.0)
         return a.record(rows) + (_NO_FACTOR if b is None else b.record(rows)) + rest
-
-
-def gram_splits(rank: int) -> int:
-    """A GPU sums a Gram matrix in this many parts, and adds those in order, so that replicas stay bit-identical."""
-    return max(1, 8 // -(-rank // 16))
-
-
-def records_with_scratch(jobs: Sequence[PairJob], skipped: Tensor) -> tuple[list[bytes], Tensor]:
-    """The records for a GPU, and their working memory, which must be held until the kernels are launched.
-
-    Each expert has a double that says whether it was used, then two inverses, then the parts of a Gram matrix.
-    """
-    matrices = {rank: (2 + gram_splits(rank)) * rank**2 for rank in {job.shape.rank for job in jobs}}
-    sizes = (job.shape.experts * (1 + (job.damping is not None) * matrices[job.shape.rank]) for job in jobs)
-    starts = list(itertools.accumulate(sizes, initial=0))
-    scratch = torch.empty(starts[-1], dtype=torch.float64, device=skipped.device)
-    flags, memory = skipped.data_ptr(), scratch.data_ptr()
-    return [job.record(flags + 8 * index, memory + 8 * starts[index]) for index, job in enumerate(jobs)], scratch

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from altopt.kernels.jobs.lora import PairJob, records_with_scratch
+from altopt.kernels.jobs.lora import PairJob
+from altopt.kernels.jobs.lora_table import PairTable
 from altopt.kernels.native.libraries import Library
 
 
 def step_pairs(library: Library, jobs: Sequence[PairJob], skipped: Tensor) -> None:
-    if library.variant in ("cuda", "emulated"):
-        records, _scratch = records_with_scratch(jobs, skipped)
-    else:
-        flags = skipped.data_ptr()
-        records = [job.record(flags + 8 * index) for index, job in enumerate(jobs)]
-    library.run("step_pairs", records, skipped.device)
+    step_table(library, PairTable(jobs), skipped)
+
+
+def step_table(library: Library, table: PairTable, skipped: Tensor) -> None:
+    scratch = table.new_scratch() if library.variant in ("cuda", "emulated") else None
+    library.run("step_pairs", table.records(skipped, scratch), table.device)

@@ -4,61 +4,69 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from altopt.kernels.jobs.lora import Factor, PairJob, gram_splits, records_with_scratch
+from altopt.kernels.jobs.lora import PairJob
+from altopt.kernels.jobs.lora_table import FACTOR_WORDS, FactorWord, PairTable, PairWord, gram_splits
+from altopt.kernels.jobs.tables import DTYPE_CODES
 from altopt.kernels.triton.lora_inverse import gram_kernel, inverse_kernel
 from altopt.kernels.triton.lora_update import plain_kernel, preconditioned_kernel, usage_kernel
 from altopt.kernels.triton.numerics import TRITON_DTYPES
 from altopt.kernels.triton.records import launch
 
 _A, _B = range(2)
-_COLUMNS = 64
+_DTYPES = {code: TRITON_DTYPES[dtype] for dtype, code in DTYPE_CODES.items()}
+_TILE = 1024
 _TILES_PER_PROGRAM = 4
-_PLAIN_SPAN = 2048
+_SPAN = 2048
+# Jobs are of one kind if they agree in these words, and in which of those addresses are null.
+_VALUES = [
+    *range(PairWord.RANK, PairWord.DAMPING),
+    *(
+        side * FACTOR_WORDS + word
+        for side in (_A, _B)
+        for word in (FactorWord.WEIGHT_DTYPE, FactorWord.GRAD_DTYPE, FactorWord.STOCHASTIC)
+    ),
+]
+_ADDRESSES = [side * FACTOR_WORDS + word for side in (_A, _B) for word in (FactorWord.GRAD, FactorWord.M)]
 
 
 def step_pairs(jobs: Sequence[PairJob], skipped: Tensor) -> None:
-    records, _scratch = records_with_scratch(jobs, skipped)
+    step_table(PairTable(jobs), skipped)
+
+
+def step_table(table: PairTable, skipped: Tensor) -> None:
+    scratch = table.new_scratch()
+    records = table.records(skipped, scratch)
     by_kind = defaultdict(list)
-    for job, record in zip(jobs, records, strict=True):
-        by_kind[job.shape, job.damping is None, job.simultaneous, _kind(job.a), _kind(job.b)].append((job, record))
-    for work in by_kind.values():
-        alike, their_records = zip(*work, strict=True)
-        _Batch(alike, their_records, skipped.device).step()
-
-
-def _kind(factor: Factor | None) -> tuple[Any, ...] | None:
-    if factor is None:
-        return None
-    return factor.weight.dtype, None if factor.grad is None else factor.grad.dtype, factor.m is None, _rounds(factor)
-
-
-def _rounds(factor: Factor) -> bool:
-    return factor.rule.stochastic and factor.weight.dtype is torch.bfloat16
+    for index, kind in enumerate(np.hstack([table.words[:, _VALUES], table.words[:, _ADDRESSES] != 0]).tolist()):
+        by_kind[tuple(kind)].append(index)
+    for indices in by_kind.values():
+        _Batch(table.words[indices], [records[index] for index in indices], table.device).step()
 
 
 class _Batch:
     """Jobs that differ only in their lengths and numbers."""
 
-    def __init__(self, jobs: Sequence[PairJob], records: Sequence[bytes], device: torch.device) -> None:
-        self.jobs, self.records, self.device = jobs, records, device
-        self.first = jobs[0]
-        self.factors: dict[int, Any] = {side: each for side, each in enumerate((jobs[0].a, jobs[0].b)) if each}
-        self.rank, self.experts, self.interleaved = jobs[0].shape
+    def __init__(self, words: np.ndarray, records: Sequence[bytes], device: torch.device) -> None:
+        self.words, self.records, self.device = words, records, device
+        self.pair = words[0].tolist()
+        self.factors = self.pair[:FACTOR_WORDS], self.pair[FACTOR_WORDS:]
+        self.rank, self.experts = self.pair[PairWord.RANK], self.pair[PairWord.EXPERTS]
         self.block = 16 if self.rank <= 16 else 32
         self.tiles = -(-self.rank // self.block)
-        self.splits = gram_splits(self.rank)
+        self.splits = int(gram_splits(self.rank))
 
     def step(self) -> None:
-        trained = [side for side, factor in self.factors.items() if factor.grad is not None]
+        trained = [side for side in (_A, _B) if self.factors[side][FactorWord.GRAD]]
         if self.experts > 1:
-            a, b = (TRITON_DTYPES[self.factors[side].grad.dtype] if side in trained else None for side in (_A, _B))
-            self._launch(usage_kernel, 1, A_GRAD=a, B_GRAD=b, SPAN=_PLAIN_SPAN)
-        for sides in [trained] if self.first.simultaneous else [[side] for side in trained]:
-            for side in sides if self.first.damping is not None else ():
+            a, b = (self._dtype(side, FactorWord.GRAD_DTYPE) if side in trained else None for side in (_A, _B))
+            self._launch(usage_kernel, 1, A_GRAD=a, B_GRAD=b, SPAN=_SPAN)
+        for sides in [trained] if self.pair[PairWord.SIMULTANEOUS] else [[side] for side in trained]:
+            for side in sides if self.pair[PairWord.PRECONDITIONED] else ():
                 self._invert(side)
             for side in sides:
                 self._update(side)
@@ -69,36 +77,44 @@ class _Batch:
             gram_kernel,
             self.splits * self.tiles**2,
             PARTNER=partner,
-            DTYPE=TRITON_DTYPES[self.factors[partner].weight.dtype],
-            SPACED=self.interleaved and partner == _B,
+            DTYPE=self._dtype(partner, FactorWord.WEIGHT_DTYPE),
+            SPACED=self._is_spaced(partner),
             BLOCK=self.block,
             TILES=self.tiles,
-            DEPTH=_COLUMNS,
+            DEPTH=32,
+            num_warps=self.block // 8,  # More would only repeat each other's products.
+            maxnreg=168,
         )
         width = max(16, triton.next_power_of_2(self.rank))
-        self._launch(inverse_kernel, 1, SIDE=side, ROWS=min(width, 4096 // width), WIDTH=width, num_warps=8)
+        self._launch(inverse_kernel, 1, SIDE=side, ROWS=min(width, 4096 // width), WIDTH=width, maxnreg=255)
 
     def _update(self, side: int) -> None:
         factor = self.factors[side]
         constants = {
             "SIDE": side,
-            "DTYPE": TRITON_DTYPES[factor.weight.dtype],
-            "GRAD_DTYPE": TRITON_DTYPES[factor.grad.dtype],
-            "ADAM": factor.m is not None,
-            "STOCHASTIC": _rounds(factor),
-            "SPACED": self.interleaved and side == _B,
+            "DTYPE": self._dtype(side, FactorWord.WEIGHT_DTYPE),
+            "GRAD_DTYPE": self._dtype(side, FactorWord.GRAD_DTYPE),
+            "ADAM": bool(factor[FactorWord.M]),
+            "STOCHASTIC": bool(factor[FactorWord.STOCHASTIC]),
+            "SPACED": self._is_spaced(side),
         }
-        sizes = [(job.b if side and job.b else job.a).weight.numel() // self.experts for job in self.jobs]
-        if self.first.damping is None:
-            programs = [-(-size // _PLAIN_SPAN) for size in sizes]
-            self._launch(plain_kernel, programs, SPAN=_PLAIN_SPAN, num_warps=8, **constants)
+        lengths = self.words[:, side * FACTOR_WORDS + FactorWord.LENGTH]
+        if not self.pair[PairWord.PRECONDITIONED]:
+            self._launch(plain_kernel, -(-lengths * self.rank // _SPAN), SPAN=_SPAN, **constants)
             return
-        span = self.rank * _COLUMNS * _TILES_PER_PROGRAM
-        programs = [-(-size // span) * self.tiles for size in sizes]
-        tiling = {"BLOCK": self.block, "TILES": self.tiles, "COLUMNS": _COLUMNS, "TURNS": _TILES_PER_PROGRAM}
-        self._launch(preconditioned_kernel, programs, num_warps=self.block // 4, **tiling, **constants)
+        columns = _TILE // self.block
+        programs = -(-lengths // (columns * _TILES_PER_PROGRAM)) * self.tiles
+        tiling = {"BLOCK": self.block, "TILES": self.tiles, "COLUMNS": columns, "TURNS": _TILES_PER_PROGRAM}
+        self._launch(preconditioned_kernel, programs, **tiling, **constants)
 
-    def _launch(self, kernel: Any, per_expert: int | list[int], **constants: Any) -> None:
-        counts = [per_expert] * len(self.jobs) if isinstance(per_expert, int) else per_expert
-        programs = [count * self.experts for count in counts]
-        launch(kernel, self.records, programs, self.device, SPLITS=self.splits, **constants)
+    def _dtype(self, side: int, word: int) -> Any:
+        return _DTYPES[self.factors[side][word]]
+
+    def _is_spaced(self, side: int) -> bool:
+        return side == _B and bool(self.pair[PairWord.INTERLEAVED])
+
+    def _launch(self, kernel: Any, per_expert: int | np.ndarray, **constants: Any) -> None:
+        programs = np.broadcast_to(per_expert * self.experts, len(self.records)).tolist()
+        # With no stated limit, ptxas spills registers to fit more blocks.
+        options = {"num_warps": 8, "maxnreg": 128, "SPLITS": self.splits}
+        launch(kernel, self.records, programs, self.device, **(options | constants))

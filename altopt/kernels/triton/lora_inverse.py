@@ -10,9 +10,9 @@ from altopt.kernels.triton.lora_records import (
     LENGTH,
     RANK,
     WEIGHT,
-    element_at,
     expert_scratch,
     read_double,
+    tile_at,
 )
 from altopt.kernels.triton.numerics import widen
 from altopt.kernels.triton.records import locate, read_pointer
@@ -23,7 +23,12 @@ _SMALLEST_PIVOT, _RESCUE_DAMPING = tl.constexpr(SMALLEST_PIVOT), tl.constexpr(RE
 @triton.jit
 def load_doubles(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """A tile as an operand of an fp64 `tl.dot`."""
-    return tl.where(inside, widen(tl.load(pointers, inside)), 0.0).to(tl.float64)
+    stored = tl.load(pointers, inside)
+    values = tl.where(inside, widen(stored), 0.0)
+    if stored.dtype != tl.float32:
+        # Triton 3.6 cannot compile an fp64 product whose operand it traces to a 16-bit load. A sum of one hides that.
+        values = tl.sum(values[:, :, None], 2)
+    return values.to(tl.float64)
 
 
 @triton.jit
@@ -40,21 +45,21 @@ def gram_kernel(
     """One program sums one part of one tile."""
     record, program = locate(table)
     expert, split = program // (TILES * TILES * SPLITS), program // (TILES * TILES) % SPLITS
-    rows = program // TILES % TILES * BLOCK + tl.arange(0, BLOCK)[:, None]
-    others = program % TILES * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows = (program // TILES % TILES).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    others = (program % TILES).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[None, :]
     matrices, used = expert_scratch(record, expert, SPLITS)
     factor = record + PARTNER * FACTOR_WORDS
     rank, length, weights = tl.load(record + RANK), tl.load(factor + LENGTH), read_pointer(factor + WEIGHT, DTYPE)
     gram = tl.zeros((BLOCK, BLOCK), tl.float64)
     for turn in range(tl.where(used, tl.cdiv(length, SPLITS * DEPTH), 0).to(tl.int32)):
-        columns = (turn * SPLITS + split) * DEPTH + tl.arange(0, DEPTH)
-        at = element_at(record, expert, rows, columns[None, :], PARTNER, SPACED)
-        left = load_doubles(weights + at, (rows < rank) & (columns[None, :] < length))
+        first, columns = (turn * SPLITS + split) * DEPTH, tl.arange(0, DEPTH)
+        start, offsets, inside = tile_at(record, expert, rows, first, columns[None, :], PARTNER, SPACED)
+        left = load_doubles(weights + start + offsets, inside)
         if TILES == 1:
             right = tl.trans(left)
         else:
-            at = element_at(record, expert, others, columns[:, None], PARTNER, SPACED)
-            right = load_doubles(weights + at, (others < rank) & (columns[:, None] < length))
+            start, offsets, inside = tile_at(record, expert, others, first, columns[:, None], PARTNER, SPACED)
+            right = load_doubles(weights + start + offsets, inside)
         gram = tl.dot(left, right, gram, input_precision="ieee", out_dtype=tl.float64)
     tl.store(matrices + ((2 + split) * rank + rows) * rank + others, gram, (rows < rank) & (others < rank))
 

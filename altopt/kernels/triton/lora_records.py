@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
+from altopt.kernels.jobs import lora_table
 from altopt.kernels.triton.records import read_pointer
 
-WEIGHT, GRAD, M, V, STEPS, LENGTH = map(tl.constexpr, range(6))
-POSITION, STEP, OFFSET, BETA1, BETA2, EPS, LR, KEEP, CORRECT_BIAS = map(tl.constexpr, range(8, 17))
-FACTOR_WORDS = tl.constexpr(18)
-SKIPPED, SCRATCH, RANK, EXPERTS, INTERLEAVED, SIMULTANEOUS, PRECONDITIONED, DAMPING = map(tl.constexpr, range(36, 44))
+FACTOR_WORDS = tl.constexpr(lora_table.FACTOR_WORDS)
+_FACTOR, _PAIR = ([tl.constexpr(int(word)) for word in each] for each in (lora_table.FactorWord, lora_table.PairWord))
+WEIGHT, GRAD, M, V, STEPS, LENGTH, _, _, POSITION, STEP, OFFSET, BETA1, BETA2, EPS, LR, KEEP, CORRECT_BIAS, _ = _FACTOR
+SKIPPED, SCRATCH, RANK, EXPERTS, INTERLEAVED, _, PRECONDITIONED, DAMPING = _PAIR
 
 
 @triton.jit
@@ -18,7 +19,7 @@ def read_double(field: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def expert_scratch(record: tl.tensor, expert: tl.tensor, SPLITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The expert's two inverses and parts of a Gram matrix, as `records_with_scratch` lays them out, and its use."""
+    """The expert's two inverses and parts of a Gram matrix, as `PairTable` lays them out, and its use."""
     rank = tl.load(record + RANK)
     size = 1 + tl.load(record + PRECONDITIONED) * (2 + SPLITS) * rank * rank
     flag = read_pointer(record + SCRATCH, tl.float64) + expert * size
@@ -34,12 +35,23 @@ def expert_span(record: tl.tensor, expert: tl.tensor, SIDE: tl.constexpr) -> tup
 
 
 @triton.jit
-def element_at(
-    record: tl.tensor, expert: tl.tensor, row: tl.tensor, column: tl.tensor, SIDE: tl.constexpr, SPACED: tl.constexpr
-) -> tl.tensor:
-    """Indices in a factor's tensors, seen as (rank, length). Without `SPACED` the compiler knows which are adjacent."""
+def tile_at(
+    record: tl.tensor,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    columns: tl.tensor,
+    SIDE: tl.constexpr,
+    SPACED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where `rows` and the columns `first + columns` of a (rank, length) factor lie: an int64 start, int32 offsets
+    from it, and which are inside. Without `SPACED` the compiler knows which elements are neighbours."""
     start, spacing, _ = expert_span(record, expert, SIDE)
-    within = row * tl.load(record + LENGTH) + column if SIDE == 0 else column * tl.load(record + RANK) + row
+    rank, length = tl.load(record + RANK).to(tl.int32), tl.load(record + SIDE * FACTOR_WORDS + LENGTH)
+    if SIDE == 0:
+        start, offsets = start + first, rows * length.to(tl.int32) + columns
+    else:
+        start, offsets = start + first * rank * spacing, columns * rank + rows
     if SPACED:
-        within *= spacing
-    return start + within
+        offsets *= spacing.to(tl.int32)
+    return start, offsets, (rows < rank) & (columns < tl.minimum(length - first, 1 << 30).to(tl.int32))

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from altopt.kernels.triton import lora_records as words
 from altopt.kernels.triton.lora_inverse import load_doubles
-from altopt.kernels.triton.lora_records import element_at, expert_scratch, expert_span, read_double
+from altopt.kernels.triton.lora_records import expert_scratch, expert_span, read_double, tile_at
 from altopt.kernels.triton.numerics import is_finite, widen
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
 from altopt.kernels.triton.records import locate, read_float, read_pointer
@@ -63,26 +63,27 @@ def preconditioned_kernel(
     """One program steps `BLOCK` rows of `TURNS · COLUMNS` columns."""
     record, program = locate(table)
     factor = record + SIDE * words.FACTOR_WORDS
-    rank, length = tl.load(record + words.RANK), tl.load(factor + words.LENGTH)
+    rank, length = tl.load(record + words.RANK).to(tl.int32), tl.load(factor + words.LENGTH)
     spans = tl.cdiv(length, TURNS * COLUMNS)
     expert, first = program // TILES // spans, program // TILES % spans * (TURNS * COLUMNS)
-    rows = program % TILES * BLOCK + tl.arange(0, BLOCK)[:, None]
+    rows = (program % TILES).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)[:, None]
     matrices, used = expert_scratch(record, expert, SPLITS)
     if used:
         inverse, grads = matrices + SIDE * rank * rank, read_pointer(factor + words.GRAD, GRAD_DTYPE)
         correction, key = _at_step(factor, expert)
         unusable = tl.zeros((BLOCK, COLUMNS), tl.int1)
         for turn in range(tl.minimum(tl.cdiv(length - first, COLUMNS), TURNS).to(tl.int32)):
-            columns = first + turn * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            left, columns = first + turn * COLUMNS, tl.arange(0, COLUMNS)[None, :]
             solved = tl.zeros((BLOCK, COLUMNS), tl.float64)
             for tile in range(TILES):
                 inner = tile * BLOCK + tl.arange(0, BLOCK)
                 entries = tl.load(inverse + rows * rank + inner[None, :], (rows < rank) & (inner[None, :] < rank), 0.0)
-                at = element_at(record, expert, inner[:, None], columns, SIDE, SPACED)
-                grad = load_doubles(grads + at, (inner[:, None] < rank) & (columns < length))
+                start, at, inside = tile_at(record, expert, inner[:, None], left, columns, SIDE, SPACED)
+                grad = load_doubles(grads + start + at, inside)
                 solved = tl.dot(entries, grad, solved, input_precision="ieee", out_dtype=tl.float64)
-            at, inside = element_at(record, expert, rows, columns, SIDE, SPACED), (rows < rank) & (columns < length)
-            unusable |= _step(factor, solved.to(tl.float32), at, inside, correction, key, DTYPE, ADAM, STOCHASTIC)
+            start, at, inside = tile_at(record, expert, rows, left, columns, SIDE, SPACED)
+            rounded = solved.to(tl.float32)
+            unusable |= _step(factor, rounded, start, at, inside, correction, key, DTYPE, ADAM, STOCHASTIC)
         _report(record, unusable, SIDE)
 
 
@@ -102,14 +103,16 @@ def plain_kernel(
     record, program = locate(table)
     factor = record + SIDE * words.FACTOR_WORDS
     spans = tl.cdiv(tl.load(record + words.RANK) * tl.load(factor + words.LENGTH), SPAN)
-    expert, within = program // spans, program % spans * SPAN + tl.arange(0, SPAN)
+    expert, first, at = program // spans, program % spans * SPAN, tl.arange(0, SPAN)
     _, used = expert_scratch(record, expert, SPLITS)
     start, spacing, size = expert_span(record, expert, SIDE)
     if used:
-        at, inside = start + (within * spacing if SPACED else within), within < size
-        grad = widen(tl.load(read_pointer(factor + words.GRAD, GRAD_DTYPE) + at, inside))
+        start, inside = start + first * spacing, at < tl.minimum(size - first, SPAN).to(tl.int32)
+        if SPACED:
+            at *= spacing.to(tl.int32)
+        grad = widen(tl.load(read_pointer(factor + words.GRAD, GRAD_DTYPE) + start + at, inside))
         correction, key = _at_step(factor, expert)
-        _report(record, _step(factor, grad, at, inside, correction, key, DTYPE, ADAM, STOCHASTIC), SIDE)
+        _report(record, _step(factor, grad, start, at, inside, correction, key, DTYPE, ADAM, STOCHASTIC), SIDE)
 
 
 @triton.jit
@@ -134,6 +137,7 @@ def _at_step(factor: tl.tensor, expert: tl.tensor) -> tuple[tl.tensor, tl.tensor
 def _step(
     factor: tl.tensor,
     grad: tl.tensor,
+    start: tl.tensor,
     at: tl.tensor,
     inside: tl.tensor,
     correction: tl.tensor,
@@ -142,11 +146,12 @@ def _step(
     ADAM: tl.constexpr,
     STOCHASTIC: tl.constexpr,
 ) -> tl.tensor:
-    """Step the elements `at`, and return which of them had an unusable gradient."""
-    weights = read_pointer(factor + words.WEIGHT, DTYPE) + at
+    """Step the elements `start + at`, and return which of them had an unusable gradient."""
+    weights = read_pointer(factor + words.WEIGHT, DTYPE) + start + at
     weight = widen(tl.load(weights, inside))
     if ADAM:
-        ms, vs = read_pointer(factor + words.M, tl.float32) + at, read_pointer(factor + words.V, tl.float32) + at
+        ms = read_pointer(factor + words.M, tl.float32) + start + at
+        vs = read_pointer(factor + words.V, tl.float32) + start + at
         gain1 = (1.0 - read_double(factor + words.BETA1)).to(tl.float32)
         gain2 = (1.0 - read_double(factor + words.BETA2)).to(tl.float32)
         m, v, eps = tl.load(ms, inside, 0.0), tl.load(vs, inside, 0.0), read_float(factor + words.EPS)
@@ -157,7 +162,7 @@ def _step(
         usable = is_finite(grad * grad)
         direction = tl.where(usable, grad, 0.0)
     lr, keep = read_float(factor + words.LR), read_float(factor + words.KEEP)
-    elements = tl.load(factor + words.OFFSET) + at
+    elements = (tl.load(factor + words.OFFSET) + start).to(tl.uint32) + at.to(tl.uint32)
     tl.store(weights, moved_weight(weight, direction, lr, keep, key, elements, DTYPE, STOCHASTIC), inside)
     return inside & ~usable
 
