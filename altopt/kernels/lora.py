@@ -13,8 +13,8 @@ from altopt.kernels.jobs.lora_table import RenewableTable
 def step_pairs(backend: Backend, jobs: Sequence[PairJob]) -> Tensor:
     """Run one or more jobs on one device. Returns two int32 for each: 1 if `A`, or `B`, had entries not finite.
 
-    The preconditioning is in fp64. Just after `B` leaves zero its damped Gram matrix has a condition number of 1e5
-    to 1e7, at which fp32 leaves few correct digits or none.
+    The preconditioning is in fp64: just after `B` leaves zero its damped Gram matrix has a condition number of 1e5
+    to 1e7, at which fp32 leaves few correct digits or none. The CPU kernel takes fp32 where that number is small.
     """
     device = jobs[0].a.weight.device
     for job in jobs:

@@ -94,21 +94,6 @@ class AdapterOptimizer(KernelOptimizer):
         step = Field((pair.shape.experts,), torch.int64) if pair and pair.shape.experts > 1 else 0
         return {"step": step, **dict.fromkeys(self._moments, Field(tuple(slot.param.shape), split=True))}
 
-    def state_dict(self) -> dict[str, Any]:
-        """As the base class's. Once there is any state, experts that have yet to step have theirs too, at step 0.
-
-        torch.distributed.checkpoint asks a checkpoint for the state of every trainable parameter.
-        """
-        idle = [slot for slot in self._slots() if slot.param.requires_grad and not self.state.get(slot.param)]
-        idle = idle if any(self.state.values()) else []
-        for slot in idle:
-            self._state(slot)
-        try:
-            return super().state_dict()
-        finally:
-            for slot in idle:
-                del self.state[slot.param]
-
     def _rule(self, group: dict[str, Any]) -> FactorRule:
         lr = float(group["lr"]) * float(group.get("lr_ratio", 1.0))
         keep = 1 - lr * float(group["weight_decay"])

@@ -9,6 +9,8 @@ namespace altopt {
 namespace {
 
 constexpr int64_t kLoneChunk = 1 << 16;  // A tensor on its own is split into tasks of this many elements.
+// Up to this bound on the condition number, fp32 products are right to about 1e-6, at twice the speed of fp64.
+constexpr double kLargestFp32Condition = 128;
 
 // Memory that a thread keeps from one task to the next, aligned to cache lines.
 template <class Element>
@@ -23,11 +25,23 @@ class Buffer {
   std::vector<Element> elements_;
 };
 
+template <class Real>
+struct Algebra {
+  Buffer<Real> tiles, gram, inverses[2];
+
+  Real* tile(int64_t rank) { return tiles.reserve(kTileSize + 32 * rank + kSlack); }
+};
+
 struct Workspace {
   Buffer<float> widened, solved;
-  Buffer<double> tile, gram, inverses[2];
+  Algebra<float> fp32;
+  Algebra<double> fp64;
+};
 
-  double* tile_for(int64_t rank) { return tile.reserve(kTileSize + 32 * rank + kSlack); }
+// In the precision that its condition calls for. With neither, the gradient is used as it is.
+struct Preconditioner {
+  const float* fp32 = nullptr;
+  const double* fp64 = nullptr;
 };
 
 // A span as contiguous fp32: the tensor's own memory if it is that already.
@@ -109,19 +123,24 @@ bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const flo
   return all_lanes(usable);
 }
 
-// With no `inverse`, the gradient is used as it is.
-void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan span, const double* inverse,
+template <class Real>
+const float* solve(const PairRecord& pair, int side, const Real* inverse, const float* grad, Algebra<Real>& memory,
+                   Buffer<float>& solved, Prefetcher& ahead) {
+  const int64_t length = pair.factors[side].length;
+  float* out = solved.reserve(pair.rank * length + kSlack);
+  const auto product = side == kSideA ? solve_wide<Real> : solve_tall<Real>;
+  product(inverse, grad, pair.rank, length, memory.tile(pair.rank), out, ahead);
+  return out;
+}
+
+void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan span, Preconditioner inverse,
                  Workspace& work, Prefetcher& ahead) {
   const FactorRecord& factor = pair.factors[side];
   if (!factor.grad) return;
   if (factor.steps) ++factor.steps[expert];
   const float* grad = as_floats(factor.grad, factor.grad_dtype, span, work.widened);
-  if (inverse) {
-    float* solved = work.solved.reserve(span.size + kSlack);
-    const auto solve = side == kSideA ? solve_wide : solve_tall;
-    solve(inverse, grad, pair.rank, factor.length, work.tile_for(pair.rank), solved, ahead);
-    grad = solved;
-  }
+  if (inverse.fp32) grad = solve(pair, side, inverse.fp32, grad, work.fp32, work.solved, ahead);
+  if (inverse.fp64) grad = solve(pair, side, inverse.fp64, grad, work.fp64, work.solved, ahead);
   with_dtype(factor.weight_dtype, [&](auto type) {
     const auto run = factor.m ? update<decltype(type), true> : update<decltype(type), false>;
     const bool usable = run(factor, span, factor.step_of(expert), grad, ahead);
@@ -129,25 +148,45 @@ void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan sp
   });
 }
 
+template <class Real>
+const Real* gram_matrix(const PairRecord& pair, int side, const float* weight, Algebra<Real>& memory,
+                        Prefetcher& ahead) {
+  const int64_t rank = pair.rank, entries = padded(rank) * padded(rank), length = pair.factors[side].length;
+  Real* gram = memory.gram.reserve(entries);
+  std::fill_n(gram, entries, Real{});
+  if (side == kSideA) {
+    add_wide_gram(weight, rank, length, gram, ahead);
+  } else {
+    add_tall_gram(weight, rank, length, memory.tile(rank), gram, ahead);
+  }
+  return gram;
+}
+
+bool suits_fp32(const float* gram, const double* inverse, int64_t rank, double damping) {
+  const double norm = row_norm(gram, rank) + damping;
+  return norm > 1e-20 && norm < 1e20 && norm * row_norm(inverse, rank) <= kLargestFp32Condition;
+}
+
 // The inverse of the other factor's damped Gram matrix, if this side needs it.
-const double* preconditioner(const PairRecord& pair, int side, int64_t expert, Workspace& work, Prefetcher& ahead) {
-  if (!pair.preconditioned || !pair.factors[side].grad) return nullptr;
+Preconditioner preconditioner(const PairRecord& pair, int side, int64_t expert, Workspace& work, Prefetcher& ahead) {
+  if (!pair.preconditioned || !pair.factors[side].grad) return {};
   const FactorRecord& other = pair.factors[1 - side];
   const int64_t rank = pair.rank, stride = padded(rank);
   const float* weight = as_floats(other.weight, other.weight_dtype, pair.span(1 - side, expert), work.widened);
-  double *gram = work.gram.reserve(stride * stride), *inverse = work.inverses[side].reserve(stride * stride);
-  std::fill_n(gram, stride * stride, 0.0);
-  if (side == kSideA) {
-    add_tall_gram(weight, rank, other.length, work.tile_for(rank), gram, ahead);
-  } else {
-    add_wide_gram(weight, rank, other.length, gram, ahead);
+  double* inverse = work.fp64.inverses[side].reserve(stride * stride);
+  const float* rough = gram_matrix(pair, 1 - side, weight, work.fp32, ahead);
+  if (invert(rough, rank, pair.damping, inverse) && suits_fp32(rough, inverse, rank, pair.damping)) {
+    float* narrowed = work.fp32.inverses[side].reserve(stride * stride);
+    std::copy_n(inverse, stride * stride, narrowed);
+    return {narrowed, nullptr};
   }
+  const double* gram = gram_matrix(pair, 1 - side, weight, work.fp64, ahead);
   if (!invert(gram, rank, pair.damping, inverse)) {
     double largest = 0;
     for (int64_t row = 0; row < rank; ++row) largest = std::max(largest, gram[row * stride + row]);
     invert(gram, rank, raised_damping(pair.damping, largest), inverse);
   }
-  return inverse;
+  return {nullptr, inverse};
 }
 
 void prefetch(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
@@ -167,8 +206,8 @@ void step_expert(const PairRecord& pair, int64_t expert, Workspace& work, Prefet
   const bool idle = pair.experts > 1 && !has_gradient(pair.factors[kSideA], a, work) &&
                     !has_gradient(pair.factors[kSideB], b, work);
   if (idle) return;
-  const double* for_a = preconditioner(pair, kSideA, expert, work, ahead);
-  const double* for_b = pair.simultaneous ? preconditioner(pair, kSideB, expert, work, ahead) : nullptr;
+  const Preconditioner for_a = preconditioner(pair, kSideA, expert, work, ahead);
+  Preconditioner for_b = pair.simultaneous ? preconditioner(pair, kSideB, expert, work, ahead) : Preconditioner{};
   step_factor(pair, kSideA, expert, a, for_a, work, ahead);
   if (!pair.simultaneous) for_b = preconditioner(pair, kSideB, expert, work, ahead);
   step_factor(pair, kSideB, expert, b, for_b, work, ahead);
@@ -191,7 +230,7 @@ void step_pairs(const Call<PairRecord>& call) {
       Prefetcher ahead(pair->rank);
       if (is_lone(*pair)) {
         const int64_t first = part * kLoneChunk, size = std::min(kLoneChunk, pair->span(kSideA, 0).size - first);
-        step_factor(*pair, kSideA, 0, {first, 1, size}, nullptr, work, ahead);
+        step_factor(*pair, kSideA, 0, {first, 1, size}, {}, work, ahead);
         continue;
       }
       if (task + 1 < end && !is_lone(*tasks[task + 1].first)) {

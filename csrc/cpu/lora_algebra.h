@@ -1,125 +1,103 @@
-// The fp64 linear algebra of the LoRA step, on fp32 factors that are wide (rank × length) or tall (length × rank).
+// The linear algebra of the LoRA step, on fp32 factors that are wide (rank × length) or tall (length × rank).
+// `Real`, float or double, is the precision of the products.
 //
 // Small matrices are padded to `padded(rank)` both ways, and buffers have `kSlack` spare elements, so the products
 // run on whole blocks. What they compute in the padding is never used.
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
+#include "cpu/lora_prefetcher.h"
 #include "cpu/simd.h"
 #include "common/lora.h"
 
 namespace altopt {
 
-constexpr int kDoubleLanes = kLanes / 2;
 constexpr int kBlockRows = 4;
-constexpr int kTileSize = 2048;  // Doubles: a tile stays in the first-level cache.
+constexpr int kTileSize = 2048;  // Elements: a tile stays in the first-level cache.
 constexpr int kSlack = 4 * kMaxRank;
 
-using Doubles = double __attribute__((vector_size(8 * kDoubleLanes)));
-using FewFloats = float __attribute__((vector_size(4 * kDoubleLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));
+using FewFloats = float __attribute__((vector_size(2 * kLanes)));
 
-inline int64_t padded(int64_t rank) {
-  constexpr int kUnit = std::max(kDoubleLanes, kBlockRows);
-  return ceil_div(rank, kUnit) * kUnit;
-}
+template <class Real>
+constexpr int kLanesOf = 4 * kLanes / sizeof(Real);
+template <class Real>
+using Vector = std::conditional_t<std::is_same_v<Real, float>, Floats, Doubles>;
 
-ALTOPT_INLINE Doubles load_doubles(const float* from) {
+inline int64_t padded(int64_t rank) { return ceil_div(rank, kLanes) * kLanes; }
+
+template <class Real>
+ALTOPT_INLINE Vector<Real> load_as(const float* from) {
+  if constexpr (std::is_same_v<Real, float>) {
+    return load(from);
+  } else {
 #if defined(__AVX512F__)
-  return _mm512_maskz_cvtps_pd(0xFF, load_raw<__m256>(from));
+    return _mm512_maskz_cvtps_pd(0xFF, load_raw<__m256>(from));
 #elif defined(__AVX2__)
-  return _mm256_cvtps_pd(load_raw<__m128>(from));
+    return _mm256_cvtps_pd(load_raw<__m128>(from));
 #else
-  return __builtin_convertvector(load_raw<FewFloats>(from), Doubles);
+    return __builtin_convertvector(load_raw<FewFloats>(from), Doubles);
 #endif
+  }
 }
 
+ALTOPT_INLINE void store_floats(float* to, Floats x) { store(to, x); }
 ALTOPT_INLINE void store_floats(float* to, Doubles x) { store_raw(to, __builtin_convertvector(x, FewFloats)); }
 
-ALTOPT_INLINE void to_doubles(const float* from, int64_t count, double* to) {
+ALTOPT_INLINE double total(Floats x) { return sum_of_lanes(x); }
+ALTOPT_INLINE double total(Doubles x) {
+  double sum = 0;
+  for (int lane = 0; lane < kLanesOf<double>; ++lane) sum += x[lane];
+  return sum;
+}
+
+template <class Real>
+ALTOPT_INLINE void convert(const float* from, int64_t count, Real* to) {
   int64_t index = 0;
-  for (; index + kDoubleLanes <= count; index += kDoubleLanes) store_raw(to + index, load_doubles(from + index));
+  for (; index + kLanesOf<Real> <= count; index += kLanesOf<Real>) store_raw(to + index, load_as<Real>(from + index));
   for (; index < count; ++index) to[index] = from[index];
 }
 
-// The memory of the next pair, which loops fetch a line at a time while they keep the arithmetic units busy.
-class Prefetcher {
- public:
-  // Called once in each turn of a loop.
-  struct Lines {
-    const char* next;
-    int64_t stride;
-
-    ALTOPT_INLINE void fetch() {
-      __builtin_prefetch(next, 0, 2);
-      next += stride;
-    }
-  };
-
-  // A higher rank takes more turns for each line, so it fetches more slowly, over all of its work.
-  explicit Prefetcher(int64_t rank = 1) : stride_(std::clamp<int64_t>(640 / rank, 4, 64)) {}
-
-  void add(const void* start, int64_t bytes) {
-    if (bytes <= kMostBytes) ranges_[count_++] = {static_cast<const char*>(start), bytes};
-  }
-
-  // The lines for a loop of so many turns; when all is fetched, a line that is at hand.
-  ALTOPT_INLINE Lines take(int64_t turns) {
-    if (current_ == count_) return {reinterpret_cast<const char*>(this), 0};
-    Range& range = ranges_[current_];
-    const Lines lines{range.next, stride_};
-    range.next += turns * stride_;
-    if ((range.bytes -= turns * stride_) <= 0) ++current_;
-    return lines;
-  }
-
- private:
-  static constexpr int64_t kMostBytes = 1 << 20;
-  struct Range {
-    const char* next;
-    int64_t bytes;
-  } ranges_[8];
-  int64_t stride_;
-  int count_ = 0, current_ = 0;
-};
-
+template <class Real>
 struct Strided {
-  const double* data;
+  const Real* data;
   int64_t row_stride, depth_stride;
 };
 
 // Hands `sink(row, column, sum)` each vector of a block of `left · right`, row by row.
-template <int Vectors, class Sink>
-ALTOPT_INLINE void product_block(Strided left, const double* right, int64_t right_stride, int64_t depth,
+template <int Vectors, class Real, class Sink>
+ALTOPT_INLINE void product_block(Strided<Real> left, const Real* right, int64_t right_stride, int64_t depth,
                                  Prefetcher& ahead, const Sink& sink) {
-  Doubles sums[kBlockRows][Vectors] = {};
+  Vector<Real> sums[kBlockRows][Vectors] = {};
   Prefetcher::Lines lines = ahead.take(depth);
   for (int64_t inner = 0; inner < depth; ++inner) {
     lines.fetch();
 #pragma GCC unroll 4
     for (int row = 0; row < kBlockRows; ++row) {
-      const double scalar = left.data[row * left.row_stride + inner * left.depth_stride];
+      const Real scalar = left.data[row * left.row_stride + inner * left.depth_stride];
 #pragma GCC unroll 4
       for (int vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] += scalar * load_raw<Doubles>(right + inner * right_stride + vector * kDoubleLanes);
+        sums[row][vector] += scalar * load_raw<Vector<Real>>(right + inner * right_stride + vector * kLanesOf<Real>);
       }
     }
   }
 #pragma GCC unroll 4
   for (int row = 0; row < kBlockRows; ++row) {
 #pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) sink(row, vector * kDoubleLanes, sums[row][vector]);
+    for (int vector = 0; vector < Vectors; ++vector) sink(row, vector * kLanesOf<Real>, sums[row][vector]);
   }
 }
 
 // The same for `kBlockRows` rows of `columns` columns, from the last block to the first.
-template <class Sink>
-ALTOPT_INLINE void product_rows(Strided left, const double* right, int64_t right_stride, int64_t depth,
+template <class Real, class Sink>
+ALTOPT_INLINE void product_rows(Strided<Real> left, const Real* right, int64_t right_stride, int64_t depth,
                                 int64_t columns, Prefetcher& ahead, const Sink& sink) {
-  int64_t first = ceil_div(columns, kDoubleLanes) * kDoubleLanes;
-  const auto shifted = [&](int row, int column, Doubles sum) { sink(row, first + column, sum); };
-  while (first >= 2 * kDoubleLanes) {
-    first -= 2 * kDoubleLanes;
+  int64_t first = ceil_div(columns, kLanesOf<Real>) * kLanesOf<Real>;
+  const auto shifted = [&](int row, int column, Vector<Real> sum) { sink(row, first + column, sum); };
+  while (first >= 2 * kLanesOf<Real>) {
+    first -= 2 * kLanesOf<Real>;
     product_block<2>(left, right + first, right_stride, depth, ahead, shifted);
   }
   if (first) {
@@ -129,40 +107,40 @@ ALTOPT_INLINE void product_rows(Strided left, const double* right, int64_t right
 }
 
 // The two Gram functions add to the lower triangle of `gram`.
-inline void add_tall_gram(const float* factor, int64_t rank, int64_t length, double* tile, double* gram,
-                          Prefetcher& ahead) {
+template <class Real>
+void add_tall_gram(const float* factor, int64_t rank, int64_t length, Real* tile, Real* gram, Prefetcher& ahead) {
   const int64_t stride = padded(rank), tile_rows = std::max<int64_t>(kTileSize / rank, 32);
   for (int64_t first = 0; first < length; first += tile_rows) {
     const int64_t rows = std::min(tile_rows, length - first);
-    to_doubles(factor + first * rank, rows * rank, tile);
+    convert(factor + first * rank, rows * rank, tile);
     for (int64_t top = 0; top < rank; top += kBlockRows) {
-      product_rows({tile + top, 1, rank}, tile, rank, rows, top + kBlockRows, ahead,
-                   [&](int row, int64_t column, Doubles sum) {
-                     double* entry = gram + (top + row) * stride + column;
-                     store_raw(entry, load_raw<Doubles>(entry) + sum);
-                   });
+      product_rows<Real>({tile + top, 1, rank}, tile, rank, rows, top + kBlockRows, ahead,
+                         [&](int row, int64_t column, Vector<Real> sum) {
+                           Real* entry = gram + (top + row) * stride + column;
+                           store_raw(entry, load_raw<Vector<Real>>(entry) + sum);
+                         });
     }
   }
 }
 
-template <int Size, bool Diagonal>
+template <int Size, bool Diagonal, class Real>
 ALTOPT_INLINE void add_dot_products(const float* factor, int64_t rank, int64_t length, int64_t top, int64_t left,
-                                    double* gram, Prefetcher& ahead) {
+                                    Real* gram, Prefetcher& ahead) {
   const float *rows[Size], *columns[Size];
   for (int index = 0; index < Size; ++index) {
     rows[index] = factor + std::min(top + index, rank - 1) * length;
     columns[index] = Diagonal ? rows[index] : factor + std::min(left + index, rank - 1) * length;
   }
-  Doubles sums[Size][Size] = {};
-  const int64_t whole = length - length % kDoubleLanes;
-  Prefetcher::Lines lines = ahead.take(whole / kDoubleLanes);
-  for (int64_t at = 0; at < whole; at += kDoubleLanes) {
+  Vector<Real> sums[Size][Size] = {};
+  const int64_t whole = length - length % kLanesOf<Real>;
+  Prefetcher::Lines lines = ahead.take(whole / kLanesOf<Real>);
+  for (int64_t at = 0; at < whole; at += kLanesOf<Real>) {
     lines.fetch();
 #pragma GCC unroll 4
     for (int row = 0; row < Size; ++row) {
 #pragma GCC unroll 4
       for (int column = 0; column < (Diagonal ? row + 1 : Size); ++column) {
-        sums[row][column] += load_doubles(rows[row] + at) * load_doubles(columns[column] + at);
+        sums[row][column] += load_as<Real>(rows[row] + at) * load_as<Real>(columns[column] + at);
       }
     }
   }
@@ -170,15 +148,15 @@ ALTOPT_INLINE void add_dot_products(const float* factor, int64_t rank, int64_t l
   for (int row = 0; row < Size; ++row) {
 #pragma GCC unroll 4
     for (int column = 0; column < (Diagonal ? row + 1 : Size); ++column) {
-      double sum = 0;
-      for (int lane = 0; lane < kDoubleLanes; ++lane) sum += sums[row][column][lane];
-      for (int64_t at = whole; at < length; ++at) sum += double(rows[row][at]) * columns[column][at];
+      Real sum = total(sums[row][column]);
+      for (int64_t at = whole; at < length; ++at) sum += Real(rows[row][at]) * columns[column][at];
       gram[(top + row) * padded(rank) + left + column] += sum;
     }
   }
 }
 
-inline void add_wide_gram(const float* factor, int64_t rank, int64_t length, double* gram, Prefetcher& ahead) {
+template <class Real>
+void add_wide_gram(const float* factor, int64_t rank, int64_t length, Real* gram, Prefetcher& ahead) {
   constexpr int kSize = kRegisters >= 32 ? 4 : 2;
   for (int64_t top = 0; top < rank; top += kSize) {
     for (int64_t left = 0; left < top; left += kSize) {
@@ -190,7 +168,8 @@ inline void add_wide_gram(const float* factor, int64_t rank, int64_t length, dou
 
 // Inverts `gram + damping·I` by sweeping each pivot in turn; they are those of its Cholesky factorisation, squared.
 // Returns whether all were sound.
-inline bool invert(const double* gram, int64_t rank, double damping, double* __restrict inverse) {
+template <class Real>
+bool invert(const Real* gram, int64_t rank, double damping, double* __restrict inverse) {
   const int64_t stride = padded(rank);
   std::fill_n(inverse, stride * stride, 0.0);
   for (int64_t row = 0; row < rank; ++row) {
@@ -210,9 +189,9 @@ inline bool invert(const double* gram, int64_t rank, double damping, double* __r
       if (row == pivot) continue;
       double* entries = inverse + row * stride;
       const double weight = entries[pivot];
-      for (int64_t column = 0; column < stride; column += kDoubleLanes) {
-        const Doubles change = weight * load_raw<Doubles>(pivot_row + column);
-        store_raw(entries + column, load_raw<Doubles>(entries + column) - change);
+      for (int64_t column = 0; column < stride; column += kLanesOf<double>) {
+        const Vector<double> change = weight * load_raw<Vector<double>>(pivot_row + column);
+        store_raw(entries + column, load_raw<Vector<double>>(entries + column) - change);
       }
       entries[pivot] = -weight * reciprocal;
     }
@@ -220,37 +199,54 @@ inline bool invert(const double* gram, int64_t rank, double damping, double* __r
   return sound;
 }
 
+// The largest sum of magnitudes in a row of a symmetric matrix, from its lower triangle. NaN if an entry is.
+template <class Real>
+double row_norm(const Real* matrix, int64_t rank) {
+  const int64_t stride = padded(rank);
+  double largest = 0;
+  for (int64_t row = 0; row < rank; ++row) {
+    double sum = 0;
+    for (int64_t column = 0; column < row; ++column) sum += std::abs(matrix[row * stride + column]);
+    for (int64_t below = row; below < rank; ++below) sum += std::abs(matrix[below * stride + row]);
+    if (sum != sum) return sum;
+    largest = std::max(largest, sum);
+  }
+  return largest;
+}
+
 // out = inverse · grad
-inline void solve_wide(const double* inverse, const float* grad, int64_t rank, int64_t length, double* tile,
-                       float* out, Prefetcher& ahead) {
+template <class Real>
+void solve_wide(const Real* inverse, const float* grad, int64_t rank, int64_t length, Real* tile, float* out,
+                Prefetcher& ahead) {
   const int64_t stride = padded(rank), width = std::max<int64_t>(kTileSize / stride / 16, 2) * 16;
   for (int64_t first = 0; first < length; first += width) {
     const int64_t columns = std::min(width, length - first);
-    for (int64_t row = 0; row < rank; ++row) to_doubles(grad + row * length + first, columns, tile + row * width);
+    for (int64_t row = 0; row < rank; ++row) convert(grad + row * length + first, columns, tile + row * width);
     for (int64_t top = 0; top < rank; top += kBlockRows) {
-      product_rows({inverse + top * stride, stride, 1}, tile, width, rank, columns, ahead,
-                   [&](int row, int64_t column, Doubles sum) {
-                     if (top + row >= rank) return;
-                     float* to = out + (top + row) * length + first + column;
-                     if (column + kDoubleLanes <= columns) return store_floats(to, sum);
-                     for (int lane = 0; column + lane < columns; ++lane) to[lane] = float(sum[lane]);
-                   });
+      product_rows<Real>({inverse + top * stride, stride, 1}, tile, width, rank, columns, ahead,
+                         [&](int row, int64_t column, Vector<Real> sum) {
+                           if (top + row >= rank) return;
+                           float* to = out + (top + row) * length + first + column;
+                           if (column + kLanesOf<Real> <= columns) return store_floats(to, sum);
+                           for (int lane = 0; column + lane < columns; ++lane) to[lane] = float(sum[lane]);
+                         });
     }
   }
 }
 
 // out = grad · inverse. A row's last vector spills into later rows, which are written after it.
-inline void solve_tall(const double* inverse, const float* grad, int64_t rank, int64_t length, double* tile,
-                       float* out, Prefetcher& ahead) {
+template <class Real>
+void solve_tall(const Real* inverse, const float* grad, int64_t rank, int64_t length, Real* tile, float* out,
+                Prefetcher& ahead) {
   const int64_t stride = padded(rank), tile_rows = std::max<int64_t>(kTileSize / rank / kBlockRows, 8) * kBlockRows;
   for (int64_t first = 0; first < length; first += tile_rows) {
     const int64_t rows = std::min(tile_rows, length - first);
-    to_doubles(grad + first * rank, rows * rank, tile);
+    convert(grad + first * rank, rows * rank, tile);
     for (int64_t top = 0; top < rows; top += kBlockRows) {
-      product_rows({tile + top * rank, rank, 1}, inverse, stride, rank, rank, ahead,
-                   [&](int row, int64_t column, Doubles sum) {
-                     store_floats(out + (first + top + row) * rank + column, sum);
-                   });
+      product_rows<Real>({tile + top * rank, rank, 1}, inverse, stride, rank, rank, ahead,
+                         [&](int row, int64_t column, Vector<Real> sum) {
+                           store_floats(out + (first + top + row) * rank + column, sum);
+                         });
     }
   }
 }

@@ -7,7 +7,7 @@ import altopt
 from altopt.kernels.jobs.lora import Factor, FactorRule, PairJob, PairShape
 from altopt.kernels.lora import step_pairs
 from tests.lora.oracle import Oracle, copies, error, give_gradients, make_pair, same
-from tests.variants import compiled, each_backend
+from tests.variants import compiled, each_backend, on
 
 BETAS = (0.9, 0.999)
 SGD_RULE = FactorRule(0.0, 0.0, 0.0, 0.1, 1.0, False, True)
@@ -87,6 +87,23 @@ def test_ill_conditioned_partner_on_either_side(variant, side):
     oracle.step(pair[0].grad, pair[1].grad)
     altopt.ScaledSGD(pair, 1.0, backend=variant.name).step()
     assert error(pair[side], oracle.factors[side]) < 1e-6
+
+
+@on("cpp-avx512", "cpp-avx2", "cpp-portable")
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("rank", [3, 16, 21])
+def test_the_cpu_is_accurate_at_every_condition_number(variant, side, rank):
+    """It chooses between fp32 and fp64 by that number."""
+    for digits in torch.arange(0, 9, 0.5):
+        left, right = (torch.linalg.qr(torch.randn(size, rank)).Q for size in (rank, 203))
+        partner = left * torch.logspace(0, -digits / 2, rank) @ right.T
+        grad = partner @ torch.randn(203, 77)
+        pair = [torch.zeros(rank, 77), partner.T.contiguous()] if side == 0 else [partner, torch.zeros(77, rank)]
+        pair[side].requires_grad_().grad = grad.T.contiguous() if side else grad
+        oracle = Oracle(*pair, 1.0, 0.0)
+        oracle.step(pair[0].grad, pair[1].grad)
+        altopt.ScaledSGD(pair, 1.0, optimizer_reg=0.0, backend=variant.name).step()
+        assert error(pair[side], oracle.factors[side]) < 1e-5, digits
 
 
 def test_singular_gram_matrices_without_damping(variant):

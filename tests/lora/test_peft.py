@@ -2,7 +2,6 @@
 
 import copy
 
-import bitsandbytes
 import peft
 import pytest
 import torch
@@ -157,6 +156,7 @@ def test_simultaneous_follows_peft(source):
 
 @pytest.mark.parametrize("adapters", ["peft", "experts"])
 def test_it_learns_on_a_4_bit_base(adapters):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
     model = nn.Sequential(bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.float32, quant_type="nf4")).to("cpu")
     assert model[0].weight.dtype is torch.uint8
     codes = model[0].weight.detach().clone()

@@ -37,7 +37,7 @@ _OF_GRADIENTS = (
     Tensor.is_contiguous,
     Tensor.is_neg,
     attrgetter("dtype"),
-    attrgetter("device"),
+    Tensor.get_device,
 )
 
 
