@@ -17,8 +17,6 @@ class ExpertAdapters(nn.Module):
     than sorting tokens, the shapes are static, and an idle expert's gradients are exactly zero.
     """
 
-    usage: Tensor
-
     def __init__(
         self,
         in_features: int,
@@ -49,7 +47,8 @@ class ExpertAdapters(nn.Module):
         self.lora_A = uniform(num_experts, rank, in_features, bound=1 / math.sqrt(in_features))  # As nn.Linear's.
         self.lora_B = nn.Parameter(self.lora_A.new_zeros(num_experts, out_features, rank))
         self.gate = uniform(num_experts, in_features, bound=1 / math.sqrt(in_features))
-        self.register_buffer("usage", torch.zeros(num_experts, dtype=torch.int64, device=device), persistent=False)
+        self.usage = torch.zeros(num_experts, dtype=torch.int64, device="cpu")
+        """Not a buffer, which DDP would overwrite with the first process's."""
         self.routing: tuple[Tensor, Tensor] | None = None
         """The last forward pass's gate logits (tokens, experts) and choices (tokens, top_k)."""
 
@@ -79,7 +78,7 @@ class ExpertAdapters(nn.Module):
         weights = top.softmax(1) if self.top_k > 1 else logits.softmax(1).gather(1, chosen)
         if not _is_recomputing():
             self.routing = logits, chosen
-            self.usage.scatter_add_(0, chosen.flatten(), chosen.new_ones(chosen.numel()))
+            self.usage = self.usage.to(chosen.device).scatter_add(0, chosen.flatten(), chosen.new_ones(chosen.numel()))
         return torch.zeros_like(logits).scatter(1, chosen, weights)
 
 

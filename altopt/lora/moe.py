@@ -1,5 +1,6 @@
 """Adding mixture-of-experts adapters to a model, and watching how they are used."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -79,7 +80,7 @@ def expert_usage(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
     counts = {name: adapters.usage.clone() for name, adapters in layers.items()}
     if reset:
         for adapters in layers.values():
-            adapters.usage.zero_()
+            adapters.usage = torch.zeros_like(adapters.usage)
     return counts
 
 
@@ -115,13 +116,18 @@ def new_adapters(layer: Any, options: Mapping[str, Any]) -> ExpertAdapters:
 
 
 def attach(model: nn.Module, adapters: Mapping[nn.Module, ExpertAdapters]) -> None:
-    for module in model.modules():
-        if not isinstance(module, ExpertAdapters):
-            for param in module.parameters(recurse=False):
-                param.requires_grad_(False)
+    if not any(isinstance(module, ExpertAdapters) for module in model.modules()):
+        model.requires_grad_(False)
+    named_layers(model)[""].register_forward_pre_hook(functools.partial(_forget_routing, list(adapters.values())))
     for layer, experts in adapters.items():
         layer.add_module(CHILD_NAME, experts)
         layer.register_forward_hook(_add_experts, prepend=True, with_kwargs=True)
+
+
+def _forget_routing(adapters: list[ExpertAdapters], *_: Any) -> None:
+    """A layer that this pass skips must not bring an earlier pass's graph into the load-balancing loss."""
+    for experts in adapters:
+        experts.routing = None
 
 
 def _add_experts(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:

@@ -19,9 +19,13 @@ _FORMAT_VERSION = 1
 
 
 def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the experts, gates and options to one file. Under FSDP2 every process calls this, and the first writes."""
+    """Write the experts, gates and options to one file, with any other trainable parameter, such as a head.
+
+    Under FSDP2 every process calls this, and the first writes.
+    """
     layers = moe.required_adapters(model)
     params: dict[str, Any] = {key: param for name in layers for key, param in _keyed(name, layers[name]).items()}
+    params |= {key: param for key, param in _base_parameters(model).items() if param.requires_grad}
     tensors = {key: (p.full_tensor() if is_dtensor(p) else p).detach().cpu().contiguous() for key, p in params.items()}
     if any(map(is_dtensor, params.values())) and torch.distributed.get_rank():
         return
@@ -57,6 +61,11 @@ def load_moe_lora(model: moe.Model, path: str | os.PathLike[str]) -> moe.Model:
             if getattr(adapters, key) != options[key]:
                 raise ValueError(f"{name!r} has {key}={getattr(adapters, key)}, but was saved with {options[key]}")
         params |= _keyed(name, adapters)
+    base = _base_parameters(model)
+    if strays := tensors.keys() - params.keys() - base.keys():
+        raise ValueError(f"{path} has {min(strays)!r}, and the model has no such parameter")
+    trained = {key: param for key, param in base.items() if key in tensors}
+    params |= trained
     for key, param in params.items():
         _check_fits(key, param, tensors.get(key))
     with torch.no_grad():
@@ -64,11 +73,22 @@ def load_moe_lora(model: moe.Model, path: str | os.PathLike[str]) -> moe.Model:
             param.copy_(tensors[key])
     if added:
         moe.attach(model, added)
+        for param in trained.values():
+            param.requires_grad_()
     return model
 
 
 def _keyed(layer_name: str, adapters: ExpertAdapters) -> dict[str, nn.Parameter]:
     return dict(adapters.named_parameters(prefix=f"{layer_name}.{moe.CHILD_NAME}".lstrip(".")))
+
+
+def _base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """All but the adapters', each under its first name."""
+    names: dict[nn.Parameter, str] = {}
+    for prefix, layer in moe.named_layers(model).items():
+        for name, param in () if isinstance(layer, ExpertAdapters) else layer.named_parameters(prefix, recurse=False):
+            names.setdefault(param, name)
+    return {name: param for param, name in names.items()}
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from altopt._warnings import warn
 from altopt.kernels.jobs.lora import MAX_RANK, PairShape
 from altopt.optim.slots import Slot
 
 Groups = Sequence[dict[str, Any]]
 
 _FACTOR_NAME = re.compile(r"(.*lora_(?:embedding_)?)([AB])((?![a-z]).*)")
+_PACKED_NAME = re.compile(r"experts\.(base_layer\.)*lora_B\.")
 _POSITION_HELP = (
     "A bare list pairs by position: for each layer, number_experts A's, then as many B's. Pass "
     "altopt.lora_param_groups(model), or put other parameters in a group with 'precondition': False"
@@ -56,6 +58,11 @@ def pairs_by_name(groups: Groups) -> list[Pair]:
             )
         if letter == "A":
             pairs.append(_pair(groups, place, partner))
+            if _PACKED_NAME.search(partner_name) and "packed" not in groups[place.group_number]:
+                warn(
+                    "some adapters look like packed experts, whose number their names don't tell, so each stack counts "
+                    "as one pair; pass altopt.lora_param_groups(model) to make each expert its own"
+                )
     return pairs
 
 
@@ -85,6 +92,10 @@ def pairs_by_position(groups: Groups, number_experts: int | None) -> list[Pair]:
                 raise ValueError(f"{left} left over with number_experts={experts}. {_POSITION_HELP}")
             advice = f" with number_experts={experts}. {_POSITION_HELP}"
             pairs += [_pair(groups, a, b, advice) for a, b in zip(layer[:experts], layer[experts:], strict=True)]
+    for pair in pairs:
+        a, b = pair.a.slot(groups), pair.b.slot(groups)
+        if pair.shape.rank**2 * pair.shape.experts > max(a.param.numel(), b.param.numel()):
+            warn(f"{a.name} and {b.name} pair at rank {pair.shape.rank}, above both their widths; is B before A?")
     return pairs
 
 

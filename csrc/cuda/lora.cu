@@ -47,18 +47,18 @@ struct Stage {
   }
 };
 
-ALTOPT_INLINE int64_t usage_items(const PairRecord& pair) { return pair.experts > 1 ? pair.experts : 0; }
+__host__ __device__ inline int64_t usage_items(const PairRecord& pair) { return pair.experts > 1 ? pair.experts : 0; }
 
-ALTOPT_INLINE int64_t gram_items(const PairRecord& pair, Stage stage) {
+__host__ __device__ inline int64_t gram_items(const PairRecord& pair, Stage stage) {
   const int64_t tiles = ceil_div(pair.rank, kGramTile);
   return stage.includes(pair) ? pair.experts * gram_splits(int(pair.rank)) * tiles * tiles : 0;
 }
 
-ALTOPT_INLINE int64_t inverse_items(const PairRecord& pair, Stage stage) {
+__host__ __device__ inline int64_t inverse_items(const PairRecord& pair, Stage stage) {
   return stage.includes(pair) ? pair.experts : 0;
 }
 
-ALTOPT_INLINE int64_t update_items(const PairRecord& pair, int side) {
+__host__ __device__ inline int64_t update_items(const PairRecord& pair, int side) {
   const FactorRecord& factor = pair.factors[side];
   return factor.grad ? pair.experts * ceil_div(factor.length, tile_columns(int(pair.rank))) : 0;
 }

@@ -216,3 +216,26 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path, target, spoil, cause
     with pytest.raises(ValueError, match=cause):
         load_moe_lora(model, path)
     assert_identical(model.state_dict(), before)
+
+
+def test_a_head_that_trains_is_saved_with_the_experts(tmp_path):
+    model, x = with_experts().append(nn.Linear(7, 2)), torch.randn(6, 10)
+    save_moe_lora(model, path := tmp_path / "experts.safetensors")
+    with pytest.raises(ValueError, match="no such parameter"):
+        load_moe_lora(base_model(), path)
+    loaded = load_moe_lora(base_model().append(nn.Linear(7, 2)), path)
+    assert torch.equal(loaded(x), model(x))
+    assert [param.requires_grad for param in loaded.parameters()] == [p.requires_grad for p in model.parameters()]
+
+
+class EitherLayer(nn.ModuleList):
+    def forward(self, x, index):
+        return self[index](x)
+
+
+def test_the_load_balancing_loss_leaves_out_layers_that_did_not_run():
+    model = copy.deepcopy(altopt.add_moe_lora(EitherLayer([nn.Linear(4, 4), nn.Linear(4, 4)]), "all-linear"))
+    for index in (0, 1):
+        model.zero_grad()
+        (model(torch.randn(3, 4), index).sum() + load_balancing_loss(model)).backward()
+        assert model[1 - index].moe_lora.gate.grad is None

@@ -235,3 +235,13 @@ def test_stepping_during_backward_is_the_ordinary_step(optimizer_class, parts):
         return snapshot(optimizer)
 
     assert_identical(run(True), run(False))
+
+
+def test_a_list_in_the_wrong_order_is_reported():
+    with pytest.warns(altopt.AltoptWarning, match="is B before A"):
+        altopt.ScaledAdamW(make_pair(4, 64, 64)[::-1], number_experts=1)
+
+
+def test_packed_experts_known_only_by_name_are_reported():
+    with pytest.warns(altopt.AltoptWarning, match="packed experts"):
+        altopt.ScaledAdamW(named(make_pair(8), "mlp.experts.base_layer"))

@@ -105,7 +105,9 @@ class _Batch:
         columns = _TILE // self.block
         programs = -(-lengths // (columns * _TILES_PER_PROGRAM)) * self.tiles
         tiling = {"BLOCK": self.block, "TILES": self.tiles, "COLUMNS": columns, "TURNS": _TILES_PER_PROGRAM}
-        self._launch(preconditioned_kernel, programs, **tiling, **constants)
+        self._launch(
+            preconditioned_kernel, programs, maxnreg=255 if constants["SPACED"] else 128, **tiling, **constants
+        )
 
     def _dtype(self, side: int, word: int) -> Any:
         return _DTYPES[self.factors[side][word]]
