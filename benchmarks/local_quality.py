@@ -2,8 +2,9 @@
 
     python benchmarks/local_quality.py tinyshakespeare.txt --results runs.jsonl
 
-Every row gets the same batches, steps and schedule, and a sweep of the same size on the first seed. Its best rate is
-then run on the other seeds. Runs that `--results` already holds are not repeated.
+Every row gets the same batches, steps and schedule, and the same sweep on the first seed: three rates a factor of two
+apart, and up to two more while the best is at an edge. The best rate is then run on the other seeds. Runs that
+`--results` already holds are not repeated.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from altopt.local.forward_forward import shuffle_tokens
 
 BLOCKS, WIDTH, ROWS, LENGTH = 4, 64, 16, 32
 SEEDS = (0, 1, 2)
+MOST_RATES = 5
 LAST_STEPS = 100
 """Cosines are averaged over these."""
 
@@ -56,19 +58,16 @@ def forward_forward(model, rate):
     return altopt.ForwardForward(model, config)
 
 
-def around(rate):
-    return [rate / 2, rate, rate * 2]
-
-
 METHODS = {
-    "backpropagation": (partial(Backpropagation, lambda model: [model]), around(1e-2)),
-    "last-block": (partial(Backpropagation, lambda model: [model.h[-1], model.ln_f, model.lm_head]), around(2e-2)),
-    "head-only": (partial(Backpropagation, lambda model: [model.ln_f, model.lm_head]), around(3e-2)),
-    "synthetic-head": (partial(synthetic_gradients, "head", 1e-4), around(1e-2)),
-    "synthetic-mlp": (partial(synthetic_gradients, "mlp", 1e-3), around(1e-2)),
-    "synthetic-label": (partial(synthetic_gradients, "label", 1e-3), around(1e-2)),
-    "forward-forward": (forward_forward, around(3e-3)),
+    "backpropagation": (partial(Backpropagation, lambda model: [model]), 1e-2),
+    "last-block": (partial(Backpropagation, lambda model: [model.h[-1], model.ln_f, model.lm_head]), 2e-2),
+    "head-only": (partial(Backpropagation, lambda model: [model.ln_f, model.lm_head]), 3e-2),
+    "synthetic-head": (partial(synthetic_gradients, "head", 1e-4), 1e-2),
+    "synthetic-mlp": (partial(synthetic_gradients, "mlp", 1e-3), 1e-2),
+    "synthetic-label": (partial(synthetic_gradients, "label", 1e-3), 1e-2),
+    "forward-forward": (forward_forward, 3e-3),
 }
+"""How to prepare each row, and the rate in the middle of its sweep."""
 
 
 def run(prepare, tokens, rate, seed, steps):
@@ -106,7 +105,7 @@ def run(prepare, tokens, rate, seed, steps):
 
 def tuned(name, tokens, steps, results):
     """The figures of each seed at the method's best rate."""
-    prepare, rates = METHODS[name]
+    prepare, guess = METHODS[name]
     done = [json.loads(line) for line in results.read_text().splitlines()] if results and results.exists() else []
 
     def figures_at(rate, seed):
@@ -119,12 +118,15 @@ def tuned(name, tokens, steps, results):
                     print(json.dumps({"key": key, "figures": figures}), file=file)
         return figures
 
-    sweep = {rate: figures_at(rate, SEEDS[0]) for rate in rates}
-    best = min(rates, key=lambda rate: sweep[rate]["loss"])
-    edge = "  (at the edge of the sweep)" if best in (rates[0], rates[-1]) else ""
-    print(
-        f"{name}: " + ", ".join(f"{rate:g} -> {sweep[rate]['loss']:.4f}" for rate in rates) + f"; best {best:g}{edge}"
-    )
+    sweep = {rate: figures_at(rate, SEEDS[0]) for rate in (guess / 2, guess, guess * 2)}
+    while True:
+        best = min(sweep, key=lambda rate: sweep[rate]["loss"])
+        untried = [rate for rate in (best / 2, best * 2) if rate not in sweep]
+        if not untried or len(sweep) == MOST_RATES:
+            break
+        sweep[untried[0]] = figures_at(untried[0], SEEDS[0])
+    losses = ", ".join(f"{rate:g} -> {sweep[rate]['loss']:.4f}" for rate in sorted(sweep))
+    print(f"{name}: {losses}; best {best:g}" + (" (at the edge of the sweep)" if untried else ""))
     return [sweep[best], *(figures_at(best, seed) for seed in SEEDS[1:])]
 
 

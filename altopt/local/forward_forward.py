@@ -44,6 +44,8 @@ class ForwardForward(LocalMethod):
         *blocks, head = divide_parameters(model, [*([block] for block in pieces.blocks), [pieces.norm, pieces.head]])
         self._stages = [Stage(named, parsed["learning_rate"], parsed) for named in blocks]
         self._stages.append(Stage(head, parsed["head_learning_rate"], parsed))
+        if not any(param.requires_grad for stage in self._stages for param in stage.params):
+            raise ValueError("only the embeddings require a gradient, and Forward-Forward keeps those fixed")
         self._threshold_checked = parsed["threshold"] == "auto"
 
     @torch.no_grad()

@@ -157,6 +157,8 @@ def _positions(rows: Tensor) -> Tensor:
 
 
 def _run_block(block: nn.Module, arguments: dict[str, Any], hidden: Tensor) -> Tensor:
+    if not hidden.requires_grad and any(param.requires_grad for param in block.parameters()):
+        hidden = hidden.detach().requires_grad_()  # Or reentrant checkpointing would give the weights no gradient.
     output = block(hidden, **arguments)
     if not isinstance(output, Tensor) or output.shape != hidden.shape:
         raise ValueError(f"a block must return one tensor of its input's shape, and {type(block).__name__} does not")

@@ -81,7 +81,7 @@ class SyntheticGradients(LocalMethod):
             if index < last:
                 prediction = synthesis.predict(index, output)
                 runtime.backward(output, prediction.grad)
-                self._stages[index].step(runtime, self._config["prediction_rate_scale"])
+                self._step_on_prediction(index)
             else:
                 loss = self._true_backward(output, batch)
             if below is not None:
@@ -90,6 +90,14 @@ class SyntheticGradients(LocalMethod):
         for stage in self._stages[last : last + 2]:
             stage.step(runtime)
         return loss
+
+    def _step_on_prediction(self, index: int) -> None:
+        scale = self._config["prediction_rate_scale"]
+        self._stages[index].step(self._runtime, scale)
+        if index == 0 and scale != 1:  # A tied embedding steps at the head's rate, so its prediction is scaled instead.
+            for param in self._pieces.embeddings[0].parameters():
+                if param.grad is not None:
+                    param.grad.mul_(scale)
 
     def _backpropagate(self, hidden: Tensor, blocks: list[Block], batch: Batch, synthesis: Synthesis) -> Tensor:
         """A step of the warm-up, in which the synthesizers learn from true gradients."""

@@ -66,6 +66,13 @@ def test_the_embeddings_stay_fixed_unless_tied_to_the_head(tied, fixed):
     assert set(before) - changed(model, before) == fixed
 
 
+def test_a_model_that_would_train_only_its_embeddings_is_refused():
+    model = nano().requires_grad_(False)
+    model.wte.requires_grad_()
+    with pytest.raises(ValueError, match="only the embeddings require a gradient"):
+        make("forward-forward", model)
+
+
 def test_a_shuffle_is_uniform_over_the_real_tokens_and_leaves_padding_in_place():
     mask = torch.tensor([[0, 1, 1, 0, 1, 0], [1, 1, 1, 0, 0, 0]], dtype=torch.bool).repeat(600, 1)
     ids = torch.arange(6).expand(len(mask), 6)

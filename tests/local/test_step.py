@@ -1,10 +1,12 @@
 """What holds for a step of either method."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from altopt.optim.adamw import AdamW
 from tests.local.memory import peak_saved_bytes
@@ -141,10 +143,14 @@ def test_a_block_that_is_used_twice_steps_once(kind):
 
 
 @both_methods
-def test_gradient_checkpointing_changes_nothing(kind):
-    model = hugging_face("llama")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_changes_nothing(kind, reentrant):
+    model = nano()
+    for embedding in (model.wte, model.wpe):
+        embedding.requires_grad_(False)
     twin = copy.deepcopy(model)
-    model.gradient_checkpointing_enable()
+    for block in model.h:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=reentrant)
     for each in (model, twin):
         make(kind, each).step(padded())
     assert not changed(model, weights(twin))

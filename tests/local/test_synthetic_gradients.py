@@ -172,6 +172,18 @@ def test_the_rate_scale_slows_only_the_blocks_that_step_on_predictions():
     assert all(optimizer.param_groups[0]["lr"] == 1e-2 for optimizer in method.optimizers)
 
 
+def test_the_rate_scale_reaches_the_predicted_share_of_a_tied_embeddings_gradient():
+    model, grads = nano(tied=True), []
+    for scale in (0, 0.1, 1):
+        method = make("head", copy.deepcopy(model), prediction_rate_scale=scale, max_grad_norm=None)
+        seen = gradients_at_steps(method)
+        method.step(counting())
+        grads += seen["wte.weight"]
+    true, scaled, whole = grads
+    assert (whole - true).norm() > 0.01 * true.norm()
+    torch.testing.assert_close(scaled, true.lerp(whole, 0.1))
+
+
 def test_each_blocks_gradient_is_clipped_to_one():
     model = nano()
     model.lm_head.weight.data *= 100
