@@ -26,10 +26,8 @@ class Batch(NamedTuple):
 
     def loss(self, logits: Tensor) -> Tensor:
         """The mean cross-entropy, which is 0 if every label is ignored."""
-        return self.summed_loss(logits) / self.labelled.clamp(min=1)
-
-    def summed_loss(self, logits: Tensor) -> Tensor:
-        return functional.cross_entropy(logits.flatten(0, 1).float(), self.targets.flatten(), reduction="sum")
+        total = functional.cross_entropy(logits.flatten(0, 1).float(), self.targets.flatten(), reduction="sum")
+        return total / self.labelled.clamp(min=1)
 
 
 def read_batch(pieces: Pieces, batch: Any, labels: Any = None) -> Batch:

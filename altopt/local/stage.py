@@ -68,4 +68,6 @@ class Stage:
 def _clip(grads: list[Tensor], max_norm: float) -> None:
     """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, for the optimizer to skip."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)))
+    if norm.is_cpu and norm.numpy() <= max_norm:  # On a CPU, looking costs less than multiplying by 1.
+        return
     torch._foreach_mul_(grads, (max_norm / norm).clamp_(max=1.0))

@@ -67,7 +67,8 @@ class Synthesis:
     """The synthesizers at work on one batch."""
 
     def __init__(self, synthesizers: Synthesizers, batch: Batch, pieces: Pieces, runtime: Runtime) -> None:
-        self._synthesizers, self._batch, self._pieces, self._runtime = synthesizers, batch, pieces, runtime
+        self._synthesizers, self._pieces, self._runtime = synthesizers, pieces, runtime
+        self._dtype = next((param.dtype for param in synthesizers.parameters()), torch.float32)
         self.cosines: list[Tensor] = []
         self.target_norms: list[Tensor] = []
         labelled = batch.targets != IGNORED
@@ -78,21 +79,26 @@ class Synthesis:
         self._mean_weights = self._reached / count
         self._unit_norm = (count * pieces.width).sqrt_()
         self._error_weights = self._mean_weights * (2 / pieces.width)
+        self._labels, has_label = batch.targets.clamp(min=0).reshape(-1, 1), labelled.reshape(-1, 1)
         if synthesizers.kind == "label":
             # The true gradient is, in the main, the head's row for the next token.
-            rows = functional.embedding(batch.targets.clamp(min=0).flatten(), pieces.head.weight.detach())
-            self._next_tokens = _standardised(rows).mul_(labelled.reshape(-1, 1))
+            rows = functional.embedding(self._labels.flatten(), pieces.head.weight.detach())
+            self._next_tokens = _standardised(rows).mul_(has_label)
+        elif synthesizers.kind == "head":
+            self._loss_weights = has_label / batch.labelled.clamp(min=1)
+            self._minus_one = torch.full_like(self._loss_weights, -1.0)
 
     def predict(self, index: int, output: Tensor) -> Prediction:
         kind, synthesizer, start = self._synthesizers.kind, self._synthesizers.synthesizers[index], None
-        features = direction = _standardised(output.detach().flatten(0, 1))
+        rows = output.detach().flatten(0, 1)
+        features = direction = _standardised(rows)
         if kind == "label":
             features = torch.cat([direction, self._next_tokens], dim=1)
         elif kind == "head":
-            start = self._head_gradient(output).flatten(0, 1)
+            start = self._head_gradient(rows)
             features = start * (self._unit_norm / torch.linalg.vector_norm(start).clamp_(min=_TINY))
         with self._runtime.autocast():
-            learned = synthesizer(features.to(next(synthesizer.parameters()).dtype))
+            learned = synthesizer(features.to(self._dtype))
         scale = self._synthesizers.target_norms[index] / self._unit_norm
         grad = self._without_drift(learned.detach().float(), direction).mul_(self._reached * scale)
         return Prediction((grad if start is None else grad.add_(start)).view(output.shape), start, learned)
@@ -109,12 +115,14 @@ class Synthesis:
         error = torch.addcmul(prediction.learned.detach(), wanted, to_units, value=-1)
         self._runtime.backward(prediction.learned, error.mul_(self._error_weights))
 
-    def _head_gradient(self, output: Tensor) -> Tensor:
-        """The gradient that `output` would get if the head read it directly."""
-        probe = output.detach().requires_grad_()
+    def _head_gradient(self, rows: Tensor) -> Tensor:
+        """The gradient that a block's output would get if the head read it directly."""
+        probe = rows.detach().requires_grad_()
         with self._runtime.autocast():
-            loss = self._batch.summed_loss(self._pieces.logits(probe))  # The gradient of the mean would underflow fp16.
-        return torch.autograd.grad(loss, probe)[0].float() / self._batch.labelled.clamp(min=1)
+            logits = self._pieces.logits(probe)
+        # The cross-entropy's own gradient needs no graph. It is weighted last, or it would underflow fp16.
+        at_logits = logits.detach().softmax(1, dtype=torch.float32).scatter_add_(1, self._labels, self._minus_one)
+        return torch.autograd.grad(logits, probe, at_logits.to(logits.dtype))[0] * self._loss_weights
 
     def _without_drift(self, learned: Tensor, direction: Tensor) -> Tensor:
         """Centred over the batch and the channels, and orthogonal to the output.
