@@ -75,6 +75,7 @@ struct ResidualRecord {
   double* sums;
   float* last_norm;
   int64_t stack, rows, rank;
+  double negligible;
 };
 
 }  // namespace altopt

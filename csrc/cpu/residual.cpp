@@ -13,7 +13,7 @@ namespace {
 
 // As in altopt/kernels/jobs/residual.py.
 constexpr float kNormEps = 1e-8f;
-constexpr double kGrowthLimit = 1.01, kNegligibleShare = 1e-3;
+constexpr double kGrowthLimit = 1.01;
 
 constexpr int64_t kTaskRows = 512;  // Fixed, so that the sums do not depend on the number of threads.
 
@@ -60,7 +60,10 @@ void measure_rows(ResidualTask& task) {
   for (int64_t row = task.rows.begin; row < task.rows.end(); ++row) {
     const float inside = squared_norm(job.low_rank + row * job.rank, job.rank), whole = job.row_squares[row];
     job.row_scale[row] = 0;
-    if (!is_finite(inside) || !is_finite(whole)) continue;
+    if (!is_finite(inside) || !is_finite(whole)) {
+      sums[2] = INFINITY;
+      continue;
+    }
     const float ratio = sqrtf(squared_norm(job.direction + row * job.rank, job.rank)) / (sqrtf(inside) + kNormEps);
     const double scale = job.row_scale[row] = is_finite(ratio) ? ratio : 0.0f;
     const double outside = std::max(whole - inside, 0.0f);
@@ -84,12 +87,12 @@ void measure_residual(const Call<ResidualRecord>& call) {
 }
 
 // Advances `last_norm`, and returns the factor that keeps the residual's update within its limit.
-float limit_growth(const double* sums, float& last_norm) {
+float limit_growth(const double* sums, double negligible, float& last_norm) {
   const double norm = sqrt(sums[0]), ceiling = kGrowthLimit * last_norm;
   const double limit = ceiling > 0 && norm > ceiling ? ceiling / norm : 1.0;
   const float limited = float(norm * limit);
   // A stored norm near zero would switch the residual off for good.
-  if (sqrt(sums[1]) > kNegligibleShare * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
+  if (sqrt(sums[1]) > negligible * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
   return float(limit);
 }
 
@@ -110,7 +113,7 @@ void fold_rows(ResidualTask& task) {
 void fold_residual(const Call<ResidualRecord>& call) {
   std::vector<ResidualTask> tasks;
   for_each_matrix(call, [&](const ResidualRecord& job, int64_t matrix) {
-    add_tasks(tasks, job, matrix, limit_growth(job.sums + 3 * matrix, job.last_norm[matrix]));
+    add_tasks(tasks, job, matrix, limit_growth(job.sums + 3 * matrix, job.negligible, job.last_norm[matrix]));
   });
   run_tasks(tasks, call.threads, fold_rows);
 }

@@ -13,7 +13,7 @@ constexpr int kRun = 4;
 
 // As in altopt/kernels/jobs/residual.py.
 constexpr float kNormEps = 1e-8f;
-constexpr double kGrowthLimit = 1.01, kNegligibleShare = 1e-3;
+constexpr double kGrowthLimit = 1.01;
 
 __global__ void __launch_bounds__(kThreads) measure_kernel(const __grid_constant__ JobGrid<ResidualRecord> grid) {
   const auto place = grid.locate();
@@ -45,6 +45,8 @@ __global__ void __launch_bounds__(kThreads) measure_kernel(const __grid_constant
       sums[0] += double(scale) * scale * outside;
       sums[1] += outside;
       sums[2] += whole;
+    } else {
+      sums[2] = INFINITY;
     }
   }
 #pragma unroll
@@ -55,12 +57,12 @@ __global__ void __launch_bounds__(kThreads) measure_kernel(const __grid_constant
 }
 
 // Advances the stored norm and returns the factor that limits this step's.
-__device__ __forceinline__ float limit_growth(const double* sums, float& last_norm) {
+__device__ __forceinline__ float limit_growth(const double* sums, double negligible, float& last_norm) {
   const double norm = sqrt(sums[0]), ceiling = kGrowthLimit * last_norm;
   const double limit = ceiling > 0 && norm > ceiling ? ceiling / norm : 1.0;
   const float limited = float(norm * limit);
   // A stored norm near zero would switch the residual off for good.
-  if (sqrt(sums[1]) > kNegligibleShare * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
+  if (sqrt(sums[1]) > negligible * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
   return float(limit);
 }
 
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ 
   __shared__ float limit;
   const auto place = grid.locate();
   const ResidualRecord job = place.job;
-  if (threadIdx.x == 0) limit = limit_growth(job.sums + place.block * 3, job.last_norm[place.block]);
+  if (threadIdx.x == 0) limit = limit_growth(job.sums + place.block * 3, job.negligible, job.last_norm[place.block]);
   __syncthreads();
   const int lane = threadIdx.x % kWarpSize;
   for (int64_t row = place.block * job.rows + threadIdx.x / kWarpSize; row < (place.block + 1) * job.rows;

@@ -59,6 +59,20 @@ def test_the_residual_follows_its_formula_and_survives_a_zero_gradient(backend):
     assert relative_error([moved], [residual_by_the_formula((20, 50), 6, sizes)]) < 1e-4
 
 
+@pytest.mark.filterwarnings("ignore:.*not finite")
+@pytest.mark.parametrize("fault", ["low rank in bf16", "mostly NaN"])
+def test_one_odd_gradient_does_not_throttle_the_residual(fault):
+    (weight,) = parameters((200, 100), dtype=torch.bfloat16 if "bf16" in fault else torch.float32)
+    optimizer = galore([weight], rank=16, residual=True, update_proj_gap=100)
+    weight.grad = (torch.randn(200, 8) @ torch.randn(8, 100)).to(weight)
+    if fault == "mostly NaN":
+        train(optimizer, 1)
+        weight.grad[1:] = torch.nan
+    before = float(optimizer.state[weight].get("residual_norm", 0))
+    optimizer.step()
+    assert optimizer.state[weight]["residual_norm"] == before
+
+
 def moved_by(optimizer, grads):
     params = [param for group in optimizer.param_groups for param in group["params"]]
     before = [param.detach().clone() for param in params]

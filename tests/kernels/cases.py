@@ -176,7 +176,8 @@ def assert_residual_agrees(job, expected):
     assert_within(job.row_scale, expected.row_scale, 1e-5 * expected.row_scale + _FEW_DENORMALS)
     # Squares that underflow keep few digits, and a scale of up to 1e9 then multiplies them twice.
     lost = expected.low_rank.numel() * _FEW_DENORMALS * torch.tensor([1e19, 1, 1], dtype=torch.float64)
-    assert_within(job.sums, expected.sums, 1e-5 * expected.sums + lost)
+    sums, expected_sums = (each.sums.nan_to_num(torch.nan, posinf=-1.0) for each in (job, expected))
+    assert_within(sums, expected_sums, 1e-5 * expected_sums.abs() + lost)
     assert_within(job.last_norm, expected.last_norm, 1e-5 * expected.last_norm + lost[0].sqrt())
     taken = (expected.row_scale.unsqueeze(-1) * expected.low_rank).abs().nan_to_num(0.0, 0.0)
     assert_within(job.direction, expected.direction, 1e-5 * (taken + expected.direction.abs()))

@@ -66,6 +66,12 @@ def test_a_negligible_residual_is_not_remembered(variant, magnitude, outside):
     assert job.direction.isfinite().all()
 
 
+@pytest.mark.parametrize(("negligible", "is_remembered"), [(1e-3, True), (0.5, False)])
+def test_the_job_says_what_is_negligible(variant, negligible, is_remembered):
+    [job] = check(variant, lambda arena: [residual_job(arena, (20, 8), outside=0.1)._replace(negligible=negligible)])
+    assert bool(job.last_norm) == is_remembered
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e30])
 def test_a_row_that_is_not_finite_adds_nothing(variant, bad):
     def build(arena):
@@ -77,4 +83,5 @@ def test_a_row_that_is_not_finite_adds_nothing(variant, bad):
 
     [job] = check(variant, build)
     assert (job.row_scale == 0).nonzero().flatten().tolist() == [3, 4, 7]
-    assert all(values.isfinite().all() for values in (job.direction, job.sums, job.last_norm))
+    assert all(values.isfinite().all() for values in (job.direction, job.sums[:2]))
+    assert job.last_norm == 0

@@ -8,10 +8,14 @@ from torch import Tensor
 
 from altopt.kernels.jobs.tables import check_tensor
 
-RECORD = struct.Struct("=9q")  # ResidualRecord in csrc/common/records.h
+RECORD = struct.Struct("=9qd")  # ResidualRecord in csrc/common/records.h
 NORM_EPS = 1e-8
 GROWTH_LIMIT = 1.01
-NEGLIGIBLE_SHARE = 1e-3
+
+
+def negligible_share(grad_dtype: torch.dtype) -> float:
+    """Below this share of the gradient's norm, a residual may be nothing but rounding."""
+    return 3e-2 if grad_dtype is torch.bfloat16 else 1e-3
 
 
 class ResidualJob(NamedTuple):
@@ -22,9 +26,13 @@ class ResidualJob(NamedTuple):
     row_squares: Tensor
     row_scale: Tensor
     sums: Tensor
-    """fp64, three for each matrix: the squared norms of the residual's update, the residual, and the gradient."""
+    """fp64, three for each matrix: the squared norms of the residual's update, the residual, and the gradient.
+
+    The last is infinite if a row was left out, so that such a step is not remembered.
+    """
     last_norm: Tensor
     """One for each matrix: the limited norm of the last residual update, or 0 before the first."""
+    negligible: float = negligible_share(torch.float32)
 
     def check(self, device: torch.device) -> None:
         shape = self.low_rank.shape
@@ -39,4 +47,6 @@ class ResidualJob(NamedTuple):
 
     def record(self) -> bytes:
         *stack, rows, rank = self.low_rank.shape
-        return RECORD.pack(*(tensor.data_ptr() for tensor in self), stack[0] if stack else 1, rows, rank)
+        return RECORD.pack(
+            *(tensor.data_ptr() for tensor in self[:6]), stack[0] if stack else 1, rows, rank, self.negligible
+        )

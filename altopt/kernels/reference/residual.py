@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, NEGLIGIBLE_SHARE, NORM_EPS, ResidualJob
+from altopt.kernels.jobs.residual import GROWTH_LIMIT, NORM_EPS, ResidualJob
 
 
 def measure_residual(jobs: Sequence[ResidualJob]) -> None:
@@ -13,7 +13,7 @@ def measure_residual(jobs: Sequence[ResidualJob]) -> None:
         usable = inside.isfinite() & job.row_squares.isfinite()
         scale = torch.where(usable, job.direction.square().sum(dim=-1).sqrt() / (inside.sqrt() + NORM_EPS), 0.0)
         scale = torch.where(scale.isfinite(), scale, 0.0)
-        whole = torch.where(usable, job.row_squares, 0.0).double()
+        whole = torch.where(usable, job.row_squares, torch.inf).double()
         outside = torch.where(usable, (job.row_squares - inside).clamp(min=0), 0.0).double()
         job.row_scale.copy_(scale)
         job.sums.copy_(torch.stack([scale.double().square() * outside, outside, whole], dim=-1).sum(dim=-2))
@@ -27,7 +27,7 @@ def fold_residual(jobs: Sequence[ResidualJob]) -> None:
         # A stored norm near zero would switch the residual off for good.
         limited = (norm * limit).float()
         job.last_norm.copy_(
-            torch.where((outside > NEGLIGIBLE_SHARE * whole) & limited.isfinite(), limited, job.last_norm)
+            torch.where((outside > job.negligible * whole) & limited.isfinite(), limited, job.last_norm)
         )
         job.row_scale.mul_(limit.float().unsqueeze(-1))
         scale = job.row_scale.unsqueeze(-1)

@@ -9,17 +9,17 @@ import torch
 import triton
 import triton.language as tl
 
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, NEGLIGIBLE_SHARE, NORM_EPS, ResidualJob
+from altopt.kernels.jobs.residual import GROWTH_LIMIT, NORM_EPS, ResidualJob
 from altopt.kernels.triton.numerics import is_finite, square_root
-from altopt.kernels.triton.records import Launches, locate, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
 
 _ROWS = 16
 _TILE_ROWS, _TILE_RANK = tl.constexpr(_ROWS), tl.constexpr(64)
-_NORM_EPS, _GROWTH_LIMIT, _NEGLIGIBLE_SHARE = map(tl.constexpr, (NORM_EPS, GROWTH_LIMIT, NEGLIGIBLE_SHARE))
+_NORM_EPS, _GROWTH_LIMIT = map(tl.constexpr, (NORM_EPS, GROWTH_LIMIT))
 
 # The words of ResidualRecord in csrc/common/records.h, then the address of the job's partial sums.
 _LOW_RANK, _DIRECTION, _ROW_SQUARES, _ROW_SCALE, _SUMS, _LAST_NORM = map(tl.constexpr, range(6))
-_ROW_COUNT, _RANK_COUNT, _PARTIALS = map(tl.constexpr, range(7, 10))
+_ROW_COUNT, _RANK_COUNT, _NEGLIGIBLE, _PARTIALS = map(tl.constexpr, range(7, 11))
 _ADDRESS = struct.Struct("=q")
 
 
@@ -87,7 +87,7 @@ def _measure_kernel(table: tl.tensor) -> None:
     partials = read_pointer(record + _PARTIALS, tl.float64) + program * 3
     tl.store(partials, tl.sum(outside * scale.to(tl.float64) * scale.to(tl.float64)))
     tl.store(partials + 1, tl.sum(outside))
-    tl.store(partials + 2, tl.sum(tl.where(usable, whole, 0.0).to(tl.float64)))
+    tl.store(partials + 2, tl.sum(tl.where(usable, whole, float("inf")).to(tl.float64)))
 
 
 @triton.jit
@@ -138,5 +138,5 @@ def _remember_kernel(table: tl.tensor) -> None:
     sums = read_pointer(record + _SUMS, tl.float64) + matrix * 3
     limited = (norm * limit).to(tl.float32)
     # A stored norm near zero would switch the residual off for good.
-    matters = tl.sqrt(tl.load(sums + 1)) > tl.sqrt(tl.load(sums + 2)) * _NEGLIGIBLE_SHARE
+    matters = tl.sqrt(tl.load(sums + 1)) > tl.sqrt(tl.load(sums + 2)) * read_float(record + _NEGLIGIBLE)
     tl.store(read_pointer(record + _LAST_NORM, tl.float32) + matrix, limited, matters & is_finite(limited))
