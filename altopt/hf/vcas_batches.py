@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,11 +12,22 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from altopt._warnings import warn
 from altopt.vcas.sampler import seeded_generator
 
+_CANNOT_COPY = (TypeError, RuntimeError, pickle.PickleError)
+
 
 class ProbeBatches:
     """A probe's batches depend on its number and the rank alone, so a resumed run reads the same ones."""
 
-    def __init__(self, dataset: Any, collator: Callable[..., Any], batch_size: int, args: Any, *, shared: bool) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        collator: Callable[..., Any],
+        batch_size: int,
+        args: Any,
+        model: torch.nn.Module,
+        *,
+        shared: bool,
+    ) -> None:
         """`shared` says that training reads `dataset` too. `args` are the `TrainingArguments`."""
         self.streams = isinstance(dataset, IterableDataset)
         self.dataset, self.collator = dataset, collator
@@ -25,13 +37,13 @@ class ProbeBatches:
         self._position = 0
         self._groups: tuple[torch.Tensor, ...] = ()
         try:
-            self.collator = copy.deepcopy(collator)  # One that masks tokens may have a generator of its own.
-        except TypeError as error:
+            self.collator = _copy_around(model, collator)  # One that masks tokens may have a generator of its own.
+        except _CANNOT_COPY as error:
             warn(f"the data collator cannot be copied ({error}), so VCAS's probes share any state that it has")
         if self.streams and shared:
             try:
-                self.dataset = copy.deepcopy(dataset)
-            except TypeError as error:
+                self.dataset = _copy_around(model, dataset)
+            except _CANNOT_COPY as error:
                 raise ValueError(
                     f"train_dataset is a stream that cannot be copied ({error}), so probes would use up its training "
                     "data; pass a second stream as probe_dataset"
@@ -73,6 +85,11 @@ class ProbeBatches:
                 yield examples
             if empty:
                 raise ValueError("the stream that VCAS's probes read is empty, or cannot be read a second time")
+
+
+def _copy_around(model: torch.nn.Module, original: Any) -> Any:
+    """A deep copy that shares the model, which a sequence-to-sequence collator holds."""
+    return copy.deepcopy(original, {id(each): each for each in (*model.modules(), *model.parameters())})
 
 
 def _distinct(size: int, count: int, generator: torch.Generator) -> list[int]:

@@ -89,7 +89,9 @@ class VcasTrainer(Trainer):
             dataset = self._remove_unused_columns(dataset, description="Probing")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Probing")
-        batches = ProbeBatches(dataset, collator, batch_size or self._train_batch_size, self.args, shared=shared)
+        batches = ProbeBatches(
+            dataset, collator, batch_size or self._train_batch_size, self.args, self.model, shared=shared
+        )
         if not batches.streams and isinstance(sampler := self._get_train_sampler(dataset), LengthGroupedSampler):
             batches.follow(sampler)
         return batches

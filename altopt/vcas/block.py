@@ -18,6 +18,7 @@ from altopt.vcas.recompute import Recomputation, random_state
 from altopt.vcas.scheme import VcasSampleScheme
 
 logger = logging.getLogger("altopt.vcas")
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 class BlockForward:
@@ -28,14 +29,27 @@ class BlockForward:
         self.previous = vars(module).get("forward")
         self.batch_norms = batch_norms(module, name)
         self._pinned: Plan | None = None
+        self._latest: Plan | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # The sampling reads autograd's graph, which a compiled block does not have.
-            return torch.compiler.disable(self._forward)(*args, **kwargs)
-        return self._forward(*args, **kwargs)
+        forward = self.previous or functools.partial(type(self.module).forward, self.module)
+        if self._pinned:
+            return forward(*args, **kwargs)
+        return self.sampled(checkpoint if self.checkpoints else None, forward, *args, **kwargs)
+
+    def sampled(self, checkpointing: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, under the function `checkpointing` if there is one, with a sampled backward pass."""
+        # The sampling reads autograd's graph, which a compiled block does not have.
+        call = torch.compiler.disable(self._sampled) if torch.compiler.is_compiling() else self._sampled
+        return call(checkpointing, forward, args, kwargs)
 
     def plan(self) -> Plan:
-        return self._pinned or self.scheme._plan(self.index)
+        """A recomputation that the caller's own checkpoint starts follows the latest forward pass."""
+        if self._pinned:
+            return self._pinned
+        if self._latest and graph.in_backward() and not self.scheme.cal_var:
+            return self._latest
+        return self.scheme._plan(self.index)
 
     def run(self, plan: Plan, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with the block's linear layers following `plan`."""
@@ -51,13 +65,14 @@ class BlockForward:
             self.scheme._logged.add(reason)
             logger.warning("VCAS recomputes the whole batch in %s and blocks like it: %s", self.name, reason)
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.previous or functools.partial(type(self.module).forward, self.module)
-        plan = self.scheme._plan(self.index)
-        if plan.probe and not graph.in_backward():
+    def _sampled(self, checkpointing: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        plan = self.plan()
+        if not plan.probe:
+            self._latest = plan
+        elif not graph.in_backward():
             plan.probe.end_pass()
         if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
+            return self.run(plan, forward, *args, **kwargs)
         if self.scheme.sample or plan.probe:
             refuse_batch_statistics(self.batch_norms)
 
@@ -65,8 +80,8 @@ class BlockForward:
         if plan.keep < 1 and args and isinstance(args[0], Tensor) and args[0].grad_fn and not args[0].is_nested:
             args = (args[0].view_as(args[0]), *args[1:])  # The branches' gradients meet here, still compact.
         recomputations: list[Recomputation] = []
-        if self.checkpoints:
-            output = self._checkpoint(plan, recomputations, checkpoint, functools.partial(forward, **kwargs), *args)
+        if checkpointing:
+            output = self._checkpoint(plan, recomputations, checkpointing, functools.partial(forward, **kwargs), *args)
         else:
             with self._taking_over_checkpoints(plan, recomputations):
                 output = self.run(plan, forward, *args, **kwargs)
@@ -97,7 +112,7 @@ class BlockForward:
     @contextlib.contextmanager
     def _taking_over_checkpoints(self, plan: Plan, recomputations: list[Recomputation]) -> Iterator[None]:
         """A transformers block hands its forward pass to a function that the model gave it."""
-        attributes, name = vars(self.module), "_gradient_checkpointing_func"
+        attributes, name = vars(self.module), CHECKPOINT_FUNCTION
         if not attributes.get("gradient_checkpointing") or name not in attributes:
             yield
             return
@@ -111,6 +126,7 @@ class BlockForward:
     def _checkpoint(
         self, plan: Plan, recomputations: list[Recomputation], own: Any, function: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        plan = plan._replace(replayed=True)
         planned = functools.partial(self.run, plan, function)
         if getattr(own, "func", own) is not checkpoint or "context_fn" in getattr(own, "keywords", ()):
             if plan.keep < 1:

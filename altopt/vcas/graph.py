@@ -32,6 +32,10 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def may_be_checkpointed() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def walk(root: Node, descend: Callable[[Node], bool]) -> Iterator[Node]:
     """Each node reached from `root` through those that `descend` accepts, once."""
     seen, pending = {root}, [root]

@@ -13,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from altopt.vcas.graph import walk
 
+_PLAIN_STATE = (int, float, Tensor, type(None))
+
 
 @contextlib.contextmanager
 def same_random_numbers(model: nn.Module) -> Iterator[None]:
@@ -32,7 +34,7 @@ def same_random_numbers(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def scratch_state(model: nn.Module) -> Iterator[None]:
-    """`model`, and any other module that gets called, works on copies of its buffers; DDP does not communicate."""
+    """`model`, and any other module that gets called, gets its buffers and counters back; DDP does not communicate."""
     seen: set[nn.Module] = set()
 
     def isolate(root: nn.Module, _: Any = None) -> None:
@@ -45,6 +47,9 @@ def scratch_state(model: nn.Module) -> Iterator[None]:
                 undo.enter_context(module.no_sync())
                 undo.callback(setattr, module, "require_forward_param_sync", module.require_forward_param_sync)
                 module.require_forward_param_sync = False
+            else:  # Such as the length that a rotary embedding has cached its buffer for.
+                plain = {name: each for name, each in vars(module).items() if isinstance(each, _PLAIN_STATE)}
+                undo.callback(vars(module).update, plain)
 
     with contextlib.ExitStack() as undo, register_module_forward_pre_hook(isolate):
         isolate(model)

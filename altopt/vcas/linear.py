@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from altopt.kernels import sampling
 from altopt.kernels.jobs.sampling import Rows
 from altopt.vcas.compact import Compact
-from altopt.vcas.graph import refuse_double_backward
+from altopt.vcas.graph import may_be_checkpointed, refuse_double_backward
 from altopt.vcas.plan import Plan
 from altopt.vcas.sampler import as_matrix
 
@@ -25,7 +25,8 @@ class LinearForward:
 
     def __call__(self, input: Tensor) -> Tensor:
         module, plan = self.module, self.plan() if torch.is_grad_enabled() else None
-        if plan is None or (plan.keep == 1 and plan.row_ratio(self.index) == 1 and not plan.probe):
+        # A recomputation under another plan must save the same tensors, so there even an exact pass is ours.
+        if plan is None or (plan.is_exact(self.index) and (plan.replayed or not may_be_checkpointed())):
             return type(module).forward(module, input)
         operands = input, module.weight, module.bias
         if (
@@ -61,7 +62,8 @@ class VcasLinear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        refuse_double_backward()
+        if not ctx.plan.is_exact(ctx.layer.index):
+            refuse_double_backward()
         x, weight = ctx.saved_tensors
         selection = None
         if isinstance(grad, Compact):

@@ -20,6 +20,8 @@ class Plan(NamedTuple):
     probe: Probe | None = None
     survivors: tuple[Tensor, int] | None = None
     """`Selection.survivors`, while the block is recomputed on the kept samples."""
+    replayed: bool = False
+    """Whether a checkpoint's recomputation is sure to follow this same plan."""
 
     @property
     def anchor(self) -> Tensor | None:
@@ -27,6 +29,9 @@ class Plan(NamedTuple):
 
     def row_ratio(self, layer: int) -> float:
         return self.row_ratios[layer] if self.row_ratios else 1.0
+
+    def is_exact(self, layer: int) -> bool:
+        return self.keep == 1 and self.row_ratio(layer) == 1 and not self.probe
 
     def target(self, samples: int) -> float:
         """How many samples to keep on average.

@@ -8,6 +8,7 @@ from altopt.vcas.arguments import VcasSampleArguments
 from altopt.vcas.block import BlockForward
 from altopt.vcas.discovery import BlockClass, find_blocks, linear_layers, refuse_batch_statistics
 from altopt.vcas.linear import LinearForward
+from altopt.vcas.outer_checkpoint import OuterCheckpoint, checkpoints_in_call
 from altopt.vcas.scheme import VcasSampleScheme
 
 
@@ -53,6 +54,7 @@ class VcasModelProcessor:
         if not layers:
             raise ValueError(f"the blocks of {type(self.model).__name__} hold no nn.Linear or Conv1D to sample")
         self.scheme._attach(self.model, blocks, list(layers.values()), layers_of_blocks)
+        self.scheme._hooks = [OuterCheckpoint(self.model, each) for each in blocks if checkpoints_in_call(each.module)]
         return self.model
 
 

@@ -61,6 +61,7 @@ class VcasSampleScheme:
         self._model: nn.Module | None = None
         self._blocks: list[Any] = []
         self._layers: list[Any] = []
+        self._hooks: list[Any] = []
         self._layers_of_blocks: list[range] = []
         self._logged: set[str] = set()
         self._splits_by_sample: dict[Any, bool] = {}
@@ -169,7 +170,9 @@ class VcasSampleScheme:
             del each.module.forward
             if each.previous is not None:
                 each.module.forward = each.previous
-        self._model, self._blocks, self._layers = None, [], []
+        for hook in self._hooks:
+            hook.remove()
+        self._model, self._blocks, self._layers, self._hooks = None, [], [], []
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which loads with `weights_only=True`. `args` are not part of it."""

@@ -142,6 +142,15 @@ def test_a_probe_leaves_no_trace(reentrant):
     torch.testing.assert_close(run(probe=True), run(probe=False), rtol=0, atol=0)
 
 
+def test_a_probe_leaves_no_trace_in_a_rotary_embedding_that_grows():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, loss = models.llama(max_position_embeddings=4, rope_parameters=rope)
+    before, ids = loss(), torch.randint(models.VOCABULARY, (2, 3, 12))
+    altopt.vcas.apply(model).adapt(lambda ids: model(input_ids=ids, labels=ids).loss, ids)
+    assert model.model.rotary_emb.max_seq_len_cached == models.TOKENS
+    assert torch.equal(loss(), before)
+
+
 def test_a_probe_runs_no_hook_of_a_parameter():
     model, scheme, batches, loss_fn = probed()
     calls = []

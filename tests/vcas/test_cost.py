@@ -1,6 +1,7 @@
 """What a sampled backward pass computes, and what it leaves as it was."""
 
 import copy
+import functools
 import logging
 import math
 
@@ -8,13 +9,14 @@ import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
 from altopt.vcas.selection import Selection
 from tests.variants import each_backend
 from tests.vcas import models
 from tests.vcas.models import checkpointed, own, under_autocast, with_lora
-from tests.vcas.statistics import gradient
+from tests.vcas.statistics import assert_unbiased, draws, gradient
 
 FAMILIES = {
     "bert": models.bert,
@@ -139,7 +141,22 @@ def test_recomputing_runs_a_parameters_hooks_once():
     assert len(calls) == 1
 
 
-@pytest.mark.parametrize("build", [own, lambda: checkpointed(*models.bert())], ids=["own", "checkpointed"])
+def under_users_checkpoint(reentrant):
+    """Square layers on a matrix: there, a saved weight swapped for its transpose would raise no error."""
+    model = models.Stack(lambda: nn.Sequential(nn.Linear(models.WIDTH, models.WIDTH), nn.Tanh()))
+    model.call, x = functools.partial(checkpoint, use_reentrant=reentrant), models.features()[:, 0]
+    return model, lambda: model(x).square().mean()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        own,
+        lambda: checkpointed(*models.bert()),
+        *(functools.partial(under_users_checkpoint, each) for each in (False, True)),
+    ],
+    ids=["own", "checkpointed", "by-user", "by-user-reentrant"],
+)
 def test_a_forward_pass_keeps_the_ratios_it_ran_with(build):
     model, loss = build()
     exact, scheme = gradient(model, loss), altopt.vcas.apply(model)
@@ -150,6 +167,40 @@ def test_a_forward_pass_keeps_the_ratios_it_ran_with(build):
         return value
 
     torch.testing.assert_close(gradient(model, then_changed), exact, rtol=0, atol=0)
+
+
+def test_two_forward_passes_with_unlike_settings_under_a_checkpoint():
+    model, loss = under_users_checkpoint(reentrant=False)
+    exact, scheme = gradient(model, loss), altopt.vcas.apply(model)
+
+    def both():
+        first = loss()
+        scheme.set_ratios(act=0.5, weight=0.5)
+        return first + 0 * loss()
+
+    torch.testing.assert_close(gradient(model, both), exact, rtol=0, atol=0)
+
+
+def test_blocks_that_checkpoint_around_forward():
+    """As those of transformers 5.17 do."""
+
+    class Around(models.Block):
+        gradient_checkpointing = True
+
+        def __call__(self, *args, **kwargs):
+            return self._gradient_checkpointing_func(functools.partial(super().__call__, **kwargs), *args)
+
+    (model, loss), function = own(block=Around), functools.partial(checkpoint, use_reentrant=False)
+    scheme = altopt.vcas.apply(model)
+    for block in model.blocks:
+        block._gradient_checkpointing_func = function
+    exact = gradient(model, loss)
+    scheme.set_ratios(act=0.5, weight=0.5)
+    assert_unbiased(draws(model, loss, 64), exact)
+    assert batches_seen(model.blocks[0].norm, loss) == [6, 3]
+    scheme.remove()
+    assert model.blocks[0]._gradient_checkpointing_func is function
+    assert not model._forward_pre_hooks
 
 
 def test_a_custom_function_gets_a_plain_tensor():

@@ -157,6 +157,14 @@ def test_trainers_arguments_pass_through(tmp_path):
     assert trainer.evaluate(examples(4))["eval_answer"] == 42
 
 
+def test_a_collator_is_copied_without_its_model(tmp_path):
+    trainer = new_trainer(arguments(tmp_path, remove_unused_columns=False))
+    trainer.data_collator = transformers.DataCollatorForSeq2Seq(None, model=trainer.model)
+    collator = trainer._new_probe_batches().collator
+    assert collator is not trainer.data_collator
+    assert collator.model is trainer.model
+
+
 def test_bad_input(tmp_path):
     args = arguments(tmp_path)
     with pytest.raises(TypeError, match="second argument"):
