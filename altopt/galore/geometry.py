@@ -16,6 +16,7 @@ GROUP_DEFAULTS = {
     "proj_type": "std",
     "refresh": "auto",
     "residual": False,
+    "residual_limiter": True,
     "convolution": False,
 }
 BASIS_KEYS = {True: "left_basis", False: "right_basis"}
@@ -28,6 +29,7 @@ def check_projection_options(group: dict[str, Any]) -> None:
     check_choice("proj_type", group["proj_type"], ("std", "reverse_std", "left", "right", "full"))
     check_choice("refresh", group["refresh"], ("auto", "svd"))
     check_flag("residual", group["residual"])
+    check_flag("residual_limiter", group["residual_limiter"])
     check_flag("convolution", group["convolution"])
     if group["residual"] and group["proj_type"] == "full":
         raise ValueError("residual=True needs a one-sided projection, not proj_type='full'")

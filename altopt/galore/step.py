@@ -157,6 +157,8 @@ def _add_residuals(backend: Backend, weights: list[ProjectedWeight]) -> None:
     jobs = {}
     for weight in weights:
         last_norm = weight.projector.state["residual_norm"]
+        if not weight.slot.group["residual_limiter"]:
+            last_norm.zero_()  # Nothing is limited until a norm is stored.
         sums = last_norm.new_empty(*last_norm.shape, 3, dtype=torch.float64)
         low_rank, direction, row_squares, row_scale = map(weight.own, weight.scratch)
         negligible = negligible_share(local(weight.slot.grad).dtype)

@@ -31,7 +31,7 @@ def test_twelve_steps_follow_galore_torch(proj_type, correct_bias, size):
     )
 
 
-def residual_by_the_formula(shape, steps, sizes):
+def residual_by_the_formula(shape, steps, sizes, limiter):
     m = v = total = 0
     last_norm = None
     for step in range(1, steps + 1):
@@ -42,7 +42,7 @@ def residual_by_the_formula(shape, steps, sizes):
         direction = (1 - 0.999**step) ** 0.5 / (1 - 0.9**step) * m / (v.sqrt() + 1e-6)
         outside = grad - basis @ low_rank
         residual = outside * direction.norm(dim=0) / (low_rank.norm(dim=0) + 1e-8)
-        if last_norm is not None and residual.norm() > 1.01 * last_norm:
+        if limiter and last_norm is not None and residual.norm() > 1.01 * last_norm:
             residual *= 1.01 * last_norm / residual.norm()
         if outside.norm() > 1e-3 * grad.norm():
             last_norm = residual.norm()
@@ -51,12 +51,13 @@ def residual_by_the_formula(shape, steps, sizes):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpp"])
-def test_the_residual_follows_its_formula_and_survives_a_zero_gradient(backend):
+@pytest.mark.parametrize("limiter", [True, False])
+def test_the_residual_follows_its_formula_and_survives_a_zero_gradient(backend, limiter):
     sizes = [1.0, 1.0, 0.0, 5.0, 1.0, 0.1]
-    group = {"params": parameters((20, 50)), "rank": 4, "scale": 0.5, "residual": True}
+    group = {"params": parameters((20, 50)), "rank": 4, "scale": 0.5, "residual": True, "residual_limiter": limiter}
     optimizer = altopt.GaLoreAdamW([group], lr=1e-2, backend=backend)
     moved = sum(train(optimizer, range(step, step + 1), size)[0] for step, size in enumerate(sizes))
-    assert relative_error([moved], [residual_by_the_formula((20, 50), 6, sizes)]) < 1e-4
+    assert relative_error([moved], [residual_by_the_formula((20, 50), 6, sizes, limiter)]) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*not finite")
