@@ -59,13 +59,13 @@ def forward_forward(model, rate):
 
 
 METHODS = {
-    "backpropagation": (partial(Backpropagation, lambda model: [model]), 1e-2),
-    "last-block": (partial(Backpropagation, lambda model: [model.h[-1], model.ln_f, model.lm_head]), 2e-2),
-    "head-only": (partial(Backpropagation, lambda model: [model.ln_f, model.lm_head]), 3e-2),
+    "backpropagation": (partial(Backpropagation, lambda model: [model]), 5e-3),
+    "last-block": (partial(Backpropagation, lambda model: [model.h[-1], model.ln_f, model.lm_head]), 1e-2),
+    "head-only": (partial(Backpropagation, lambda model: [model.ln_f, model.lm_head]), 1.5e-2),
     "synthetic-head": (partial(synthetic_gradients, "head", 1e-4), 1e-2),
-    "synthetic-mlp": (partial(synthetic_gradients, "mlp", 1e-3), 1e-2),
-    "synthetic-label": (partial(synthetic_gradients, "label", 1e-3), 1e-2),
-    "forward-forward": (forward_forward, 3e-3),
+    "synthetic-mlp": (partial(synthetic_gradients, "mlp", 1e-3), 5e-3),
+    "synthetic-label": (partial(synthetic_gradients, "label", 1e-3), 5e-3),
+    "forward-forward": (forward_forward, 1.5e-3),
 }
 """How to prepare each row, and the rate in the middle of its sweep."""
 

@@ -10,7 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import altopt
 
-STEPS, ROWS, LENGTH = 100, 8, 32
+STEPS, ROWS, LENGTH = 200, 8, 32
 text = torch.tensor(list(" ".join(topics.values()).encode("ascii", errors="replace")))
 
 
@@ -20,16 +20,27 @@ def new_model():
     return LlamaForCausalLM(LlamaConfig(vocab_size=128, max_position_embeddings=LENGTH, **sizes))
 
 
+def draw(rows):
+    return text[torch.randint(len(text) - LENGTH, (rows, 1)) + torch.arange(LENGTH)]
+
+
 def train(method, figure):
     print(type(method).__name__)
     for step in range(1, STEPS + 1):
-        ids = text[torch.randint(len(text) - LENGTH, (ROWS, 1)) + torch.arange(LENGTH)]
+        ids = draw(ROWS)
         method.step({"input_ids": ids}, ids)
-        if step == 1 or step % 25 == 0:
+        if step == 1 or step % 50 == 0:
             print(f"  step {step:3}: loss {method.metrics['task_loss']:.3f}, {figure} {method.metrics[figure]:.3g}")
 
 
 train(altopt.SyntheticGradients(new_model(), {"synthesizer": "head", "main_learning_rate": 3e-3}), "cosine")
 
-config = {"threshold": "auto", "centered": True, "learning_rate": 1e-4, "head_learning_rate": 1e-2}
-train(altopt.ForwardForward(new_model(), config), "separation")
+model = new_model()
+torch.nn.init.normal_(model.model.embed_tokens.weight)  # They stay fixed, and the blocks would drown small ones.
+config = {"threshold": "auto", "centered": True, "learning_rate": 3e-3, "head_learning_rate": 2e-2}
+method = altopt.ForwardForward(model, config)
+train(method, "separation")
+
+real = draw(200)
+above = method.goodness({"input_ids": real}) > method.goodness({"input_ids": real[:, torch.randperm(LENGTH)]})
+print(f"  {above.float().mean():.0%} of real rows score above their shuffle")
