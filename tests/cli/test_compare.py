@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import math
+import string
 import subprocess
 import sys
 
@@ -9,7 +10,6 @@ import torch
 
 from altopt.cli import compare, main
 from altopt.cli.plugins import Method, Section, backpropagation, methods_by_family
-from altopt.cli.text import built_in_text
 
 EVERY_METHOD = [method for methods in methods_by_family().values() for method in methods]
 
@@ -27,7 +27,8 @@ def run(tmp_path):
 @pytest.fixture
 def data(tmp_path):
     path = tmp_path / "text.txt"
-    path.write_text(built_in_text()[:6000], encoding="utf-8")
+    # Learnt in a few steps, so that even then writing it backwards is news to the adapters.
+    path.write_text(string.ascii_lowercase * 230, encoding="utf-8")
     return path
 
 
