@@ -1,0 +1,87 @@
+"""Held-out loss of AdamW, galore-torch, apollo-torch and altopt, each at its best learning rate.
+
+    python -m benchmarks.quality tinyshakespeare.txt
+
+It takes about 45 minutes of one core. Each run is added to the results file as it ends, and is not repeated.
+"""
+
+import argparse
+import hashlib
+import json
+import math
+from pathlib import Path
+
+import torch
+
+from benchmarks.quality_report import bars, save_plot, table
+from benchmarks.quality_runs import ADAMW, CONTESTANTS, run
+from benchmarks.quality_tasks import TASKS
+
+_MOST_RATES = 8
+_FIRST_GUESS = {ADAMW.method: 1, "apollo-torch": 4}  # Times AdamW's rate: low-rank updates are shorter.
+
+
+class Sweep:
+    """The runs of one task."""
+
+    def __init__(self, name, text, path):
+        self.task = TASKS[name](text)
+        self._path = path
+        self._labels = {"task": name, "data": hashlib.sha256(text.encode()).hexdigest()[:12], "steps": self.task.steps}
+        lines = path.read_text().splitlines() if path.exists() else []
+        self._saved = [json.loads(line) for line in lines]
+
+    def result(self, contestant, rate, seed):
+        key = self._labels | contestant._asdict() | {"rate": rate, "seed": seed}
+        for record in self._saved:
+            if key.items() <= record.items():
+                return record
+        record = key | run(contestant, self.task, rate, seed)
+        self._saved.append(record)
+        with self._path.open("a") as file:
+            print(json.dumps(record), file=file)
+        print(f"{self.task.title}: {contestant}, rate {rate:g}, seed {seed}: {record['loss']:.4f}", flush=True)
+        return record
+
+    def best_rate(self, contestant):
+        """Of three rates a factor of two apart, and further ones while the best is on an edge."""
+
+        def loss(rate):
+            value = self.result(contestant, rate, seed=0)["loss"]
+            return value if math.isfinite(value) else math.inf
+
+        middle = self.task.rate * _FIRST_GUESS.get(contestant.method, 2)
+        rates = [middle / 2, middle, middle * 2]
+        while (best := min(rates, key=loss)) in (min(rates), max(rates)):
+            if len(rates) == _MOST_RATES:
+                raise RuntimeError(f"{contestant} has no best rate between {min(rates):g} and {max(rates):g}")
+            rates.append(best / 2 if best == min(rates) else best * 2)
+        return best
+
+    def tuned(self, contestant):
+        """A result for each seed. 8-bit state repeats the runs of fp32 state, at the rate that was best for those."""
+        rate = self.best_rate(contestant._replace(bits=32))
+        return [self.result(contestant, rate, seed) for seed in range(self.task.seeds)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="a UTF-8 text file of about a megabyte")
+    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--results", type=Path, default=Path("results/quality.jsonl"))
+    parser.add_argument("--plot", type=Path, default=Path("results/quality.png"))
+    options = parser.parse_args()
+    text = options.data.read_text(encoding="utf-8")
+    for path in (options.results, options.plot):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    outcomes = {}
+    for name in options.tasks:
+        sweep = Sweep(name, text, options.results)
+        results = outcomes[sweep.task.title] = {contestant: sweep.tuned(contestant) for contestant in CONTESTANTS}
+        print(f"\n{sweep.task.title}\n\n{table(results)}\n\n{bars(results)}\n", flush=True)
+        save_plot(outcomes, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""The quality benchmark's table, bars and plot. `results` holds, for each contestant, a record for each seed."""
+
+from statistics import fmean
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from benchmarks.quality_runs import ADAMW, DIVISORS, PEERS, PLAIN, RESIDUAL, Contestant
+
+_COLORS = dict(zip((ADAMW.method, *PEERS, PLAIN, RESIDUAL), ("black", "C1", "C2", "C0", "C3"), strict=True))
+_MARKERS = {None: "*", 8: "o", 4: "s"}
+
+
+def _mean(records, key="loss"):
+    return fmean(record[key] for record in records)
+
+
+def table(results):
+    lines = [
+        "| optimizer | rank | state | best rate | held-out loss | state, MB | training, s | of which optimizer, s |",
+        "|---|---|---|---|---|---|---|---|",
+    ]
+    for contestant, records in results.items():
+        losses = [record["loss"] for record in records]
+        spread = f" ± {(max(losses) - min(losses)) / 2:.3f}" if len(losses) > 1 else ""
+        cells = (
+            contestant.method,
+            f"width/{contestant.divisor}" if contestant.divisor else "full",
+            "8-bit" if contestant.bits == 8 else "fp32",
+            f"{records[0]['rate']:g}",
+            f"{fmean(losses):.3f}{spread}",
+            f"{_mean(records, 'state_bytes') / 1e6:.2f}",
+            f"{_mean(records, 'seconds'):.1f}",
+            f"{_mean(records, 'optimizer_seconds'):.2f}",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def bars(results):
+    loss = {contestant: _mean(records) for contestant, records in results.items()}
+    lines = []
+    for divisor in DIVISORS:
+        plain, residual = loss[Contestant(PLAIN, divisor)], loss[Contestant(RESIDUAL, divisor)]
+        gap = plain - loss[ADAMW]
+        share = f"the residual closes {(plain - residual) / gap:.0%} of it" if gap > 0 else "there is none to close"
+        bar = " (bar: at least 50%)" if divisor == 8 else ""
+        lines.append(f"At width/{divisor}, plain GaLore's gap to AdamW is {gap:.3f}, and {share}{bar}.")
+    worst = max(abs(value / loss[each._replace(bits=32)] - 1) for each, value in loss.items() if each.bits == 8)
+    return "\n".join([*lines, f"8-bit state is within {worst:.2%} of fp32 state's loss (bar: 0.5%)."])
+
+
+def save_plot(results_by_title, path):
+    """A row for each task. Only the optimizer's time is drawn: the rest of a step is the same work for all."""
+    figure = Figure(figsize=(10, 0.6 + 3.3 * len(results_by_title)), layout="constrained")
+    rows = figure.subplots(len(results_by_title), 2, sharey="row", squeeze=False)
+    for (memory, time), (title, results) in zip(rows, results_by_title.items(), strict=True):
+        for contestant, records in results.items():
+            losses, color = [record["loss"] for record in records], _COLORS[contestant.method]
+            style = _style(color, _MARKERS[contestant.divisor], filled=contestant.bits == 32)
+            milliseconds = 1e3 * _mean(records, "optimizer_seconds") / records[0]["steps"]
+            for axes, x in ((memory, _mean(records, "state_bytes") / 1e6), (time, milliseconds)):
+                axes.plot([x, x], [min(losses), max(losses)], color=color, linewidth=1, alpha=0.5)
+                axes.plot(x, fmean(losses), **style)
+        for axes in (memory, time):
+            axes.axhline(_mean(results[ADAMW]), color="black", linewidth=0.8, linestyle=":")
+            axes.set_xlim(0, 1.02 * axes.get_xlim()[1])
+            axes.grid(alpha=0.3)
+        memory.set(xlabel="optimizer state (MB)", ylabel="held-out loss")
+        memory.set_title(title, loc="left")
+        time.set(xlabel="optimizer time per step, refreshes included (ms)")
+    keys = {name: _style(color, "*" if name == ADAMW.method else "o") for name, color in _COLORS.items()}
+    keys |= {f"rank = width/{divisor}": _style("gray", _MARKERS[divisor]) for divisor in DIVISORS}
+    keys["8-bit state"] = _style("gray", "o", filled=False)
+    handles = [Line2D([], [], label=label, **style) for label, style in keys.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def _style(color, marker, filled=True):
+    face, size = color if filled else "white", 12 if marker == "*" else 7
+    return {"color": color, "marker": marker, "markerfacecolor": face, "markersize": size, "linestyle": ""}
