@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.quality_report import bars, save_plot, table
-from benchmarks.quality_runs import ADAMW, CONTESTANTS, run
+from benchmarks.quality_runs import ADAMW, CONTESTANTS, FROM_SCRATCH_ONLY, run
 from benchmarks.quality_tasks import TASKS
 
 _MOST_RATES = 8
@@ -78,7 +78,8 @@ def main():
     outcomes = {}
     for name in options.tasks:
         sweep = Sweep(name, text, options.results)
-        results = outcomes[sweep.task.title] = {contestant: sweep.tuned(contestant) for contestant in CONTESTANTS}
+        contestants = CONTESTANTS + (FROM_SCRATCH_ONLY if name == "scratch" else [])
+        results = outcomes[sweep.task.title] = {contestant: sweep.tuned(contestant) for contestant in contestants}
         print(f"\n{sweep.task.title}\n\n{table(results)}\n\n{bars(results)}\n", flush=True)
         save_plot(outcomes, options.plot)
 

@@ -5,9 +5,9 @@ from statistics import fmean
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchmarks.quality_runs import ADAMW, DIVISORS, PEERS, PLAIN, RESIDUAL, Contestant
+from benchmarks.quality_runs import ADAMW, DIVISORS, PEERS, PLAIN, RESIDUAL, UNLIMITED, Contestant
 
-_COLORS = dict(zip((ADAMW.method, *PEERS, PLAIN, RESIDUAL), ("black", "C1", "C2", "C0", "C3"), strict=True))
+_COLORS = {ADAMW.method: "black", PEERS[0]: "C1", PEERS[1]: "C2", PLAIN: "C0", RESIDUAL: "C3", UNLIMITED: "C4"}
 _MARKERS = {None: "*", 8: "o", 4: "s"}
 
 
@@ -40,12 +40,13 @@ def table(results):
 def bars(results):
     loss = {contestant: _mean(records) for contestant, records in results.items()}
     lines = []
-    for divisor in DIVISORS:
-        plain, residual = loss[Contestant(PLAIN, divisor)], loss[Contestant(RESIDUAL, divisor)]
-        gap = plain - loss[ADAMW]
-        share = f"the residual closes {(plain - residual) / gap:.0%} of it" if gap > 0 else "there is none to close"
-        bar = " (bar: at least 50%)" if divisor == 8 else ""
-        lines.append(f"At width/{divisor}, plain GaLore's gap to AdamW is {gap:.3f}, and {share}{bar}.")
+    for each, value in loss.items():
+        if each.method in (RESIDUAL, UNLIMITED) and each.bits == 32:
+            plain = loss[Contestant(PLAIN, each.divisor)]
+            gap = plain - loss[ADAMW]
+            share = f"closes {(plain - value) / gap:.0%} of" if gap > 0 else "has nothing to close in"
+            bar = " (bar: at least 50%)" if each == Contestant(RESIDUAL, 8) else ""
+            lines.append(f"At width/{each.divisor}, '{each.method}' {share} plain GaLore's gap of {gap:.3f}{bar}.")
     worst = max(abs(value / loss[each._replace(bits=32)] - 1) for each, value in loss.items() if each.bits == 8)
     return "\n".join([*lines, f"8-bit state is within {worst:.2%} of fp32 state's loss (bar: 0.5%)."])
 
@@ -73,7 +74,7 @@ def save_plot(results_by_title, path):
     keys |= {f"rank = width/{divisor}": _style("gray", _MARKERS[divisor]) for divisor in DIVISORS}
     keys["8-bit state"] = _style("gray", "o", filled=False)
     handles = [Line2D([], [], label=label, **style) for label, style in keys.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -22,11 +22,12 @@ class Contestant(NamedTuple):
 
 
 ADAMW = Contestant("AdamW")
-PLAIN, RESIDUAL = "altopt", "altopt, residual"
+PLAIN, RESIDUAL, UNLIMITED = "altopt", "altopt, residual", "altopt, residual, no limiter"
 PEERS = ("galore-torch", "apollo-torch")
 DIVISORS = (8, 4)
 _AT_EACH_RANK = [*product(PEERS, [32]), *product([PLAIN, RESIDUAL], [32, 8])]
 CONTESTANTS = [ADAMW, *(Contestant(method, divisor, bits) for divisor in DIVISORS for method, bits in _AT_EACH_RANK)]
+FROM_SCRATCH_ONLY = [Contestant(UNLIMITED, 8)]
 
 
 def _optimizer(contestant, model, task, rate):
@@ -43,7 +44,7 @@ def _optimizer(contestant, model, task, rate):
     if contestant.method == "apollo-torch":
         matrices.update(proj="random", scale_type="channel")
         return apollo_torch.APOLLOAdamW(groups, **_ADAM)
-    matrices["residual"] = contestant.method == RESIDUAL
+    matrices.update(residual=contestant.method != PLAIN, residual_limiter=contestant.method != UNLIMITED)
     for group in groups:
         group["state_bits"] = contestant.bits
     # At the default threshold, some of the small Llama's moments would stay in fp32.

@@ -28,7 +28,7 @@ def _one_group(model: nn.Module) -> Groups:
 
 _COMMON = ("stochastic_rounding", "backend")
 _EIGHT_BIT = ("min_8bit_size", "percentile_clipping", "is_paged", *_COMMON)
-_GALORE = ("rank", "update_proj_gap", "scale", "proj_type", "target_modules", "refresh", "residual")
+_GALORE = ("rank", "update_proj_gap", "scale", "proj_type", "target_modules", "refresh", "residual", "residual_limiter")
 _SCALED = ("optimizer_reg", *_COMMON)
 _LORA = ("b_lr_ratio",)
 _RECIPES = {

@@ -76,13 +76,19 @@ def test_embeddings_keep_fp32_moments_and_biases_do_not_decay(name, tmp_path):
 
 
 def test_options_reach_the_groups_and_the_optimizer(tmp_path):
-    options = {"target_modules": ["mlp"], "scale": 0.5, "residual": True, "backend": "reference"}
+    options = {
+        "target_modules": ["mlp"],
+        "scale": 0.5,
+        "residual": True,
+        "residual_limiter": False,
+        "backend": "reference",
+    }
     trainer = trainer_for("galore_adamw", tmp_path, options=options, max_steps=1)
     trainer.train()
     assert trainer.optimizer.optimizer.backend == "reference"
     for key, group in groups_by_name(trainer.optimizer).items():
-        found = [group.get(option) for option in ("rank", "scale", "residual")]
-        assert found == ([8, 0.5, True] if ".mlp." in key else [None] * 3)
+        found = [group.get(option) for option in ("rank", "scale", "residual", "residual_limiter")]
+        assert found == ([8, 0.5, True, False] if ".mlp." in key else [None] * 4)
 
 
 @pytest.mark.parametrize("name", ["galore_adamw_8bit", "scaled_adamw"])
