@@ -17,7 +17,7 @@ class SkipWatch:
         self._pending: deque[tuple[Tensor, Sequence[Slot], torch.Event | None]] = deque()
 
     def add(self, skipped: Tensor, slots: Sequence[Slot]) -> None:
-        """`skipped` has one flag for each slot."""
+        """`skipped` has one flag for each slot. Any sequence but a list is kept as it is, so must hold no gradient."""
         if skipped.device.type == "cpu":
             self._pending.append((skipped, slots, None))
             return
@@ -25,7 +25,8 @@ class SkipWatch:
         arrived = torch.Event(skipped.device)
         arrived.record(torch.accelerator.current_stream(skipped.device))
         # These outlive the step, and must not keep its gradients alive.
-        self._pending.append((on_host, [slot._replace(grad=None) for slot in slots], arrived))
+        kept = [Slot(slot.param, None, *slot[2:]) for slot in slots] if isinstance(slots, list) else slots
+        self._pending.append((on_host, kept, arrived))
 
     def report(self) -> None:
         """Warn of all flags that have reached the host."""
