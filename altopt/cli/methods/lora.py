@@ -18,7 +18,7 @@ def _adapters(class_name: str, setup: Setup, experts: int = 1, **options: Any) -
     if experts == 1:
         for name, param in setup.model.named_parameters():
             param.requires_grad_(param.requires_grad and not name.endswith(".gate"))
-    lr = _SGD_RATE if class_name.endswith("SGD") else max(setup.lr, 1e-3)
+    lr = _SGD_RATE if class_name.endswith("SGD") else max(setup.lr / 2, 1e-3)
     return backpropagation(
         setup, getattr(altopt.lora, class_name)(altopt.lora_param_groups(setup.model), lr, **options)
     )
