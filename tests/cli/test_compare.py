@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import math
+import os
 import string
 import subprocess
 import sys
@@ -108,7 +109,8 @@ def test_the_base_install_is_enough():
     extras = ["transformers", "peft", "accelerate", "matplotlib", "triton", "bitsandbytes"]
     code = f"import runpy, sys; sys.modules.update(dict.fromkeys({extras})); runpy.run_module('altopt')"
     command = [sys.executable, "-c", code, "compare", "--steps", "1", "--device", "cpu"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # Beside other tests, more would spin waiting for a core.
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=one_thread)
     assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout
     assert all(f"  {method.name} " in done.stdout for method in EVERY_METHOD if method.default)
