@@ -13,7 +13,7 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
 	$(MAKE) lint
-	$(RUN) -m pytest -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile $(TESTS)
 
 lint:
 	$(RUN) -m ruff check .

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,15 @@ settings.load_profile("seeded")
 def _seeded_on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _accelerate_forgets():
+    """Accelerate keeps its settings for the whole process."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture(params=VARIANTS)

@@ -56,6 +56,7 @@ def test_slabs_of_rows_and_of_matrices(variant, left, layout, monkeypatch):
     check_products(variant, [(shape, 2, left, dtype, layout) for shape in shapes for dtype in (BF16, torch.float16)])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions have no meta kernel for this overload")
 def test_the_bf16_product_that_only_a_gpu_runs_is_a_valid_call():
     a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((1, 4, 5), (1, 5, 6)))
     out = torch.empty(1, 4, 6, device="meta")

@@ -138,5 +138,7 @@ def save_sharded(path):
 
 def test_sharded_experts_are_saved_whole(tmp_path):
     run_ranks(2, save_sharded, path := tmp_path / "experts.safetensors")
-    loaded = altopt.lora.load_moe_lora(nn.Sequential(nn.Linear(7, 7)), path)
-    assert_identical(loaded[0].moe_lora.state_dict(), build()[0].moe_lora.state_dict())
+    model = build()
+    for param in model.parameters():
+        param.data.add_(param.requires_grad)
+    assert_identical(altopt.lora.load_moe_lora(model, path).state_dict(), build().state_dict())
