@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality tinyshakespeare.txt
 
-It takes about 45 minutes of one core. Each run is added to the results file as it ends, and is not repeated.
+It takes about an hour of one core. Each run is added to the results file as it ends, and is not repeated.
 """
 
 import argparse
