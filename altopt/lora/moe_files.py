@@ -5,8 +5,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +21,8 @@ def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Under FSDP2 every process calls this, and the first writes.
     """
+    import safetensors.torch  # On first use, to keep `import altopt` light.
+
     layers = moe.required_adapters(model)
     params: dict[str, Any] = {key: param for name in layers for key, param in _keyed(name, layers[name]).items()}
     params |= {key: param for key, param in _base_parameters(model).items() if param.requires_grad}
@@ -92,6 +92,8 @@ def _base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], dict[str, Tensor]]:
+    import safetensors
+
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             metadata = file.metadata() or {}
