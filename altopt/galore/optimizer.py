@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from altopt._warnings import warn
-from altopt.galore.geometry import BASIS_KEYS, GROUP_DEFAULTS, basis_fields, check_projection_options, geometry_of
+from altopt.galore.geometry import GROUP_DEFAULTS, basis_fields, check_projection_options, geometry_of
 from altopt.galore.projector import Projector
 from altopt.galore.refresh import is_due, refresh
 from altopt.galore.report import MemoryReport
@@ -65,13 +65,12 @@ class GaLore(AdamW):
 
     def _fits(self, slot: Slot, state: dict[str, Any]) -> bool:
         geometry = geometry_of(slot)
-        bases = basis_fields(geometry) if geometry else {}
-        return (
-            super()._fits(slot, state)
-            and all((key in state) == (key in bases) for key in BASIS_KEYS.values())
-            and all(state[key].shape == field.local_shape(slot.param) for key, field in bases.items())
-            and ("residual_norm" in state) == bool(geometry and slot.group["residual"])
-        )
+        if geometry is None:
+            return "waiting" not in state and super()._fits(slot, state)
+        for key, field in basis_fields(geometry).items():
+            if key not in state or state[key].shape != field.local_shape(slot.param):
+                return False
+        return super()._fits(slot, state) and ("residual_norm" in state) == slot.group["residual"]
 
     def _moment_shape(self, slot: Slot) -> tuple[int, ...]:
         geometry = geometry_of(slot)

@@ -10,14 +10,14 @@ from torch.optim.optimizer import ParamsT
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
+from altopt.kernels.jobs.rules import Origin, WeightRule, adam_rule
 from altopt.optim import moments
 from altopt.optim.adam_batch import run_adam
 from altopt.optim.base import KernelOptimizer
 from altopt.optim.options import check_betas, check_choice, check_flag, check_integer, check_number
 from altopt.optim.percentile import HISTORY, clipping_scale
 from altopt.optim.saved_state import restored_state
-from altopt.optim.shards import local, own_elements, shard_of
+from altopt.optim.shards import local, own_elements, own_shape, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
 
@@ -82,7 +82,7 @@ class AdamW(KernelOptimizer):
             )
 
     def _fits(self, slot: Slot, state: dict[str, Any]) -> bool:
-        return state["exp_avg"].shape == Field(self._moment_shape(slot), split=True).local_shape(slot.param)
+        return state["exp_avg"].shape == own_shape(shard_of(slot.param), self._moment_shape(slot))
 
     def _moment_shape(self, slot: Slot) -> tuple[int, ...]:
         return tuple(slot.param.shape)
@@ -100,11 +100,11 @@ class AdamW(KernelOptimizer):
         return layout
 
     def _update(self, slots: Sequence[Slot], backend: Backend) -> None:
-        work = []
+        groups = {id(slot.group): slot.group for slot in slots}
+        moves, work = {key: self._move(group) for key, group in groups.items()}, []
         for slot in slots:
-            state = self._state(slot)
-            state["step"] += 1
-            work.append((slot, self._adam_job(slot, local(slot.grad), local(slot.param), self._move(slot.group))))
+            self._state(slot)["step"] += 1
+            work.append((slot, self._adam_job(slot, local(slot.grad), local(slot.param), moves[id(slot.group)])))
         run_adam(backend, work, self._skips)
 
     @staticmethod
@@ -116,9 +116,8 @@ class AdamW(KernelOptimizer):
         """The job for this process's part of the moments; the step has been counted already."""
         group, state, shard = slot.group, self.state[slot.param], shard_of(slot.param)
         step, scale = state["step"], None
-        rule = AdamRule.at_step(
-            step, group["betas"], float(group["eps"]), correct=group["correct_bias"], torch_eps=self._torch_eps
-        )
+        beta1, beta2 = group["betas"]
+        rule = adam_rule(step, float(beta1), float(beta2), float(group["eps"]), group["correct_bias"], self._torch_eps)
         if group["percentile_clipping"] < 100:
             if "grad_norms" not in state:  # Switched on in the middle of a run.
                 state["grad_norms"] = torch.zeros(HISTORY, dtype=torch.float32, device=grad.device)

@@ -257,7 +257,8 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 
 
 def _group_slots(group: dict[str, Any], start: int) -> list[Slot]:
-    return [Slot(param, param.grad, group, start + index, index) for index, param in enumerate(group["params"])]
+    new = tuple.__new__  # Half the time of `Slot(...)`, for thousands of adapters in every step.
+    return [new(Slot, (param, param.grad, group, start + at, at, False)) for at, param in enumerate(group["params"])]
 
 
 def _check_placement(slot: Slot) -> None:

@@ -52,6 +52,13 @@ def shard_of(param: Any) -> Shard | None:
     return Shard(mesh.get_group(split[0]), mesh.get_local_rank(split[0]), mesh.size(split[0]))
 
 
+def own_shape(shard: Shard | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if shard is None:
+        return shape
+    rows = shard.rows(shape[0])
+    return (rows.stop - rows.start, *shape[1:])
+
+
 def own_elements(shard: Shard | None, shape: Sequence[int]) -> range:
     """The row-major indices of this process's part of a tensor of `shape`."""
     if shard is None:

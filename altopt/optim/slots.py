@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from altopt.optim.shards import shard_of
+from altopt.optim.shards import own_shape, shard_of
 
 
 class Slot(NamedTuple):
@@ -42,11 +42,7 @@ class Field(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def local_shape(self, param: Tensor) -> tuple[int, ...]:
-        shard = shard_of(param) if self.split else None
-        if shard is None:
-            return self.shape
-        rows = shard.rows(self.shape[0])
-        return (rows.stop - rows.start, *self.shape[1:])
+        return own_shape(shard_of(param) if self.split else None, self.shape)
 
 
 Layout = dict[str, Field | int]

@@ -44,9 +44,9 @@ ALTOPT_INLINE void encode_block(uint8_t* codes, const Floats* values, float scal
 #pragma GCC unroll 1
   for (int vector = 0; vector < kVectors; vector += 4) {
     // Encoding touches no new memory, so fetch what later blocks need meanwhile.
-    prefetch(codes, vector * kLanes + kPrefetchDistance);
+    prefetch<1>(codes, vector * kLanes + kPrefetchDistance);
     for (size_t at = 0; at < 4 * kLanes; at += kCacheLine / sizeof(Stream)) {
-      prefetch(stream, vector * kLanes + at + kPrefetchDistance);
+      prefetch<1>(stream, vector * kLanes + at + kPrefetchDistance);
     }
     encode<Signed>(codes + vector * kLanes, values + vector, scale, noise + vector);
   }

@@ -45,9 +45,10 @@ ALTOPT_INLINE void store_raw(void* to, Vector vector) {
 constexpr int kCacheLine = 64;
 
 // The element need not exist.
-template <class Element>
+template <int CacheLevel = 2, class Element>
 ALTOPT_INLINE void prefetch(const Element* base, int64_t index) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(Element)), 0, 2);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + index * sizeof(Element);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
 }
 
 ALTOPT_INLINE size_t element_size(int64_t dtype) { return dtype == kFloat32 ? 4 : 2; }

@@ -11,7 +11,7 @@ from altopt.kernels.adam import adam_update
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.adam import AdamJob
 from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
+from altopt.kernels.jobs.rules import Origin, WeightRule, adam_rule
 from altopt.kernels.projection import project, project_back
 from tests.kernels.arena import CPU, Arena
 from tests.kernels.cases import MOVE, ORIGIN, stored_moments
@@ -40,7 +40,7 @@ def test_adamw8bit(variant):
     optimizer = altopt.AdamW8bit([weight], lr=0.3, weight_decay=0.0, backend=variant.name)
     optimizer.step()
 
-    rule = AdamRule.at_step(1, (0.9, 0.999), 1e-8, correct=True, torch_eps=True)
+    rule = adam_rule(1, 0.9, 0.999, 1e-8, correct_bias=True, torch_eps=True)
     for band, expected in zip(BANDS, before, strict=True):
         moments, origin = stored_moments(Arena(CPU), zeros, zeros, 8), Origin(0, 1, band.start * WIDTH)
         job = AdamJob(weight.grad[band].cpu(), expected, moments, rule, origin, WeightRule(0.3, 1.0, True))

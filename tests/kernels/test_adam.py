@@ -7,7 +7,7 @@ import torch
 
 from altopt.kernels.adam import adam_update
 from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
+from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule, adam_rule
 from tests.kernels.arena import DTYPES, Arena, beside_oracle
 from tests.kernels.cases import MOVE, ORIGIN, RULE, adam_job, assert_adam_agrees, moment_values, stored_moments
 from tests.variants import compiled
@@ -132,7 +132,7 @@ def test_follows_torch_adamw(variant):
     for step in range(1, 6):
         theirs.grad = 0.01 * arena.normal(300)
         optimizer.step()
-        rule = AdamRule.at_step(step, (0.9, 0.999), 1e-3, correct=True, torch_eps=True)
+        rule = adam_rule(step, 0.9, 0.999, 1e-3, correct_bias=True, torch_eps=True)
         job = AdamJob(arena.place(theirs.grad), ours, moments, rule, Origin(0, step), WeightRule(0.01, 1.0, False))
         adam_update(variant.backend, [job])
     torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-6, atol=1e-7)

@@ -1,5 +1,6 @@
 """The numbers that say how to update, shared by all operations that do."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -22,16 +23,14 @@ class AdamRule(NamedTuple):
     eps: float
     correction: float
 
-    @classmethod
-    def at_step(
-        cls, step: int, betas: tuple[float, float], eps: float, *, correct: bool, torch_eps: bool
-    ) -> "AdamRule":
-        """With `torch_eps`, `eps` is added to the bias-corrected `√V`, as in `torch.optim.AdamW`."""
-        beta1, beta2 = float(betas[0]), float(betas[1])
-        if not correct:
-            return cls(beta1, beta2, eps, 1.0)
-        root = math.sqrt(1 - beta2**step)
-        return cls(beta1, beta2, eps * root if torch_eps else eps, root / (1 - beta1**step))
+
+@functools.lru_cache(maxsize=64)  # The parameters of a group are mostly at the same step.
+def adam_rule(step: int, beta1: float, beta2: float, eps: float, correct_bias: bool, torch_eps: bool) -> AdamRule:
+    """With `torch_eps`, `eps` is added to the bias-corrected `√V`, as in `torch.optim.AdamW`."""
+    if not correct_bias:
+        return AdamRule(beta1, beta2, eps, 1.0)
+    root = math.sqrt(1 - beta2**step)
+    return AdamRule(beta1, beta2, eps * root if torch_eps else eps, root / (1 - beta1**step))
 
 
 class WeightRule(NamedTuple):
