@@ -5,15 +5,12 @@
 
 #include "common/operation.h"
 #include "common/records.h"
+#include "common/residual.h"
 #include "cpu/parallel.h"
 #include "cpu/tasks.h"
 
 namespace altopt {
 namespace {
-
-// As in altopt/kernels/jobs/residual.py.
-constexpr float kNormEps = 1e-8f;
-constexpr double kGrowthLimit = 1.01;
 
 constexpr int64_t kTaskRows = 512;  // Fixed, so that the sums do not depend on the number of threads.
 
@@ -84,16 +81,6 @@ void measure_residual(const Call<ResidualRecord>& call) {
   for (const ResidualTask& task : tasks) {
     for (int sum = 0; sum < 3; ++sum) task.job->sums[3 * task.matrix + sum] += task.sums[sum];
   }
-}
-
-// Advances `last_norm`, and returns the factor that keeps the residual's update within its limit.
-float limit_growth(const double* sums, double negligible, float& last_norm) {
-  const double norm = sqrt(sums[0]), ceiling = kGrowthLimit * last_norm;
-  const double limit = ceiling > 0 && norm > ceiling ? ceiling / norm : 1.0;
-  const float limited = float(norm * limit);
-  // A stored norm near zero would switch the residual off for good.
-  if (sqrt(sums[1]) > negligible * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
-  return float(limit);
 }
 
 void fold_rows(ResidualTask& task) {

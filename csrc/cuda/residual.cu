@@ -1,5 +1,6 @@
 // GaLore's residual. One block serves a matrix, a warp for each row, so its sums need neither atomics nor scratch.
 #include "common/records.h"
+#include "common/residual.h"
 #include "cuda/launch.cuh"
 #include "cuda/reduce.cuh"
 #include "cuda/vector.cuh"
@@ -10,10 +11,6 @@ namespace {
 constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kRun = 4;
-
-// As in altopt/kernels/jobs/residual.py.
-constexpr float kNormEps = 1e-8f;
-constexpr double kGrowthLimit = 1.01;
 
 __global__ void __launch_bounds__(kThreads) measure_kernel(const __grid_constant__ JobGrid<ResidualRecord> grid) {
   const auto place = grid.locate();
@@ -54,16 +51,6 @@ __global__ void __launch_bounds__(kThreads) measure_kernel(const __grid_constant
     const double total = block_reduce(sums[i], Sum{});
     if (threadIdx.x == 0) job.sums[place.block * 3 + i] = total;
   }
-}
-
-// Advances the stored norm and returns the factor that limits this step's.
-__device__ __forceinline__ float limit_growth(const double* sums, double negligible, float& last_norm) {
-  const double norm = sqrt(sums[0]), ceiling = kGrowthLimit * last_norm;
-  const double limit = ceiling > 0 && norm > ceiling ? ceiling / norm : 1.0;
-  const float limited = float(norm * limit);
-  // A stored norm near zero would switch the residual off for good.
-  if (sqrt(sums[1]) > negligible * sqrt(sums[2]) && is_finite(limited)) last_norm = limited;
-  return float(limit);
 }
 
 __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ JobGrid<ResidualRecord> grid) {
