@@ -159,12 +159,11 @@ class KernelOptimizer(Optimizer):
         """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
         if not slots or any(self.state.values()) or any(group["lr"] != 0 for group in self.param_groups):
             return False
-        used = [slot.grad.count_nonzero() for slot in slots if slot.grad is not None and not is_dtensor(slot.grad)]
-        for slot in slots:  # Shards must agree, or some would go on to a collective alone.
-            if slot.grad is not None and is_dtensor(slot.grad):
-                used.append(local(slot.grad).count_nonzero())
-                if shard := shard_of(slot.param):
-                    torch.distributed.all_reduce(used[-1], group=shard.group)
+        used = [local(slot.grad).count_nonzero() for slot in slots]
+        for slot, count in zip(slots, used, strict=True):
+            # Shards must agree, or some would go on to a collective alone.
+            if is_dtensor(slot.grad) and (shard := shard_of(slot.param)):
+                torch.distributed.all_reduce(count, group=shard.group)
         return not any(used)
 
     def _state(self, slot: Slot) -> dict[str, Any]:
@@ -185,7 +184,7 @@ class KernelOptimizer(Optimizer):
     def _saved(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
         """One parameter's live state as it is saved: split fields become DTensors, so that they can be resharded."""
         saved = dict(state)
-        if state and shard_of(slot.param):
+        if shard_of(slot.param):
             for key, field in self._layout(slot).items():
                 if isinstance(field, Field) and field.split:
                     saved[key] = split_like(slot.param, state[key], field.shape)
@@ -206,11 +205,9 @@ class KernelOptimizer(Optimizer):
                 group.update({key: saved_state.plain(value) for key, value in group.items()})
             slots = self._slots()
             states = {position: state for position, state in packed["state"].items() if state}
-            # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
-            idle = (
-                [slot for slot in slots if slot.param.requires_grad and slot.position not in states] if states else []
-            )
-            states |= {slot.position: self._new_state(slot) for slot in idle}
+            if states:  # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
+                idle = [slot for slot in slots if slot.param.requires_grad and slot.position not in states]
+                states |= {slot.position: self._new_state(slot) for slot in idle}
             packed["state"] = {position: self._saved(slots[position], states[position]) for position in sorted(states)}
 
         with self.register_state_dict_post_hook(export, prepend=True):
