@@ -13,6 +13,7 @@ from altopt.galore.report import MemoryReport
 from altopt.galore.step import ProjectedWeight, step_projected
 from altopt.kernels.backends import Backend, select_backend
 from altopt.optim.adamw import AdamW
+from altopt.optim.replay import Step
 from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
@@ -95,13 +96,20 @@ class GaLore(AdamW):
                 refresh(backend, slot, projector.state, geometry)
                 if len(geometry.sides) == 2 and slot.group["refresh"] == "svd" and not shard_of(slot.param):
                     slot = slot._replace(grad=projector.down_like_galore_torch(local(slot.grad)), low_rank=True)
-            weights.append(ProjectedWeight(slot, projector, self._move(slot.group, float(slot.group["scale"]))))
+            weights.append(ProjectedWeight(slot, projector, self._move(slot.group, self._scale(slot))))
         # Only now: a refresh is what may run out of memory, and a retried step must not count twice.
         for weight in weights:
             weight.projector.state["step"] += 1
         if weights:
             step_projected(backend, weights, self._adam_job, self._skips)
         super()._update(plain, backend)
+
+    def _scale(self, slot: Slot) -> float:
+        return float(slot.group["scale"]) if geometry_of(slot) else 1.0
+
+    def _is_steady(self, step: Step) -> bool:
+        states = zip(step.states, step.slots, strict=True)
+        return not any(is_due(state, slot.group) for state, slot in states if "waiting" in state)
 
     def _is_projected(self, slot: Slot) -> bool:
         return geometry_of(slot) is not None

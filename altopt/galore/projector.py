@@ -8,11 +8,12 @@ from torch import Tensor
 from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.rules import Origin, WeightRule
+from altopt.kernels.jobs.rules import NO_PARAMETER, Origin, WeightRule
 from altopt.kernels.precision import full_precision
 from altopt.kernels.projection import project, project_back
 
 _ADD = WeightRule(lr=-1.0, keep=1.0, stochastic=False)
+_NO_ORIGIN = Origin(NO_PARAMETER, 0)
 
 
 class Projector(NamedTuple):
@@ -39,7 +40,7 @@ class Projector(NamedTuple):
         if len(self.geometry.sides) == 2:
             halfway = torch.zeros_like(self.state["left_basis"])
             project_back(
-                self.backend, [ProjectBackJob(halfway, True, self.state["left_basis"], direction, _ADD, origin)]
+                self.backend, [ProjectBackJob(halfway, True, self.state["left_basis"], direction, _ADD, _NO_ORIGIN)]
             )
             direction = halfway
         return ProjectBackJob(matrices, left, self.state[BASIS_KEYS[left]], direction, move, origin)
@@ -61,7 +62,7 @@ class Projector(NamedTuple):
     def overwrite(self, grad: Tensor, low_rank: Tensor) -> None:
         """Make `grad` the matrix in the subspace whose projection is `low_rank`."""
         matrices = self.geometry.matrices(grad).zero_()
-        project_back(self.backend, [self.back_job(matrices, low_rank, _ADD, Origin(0, 0))])
+        project_back(self.backend, [self.back_job(matrices, low_rank, _ADD, _NO_ORIGIN)])
         write_back(grad, matrices)
 
 

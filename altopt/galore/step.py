@@ -12,7 +12,7 @@ from altopt.galore.projector import Projector, write_back
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.adam import AdamJob
 from altopt.kernels.jobs.projection import ProjectAdamJob
-from altopt.kernels.jobs.residual import ResidualJob, negligible_share
+from altopt.kernels.jobs.residual import GROWTH_LIMIT, NO_LIMIT, ResidualJob, negligible_share
 from altopt.kernels.jobs.rules import Origin, WeightRule
 from altopt.kernels.projection import project, project_adam, project_back
 from altopt.kernels.residual import fold_residual, measure_residual
@@ -157,12 +157,11 @@ def _add_residuals(backend: Backend, weights: list[ProjectedWeight]) -> None:
     jobs = {}
     for weight in weights:
         last_norm = weight.projector.state["residual_norm"]
-        if not weight.slot.group["residual_limiter"]:
-            last_norm.zero_()  # Nothing is limited until a norm is stored.
         sums = last_norm.new_empty(*last_norm.shape, 3, dtype=torch.float64)
         low_rank, direction, row_squares, row_scale = map(weight.own, weight.scratch)
         negligible = negligible_share(local(weight.slot.grad).dtype)
-        jobs[id(weight)] = ResidualJob(low_rank, direction, row_squares, row_scale, sums, last_norm, negligible)
+        limit = GROWTH_LIMIT if weight.slot.group["residual_limiter"] else NO_LIMIT
+        jobs[id(weight)] = ResidualJob(low_rank, direction, row_squares, row_scale, sums, last_norm, negligible, limit)
     measure_residual(backend, list(jobs.values()))
     for shard, split in _by_shard([weight for weight in weights if not weight.projector.geometry.stack]):
         sum_whole(shard, [jobs[id(weight)].sums for weight in split])

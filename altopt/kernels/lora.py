@@ -7,7 +7,6 @@ from torch import Tensor
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.lora import PairJob
-from altopt.kernels.jobs.lora_table import RenewableTable
 
 
 def step_pairs(backend: Backend, jobs: Sequence[PairJob]) -> Tensor:
@@ -23,12 +22,4 @@ def step_pairs(backend: Backend, jobs: Sequence[PairJob]) -> Tensor:
     backend.operation("lora", "step_pairs")(jobs, skipped)
     moved = [factor.weight for job in jobs for factor in (job.a, job.b) if factor and factor.grad is not None]
     torch.autograd.graph.increment_version(moved)
-    return skipped
-
-
-def step_table(backend: Backend, table: RenewableTable, weights: Sequence[Tensor]) -> Tensor:
-    """`step_pairs` on a compiled backend, for a table that has just been renewed. `weights` are those that move."""
-    skipped = torch.zeros(2 * len(table.words), dtype=torch.int32, device=table.device)
-    backend.operation("lora", "step_table")(table, skipped)
-    torch.autograd.graph.increment_version(weights)
     return skipped

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.sampling import CERTAIN, Draw, DrawJob, Rows
-from altopt.kernels.jobs.tables import check_tensor
+from altopt.kernels.jobs.tensors import check_tensor
 
 
 def row_norms(backend: Backend, rows: Rows) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from altopt.kernels.jobs.tables import DTYPE_CODES
+from altopt.kernels.jobs.tensors import DTYPE_CODES
 from altopt.optim.shards import is_dtensor
 
 Block = Callable[[Tensor], Tensor]

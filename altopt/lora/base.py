@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from altopt.kernels.backends import Backend, select_backend
+from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.lora import Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora import step_pairs, step_table
+from altopt.kernels.jobs.rules import StepNumbers
+from altopt.kernels.lora import step_pairs
 from altopt.lora import pairing
 from altopt.lora.gathering import step_gathered
 from altopt.lora.pairing import Pair
-from altopt.lora.replay import Replay, SlotsAt
 from altopt.optim.base import KernelOptimizer
 from altopt.optim.options import check_flag, check_integer, check_number
-from altopt.optim.shards import is_dtensor, local, own_elements, shard_of
+from altopt.optim.shards import local, own_elements, shard_of
 from altopt.optim.slots import Field, Layout, Slot
 
 _LONE = PairShape(rank=1)
@@ -33,9 +33,6 @@ class AdapterOptimizer(KernelOptimizer):
 
     _constructed = False
     _found: tuple[Any, dict[int, Pair]] | None = None
-    _last_plan: tuple[Any, ...] = ()
-    _replay: Replay | None = None
-    """For steps with `_last_plan`, once there have been two in a row."""
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], backend: str) -> None:
         super().__init__(params, defaults, backend)
@@ -103,30 +100,19 @@ class AdapterOptimizer(KernelOptimizer):
         """A job's `damping` and `simultaneous`, for the pairs in this group."""
         return None, True
 
-    def _plan(self, slots: Sequence[Slot]) -> tuple[Any, ...]:
-        """All that decides which jobs there are, but for the tensors themselves."""
-        ways = [self._preconditioning(group) for group in {id(slot.group): slot.group for slot in slots}.values()]
-        return self._backend_choice, self._pairing_depends_on(), ways, [slot.position for slot in slots]
+    def _step_numbers(self, slot: Slot, step: int) -> StepNumbers:
+        rule = self._rule(slot.group)
+        return StepNumbers(step, rule.beta1, rule.beta2, rule.eps, 1.0, rule.lr, rule.keep)
 
-    def _step_slots(self, slots: Sequence[Slot]) -> None:
-        if self._replay is None or not self._replayed(self._replay, slots):
-            super()._step_slots(slots)
+    def _options(self, groups: Sequence[dict[str, Any]]) -> list[Any]:
+        return super()._options(groups) + self._pairing_depends_on()
 
-    def _replayed(self, replay: Replay, slots: Sequence[Slot]) -> bool:
-        for group in self.param_groups:
-            self._check_group(group)
-        if self._plan(slots) != self._last_plan:
-            return False
-        rules = [self._rule(self.param_groups[number]) for number in replay.group_numbers]
-        renewed = replay.renew(slots, self.param_groups, self.state, rules)
-        if renewed is None:
-            return False
-        weights, counted = renewed
-        skipped = step_table(select_backend(self._backend_choice, replay.table.device), replay.table, weights)
-        _count_step(counted)
-        self._skips.add(skipped, SlotsAt(replay.places, self.param_groups))
-        self._skips.report()
-        return True
+    def _partners(self, slots: Sequence[Slot]) -> list[Tensor]:
+        pairs, present = self._pairs(), {slot.position for slot in slots}
+        if present.issuperset(pairs):
+            return []
+        places = [place for slot in slots for place in pairs.get(slot.position, ())[:2]]
+        return [place.slot(self.param_groups).param for place in places if place.position not in present]
 
     def _update(self, slots: Sequence[Slot], backend: Backend) -> None:
         pairs, lone = self._complete_pairs(slots)
@@ -174,12 +160,8 @@ class AdapterOptimizer(KernelOptimizer):
         step_gathered(backend, sharded, self._skips)
         for strided, stepped in copies:
             strided.copy_(stepped)
-        _count_step(counted)
-        plan, repeated = self._plan(slots), self._last_plan
-        self._last_plan, self._replay = plan, None
-        all_stepped = len({slot.position for slot in job_slots if slot.grad is not None}) == len(slots)
-        if plan == repeated and all_stepped and backend.name != "reference" and all(map(_is_plain, job_slots)):
-            self._replay = Replay(slots, jobs, job_slots, self.param_groups, self.state, self._moments)
+        for state in counted:
+            state["step"] += 1
 
     def _complete_pairs(self, slots: Sequence[Slot]) -> tuple[list[tuple[Pair, Slot, Slot]], list[Slot]]:
         """The pairs in which every trainable factor has a gradient, and the parameters that are in no pair."""
@@ -202,15 +184,3 @@ class AdapterOptimizer(KernelOptimizer):
                 self._check_slot(partner)
                 complete.append((pair, a or partner, b or partner))
         return complete, lone
-
-
-def _count_step(states: Sequence[dict[str, Any]]) -> None:
-    for state in states:
-        state["step"] += 1
-
-
-def _is_plain(slot: Slot) -> bool:
-    """Whether a job points to the parameter and gradient themselves, not to a part or a copy."""
-    return (
-        not is_dtensor(slot.param) and slot.param.is_contiguous() and (slot.grad is None or slot.grad.is_contiguous())
-    )

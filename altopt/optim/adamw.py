@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.rules import Origin, WeightRule, adam_rule
+from altopt.kernels.jobs.rules import AdamRule, Origin, StepNumbers, WeightRule, adam_rule
 from altopt.optim import moments
 from altopt.optim.adam_batch import run_adam
 from altopt.optim.base import KernelOptimizer
@@ -107,6 +107,17 @@ class AdamW(KernelOptimizer):
             work.append((slot, self._adam_job(slot, local(slot.grad), local(slot.param), moves[id(slot.group)])))
         run_adam(backend, work, self._skips)
 
+    def _step_numbers(self, slot: Slot, step: int) -> StepNumbers:
+        return StepNumbers(step, *self._rule(slot.group, step), *self._move(slot.group, self._scale(slot))[:2])
+
+    def _scale(self, slot: Slot) -> float:
+        """Of the learning rate, but not of the decay."""
+        return 1.0
+
+    def _rule(self, group: dict[str, Any], step: int) -> AdamRule:
+        beta1, beta2 = group["betas"]
+        return adam_rule(step, float(beta1), float(beta2), float(group["eps"]), group["correct_bias"], self._torch_eps)
+
     @staticmethod
     def _move(group: dict[str, Any], scale: float = 1.0) -> WeightRule:
         lr = float(group["lr"])
@@ -116,14 +127,12 @@ class AdamW(KernelOptimizer):
         """The job for this process's part of the moments; the step has been counted already."""
         group, state, shard = slot.group, self.state[slot.param], shard_of(slot.param)
         step, scale = state["step"], None
-        beta1, beta2 = group["betas"]
-        rule = adam_rule(step, float(beta1), float(beta2), float(group["eps"]), group["correct_bias"], self._torch_eps)
         if group["percentile_clipping"] < 100:
             if "grad_norms" not in state:  # Switched on in the middle of a run.
                 state["grad_norms"] = torch.zeros(HISTORY, dtype=torch.float32, device=grad.device)
             scale = clipping_scale(grad, shard, state["grad_norms"], step, group["percentile_clipping"])
         origin = Origin(slot.position, step, own_elements(shard, self._moment_shape(slot)).start if shard else 0)
-        return AdamJob(grad, target, moments.moments_in(state), rule, origin, move, scale)
+        return AdamJob(grad, target, moments.moments_in(state), self._rule(group, step), origin, move, scale)
 
     def _new_state(self, slot: Slot) -> dict[str, Any]:
         return self._settled(slot, super()._new_state(slot))

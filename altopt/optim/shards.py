@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from altopt.kernels.jobs.tables import PLAIN_TYPES
+from altopt.kernels.jobs.tensors import PLAIN_TYPES
 
 
 class Shard(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from altopt.optim.shards import own_shape, shard_of
+from altopt.optim.shards import is_dtensor, own_shape, shard_of
 
 
 class Slot(NamedTuple):
@@ -47,3 +47,20 @@ class Field(NamedTuple):
 
 Layout = dict[str, Field | int]
 """A parameter's state keys: tensors, and counts with their initial values. Distributed checkpoints take no other."""
+
+
+def group_slots(group: dict[str, Any], start: int) -> list[Slot]:
+    new = tuple.__new__  # Half the time of `Slot(...)`, for thousands of adapters in every step.
+    return [new(Slot, (param, param.grad, group, start + at, at, False)) for at, param in enumerate(group["params"])]
+
+
+def check_placement(slot: Slot) -> None:
+    param = slot.param
+    if any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id")):
+        raise ValueError(f"{slot.name} was flattened by FSDP1 or ZeRO; altopt works with DDP and FSDP2 (fully_shard)")
+    try:
+        shard_of(param)
+    except ValueError as reason:
+        raise ValueError(f"{slot.name} {reason}") from None
+    if is_dtensor(slot.grad) and getattr(slot.grad, "placements", None) != getattr(param, "placements", None):
+        raise ValueError(f"{slot.name} and its gradient are sharded in different ways")

@@ -75,7 +75,7 @@ struct ResidualRecord {
   double* sums;
   float* last_norm;
   int64_t stack, rows, rank;
-  double negligible;
+  double negligible, growth_limit;
 };
 
 }  // namespace altopt

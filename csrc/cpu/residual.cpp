@@ -100,7 +100,7 @@ void fold_rows(ResidualTask& task) {
 void fold_residual(const Call<ResidualRecord>& call) {
   std::vector<ResidualTask> tasks;
   for_each_matrix(call, [&](const ResidualRecord& job, int64_t matrix) {
-    add_tasks(tasks, job, matrix, limit_growth(job.sums + 3 * matrix, job.negligible, job.last_norm[matrix]));
+    add_tasks(tasks, job, matrix, limit_growth(job, matrix));
   });
   run_tasks(tasks, call.threads, fold_rows);
 }

@@ -19,7 +19,7 @@ static_assert(kGramTile * kGramTile == kThreads && kMaxRank <= kThreads);
 ALTOPT_INLINE int gram_splits(int rank) { return rank > 64 ? 1 : 8 / ((rank + 15) / 16); }
 ALTOPT_INLINE int tile_columns(int rank) { return kUpdateTile / rank / 16 * 16; }
 
-// One expert's working memory; see `PairTable` in altopt/kernels/jobs/lora_table.py.
+// One expert's working memory; see `PairJob.scratch_size` in altopt/kernels/jobs/lora.py.
 struct Scratch {
   double* start;
   int entries;

@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) fold_kernel(const __grid_constant__ 
   __shared__ float limit;
   const auto place = grid.locate();
   const ResidualRecord job = place.job;
-  if (threadIdx.x == 0) limit = limit_growth(job.sums + place.block * 3, job.negligible, job.last_norm[place.block]);
+  if (threadIdx.x == 0) limit = limit_growth(job, place.block);
   __syncthreads();
   const int lane = threadIdx.x % kWarpSize;
   for (int64_t row = place.block * job.rows + threadIdx.x / kWarpSize; row < (place.block + 1) * job.rows;

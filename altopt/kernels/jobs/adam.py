@@ -1,16 +1,19 @@
 """The job of one tensor in an Adam update."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from altopt.kernels.jobs.records import ORIGIN, WEIGHT_RULE, RecordFormat
 from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
-from altopt.kernels.jobs.tables import DTYPE_CODES, address, check_tensor
+from altopt.kernels.jobs.tensors import DTYPE_CODES, address, check_tensor
 
 BLOCK_SIZE = 256
-RECORD = struct.Struct("=15q6dq")  # AdamRecord in csrc/common/records.h
+ADAM_RECORD = RecordFormat(  # AdamRecord in csrc/common/records.h
+    "*grad *target *m *v *m_absmax *v_absmax *grad_scale *skipped size grad_dtype target_dtype moves_weight "
+    f"{ORIGIN} beta1. beta2. eps. correction. {WEIGHT_RULE}"
+)
 _NO_MOVE = WeightRule(0.0, 1.0, False)
 
 
@@ -63,7 +66,7 @@ class AdamJob(NamedTuple):
     def record(self, skipped: int) -> bytes:
         """`skipped` is the address of an int32, set to 1 if an entry of the gradient was not usable."""
         grad, target, moments = self.grad, self.target, self.moments
-        return RECORD.pack(
+        return ADAM_RECORD.pack(
             grad.data_ptr(),
             target.data_ptr(),
             moments.m.data_ptr(),

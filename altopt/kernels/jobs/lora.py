@@ -1,12 +1,15 @@
 """The job of one LoRA adapter, or of several experts packed in one pair of tensors."""
 
-import struct
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.tables import DTYPE_CODES, check_tensor
+from altopt.kernels.jobs.records import ORIGIN, RecordFormat
+from altopt.kernels.jobs.rules import NO_PARAMETER
+from altopt.kernels.jobs.tensors import DTYPE_CODES, check_tensor
 
 MAX_RANK = 256
 SMALLEST_PIVOT = 1e-12
@@ -14,9 +17,19 @@ SMALLEST_PIVOT = 1e-12
 RESCUE_DAMPING = 1e-6
 """Then this share of the Gram matrix's largest entry (of 1, if that is zero) joins the damping, which is enough."""
 
-_FACTOR = struct.Struct("=11q5d2q")  # FactorRecord in csrc/common/lora.h
-_PAIR = struct.Struct("=7qd")  # The rest of PairRecord.
-_NO_FACTOR = bytes(_FACTOR.size)
+# The structs are in csrc/common/lora.h.
+FACTOR_RECORD = RecordFormat(
+    f"*weight *grad *m *v *steps length weight_dtype grad_dtype {ORIGIN} "
+    "beta1. beta2. eps. lr. keep. correct_bias stochastic"
+)
+_REST = RecordFormat("*skipped *scratch rank experts interleaved simultaneous preconditioned damping.")
+PAIR_RECORD = FACTOR_RECORD + FACTOR_RECORD + _REST
+_NO_FACTOR = FACTOR_RECORD.pack(*[0] * 8, NO_PARAMETER, *[0] * 9)
+
+
+def gram_splits(rank: int) -> int:
+    """A GPU sums a Gram matrix in this many parts, and adds those in order, so that replicas stay bit-identical."""
+    return max(1, 8 // -(-rank // 16))
 
 
 class FactorRule(NamedTuple):
@@ -73,9 +86,9 @@ class Factor(NamedTuple):
         weight, grad, m, v, step, position, offset, rule = self
         length, dtype = weight.numel() // rows, DTYPE_CODES[weight.dtype]
         if grad is None:
-            return _FACTOR.pack(weight.data_ptr(), 0, 0, 0, 0, length, dtype, 0, 0, 0, 0, *rule)
+            return FACTOR_RECORD.pack(weight.data_ptr(), 0, 0, 0, 0, length, dtype, 0, NO_PARAMETER, 0, 0, *rule)
         steps, step = (0, step) if isinstance(step, int) else (step.data_ptr(), 0)
-        return _FACTOR.pack(
+        return FACTOR_RECORD.pack(
             weight.data_ptr(),
             grad.data_ptr(),
             0 if m is None else m.data_ptr(),
@@ -121,9 +134,22 @@ class PairJob(NamedTuple):
         elif self.damping is not None:
             raise ValueError("a tensor on its own cannot be preconditioned")
 
-    def record(self) -> bytes:
-        """`PairTable` fills in the addresses of the flags and the working memory."""
+    def record(self, skipped: int, scratch: int = 0) -> bytes:
+        """Takes the addresses of an int32 for each factor, and on a GPU of `scratch_size()` doubles."""
         a, b, shape, damping, simultaneous = self
         rows = shape.rank * shape.experts
-        rest = _PAIR.pack(0, 0, *shape, simultaneous, damping is not None, damping or 0.0)
+        rest = _REST.pack(skipped, scratch, *shape, simultaneous, damping is not None, damping or 0.0)
         return a.record(rows) + (_NO_FACTOR if b is None else b.record(rows)) + rest
+
+    def scratch_size(self) -> int:
+        """Each expert has a double that says whether it was used, two inverses, and the parts of a Gram matrix."""
+        rank, experts, _ = self.shape
+        return experts * (1 + (self.damping is not None) * (2 + gram_splits(rank)) * rank**2)
+
+
+def gpu_records(jobs: Sequence[PairJob], skipped: Tensor) -> tuple[list[bytes], Tensor]:
+    """The records, and their working memory, to hold until the kernels are launched."""
+    *starts, total = itertools.accumulate((job.scratch_size() for job in jobs), initial=0)
+    scratch = skipped.new_empty(total, dtype=torch.float64)
+    flags, memory = skipped.data_ptr(), scratch.data_ptr()
+    return [job.record(flags + 8 * index, memory + 8 * starts[index]) for index, job in enumerate(jobs)], scratch

@@ -5,19 +5,23 @@ sides are one case: `rows × columns` times a `columns × rank` basis gives `row
 contiguous and fp32, and have the stack's dimension exactly when the weight has.
 """
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.adam import AdamJob
+from altopt.kernels.jobs.adam import ADAM_RECORD, AdamJob
+from altopt.kernels.jobs.records import ORIGIN, WEIGHT_RULE, RecordFormat, strided
 from altopt.kernels.jobs.rules import Origin, WeightRule
-from altopt.kernels.jobs.tables import DTYPE_CODES, address, check_tensor, has_overlap
+from altopt.kernels.jobs.tensors import DTYPE_CODES, address, check_tensor, has_overlap
 
 # The structs are in csrc/common/records.h.
-PROJECT_RECORD = struct.Struct("=12q")
-PROJECT_BACK_RECORD = struct.Struct("=21q2dq")
+PROJECT_RECORD = RecordFormat(f"{strided('grad')} *basis *low_rank *row_squares stack rows columns rank")
+PROJECT_ADAM_RECORD = PROJECT_RECORD + ADAM_RECORD
+PROJECT_BACK_RECORD = RecordFormat(
+    f"{strided('weight')} {strided('grad')} *basis *direction *row_scale stack rows columns rank left "
+    f"{ORIGIN} {WEIGHT_RULE}"
+)
 
 
 class ProjectionShape(NamedTuple):

@@ -1,16 +1,19 @@
 """The job of one weight in GaLore's residual, oriented as in `projection.py`."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.tables import check_tensor
+from altopt.kernels.jobs.records import RecordFormat
+from altopt.kernels.jobs.tensors import check_tensor
 
-RECORD = struct.Struct("=9qd")  # ResidualRecord in csrc/common/records.h
+RESIDUAL_RECORD = RecordFormat(  # ResidualRecord in csrc/common/records.h
+    "*low_rank *direction *row_squares *row_scale *sums *last_norm stack rows rank negligible. growth_limit."
+)
 NORM_EPS = 1e-8
 GROWTH_LIMIT = 1.01
+NO_LIMIT = 0.0
 
 
 def negligible_share(grad_dtype: torch.dtype) -> float:
@@ -33,6 +36,7 @@ class ResidualJob(NamedTuple):
     last_norm: Tensor
     """One for each matrix: the limited norm of the last residual update, or 0 before the first."""
     negligible: float = negligible_share(torch.float32)
+    growth_limit: float = GROWTH_LIMIT
 
     def check(self, device: torch.device) -> None:
         shape = self.low_rank.shape
@@ -47,6 +51,7 @@ class ResidualJob(NamedTuple):
 
     def record(self) -> bytes:
         *stack, rows, rank = self.low_rank.shape
-        return RECORD.pack(
-            *(tensor.data_ptr() for tensor in self[:6]), stack[0] if stack else 1, rows, rank, self.negligible
+        addresses = (tensor.data_ptr() for tensor in self[:6])
+        return RESIDUAL_RECORD.pack(
+            *addresses, stack[0] if stack else 1, rows, rank, self.negligible, self.growth_limit
         )

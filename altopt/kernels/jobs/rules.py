@@ -4,6 +4,9 @@ import functools
 import math
 from typing import NamedTuple
 
+NO_PARAMETER = -1
+"""The position in a job that steps no parameter, and whose numbers are therefore the same in every step."""
+
 
 class Origin(NamedTuple):
     """What the random bits depend on, so that replicas, shards, backends and resumed runs draw the same."""
@@ -39,3 +42,15 @@ class WeightRule(NamedTuple):
     lr: float
     keep: float
     stochastic: bool
+
+
+class StepNumbers(NamedTuple):
+    """All the numbers in a parameter's jobs that a schedule or the count of steps may change."""
+
+    step: int
+    beta1: float
+    beta2: float
+    eps: float
+    correction: float
+    lr: float
+    keep: float

@@ -1,16 +1,17 @@
 """The jobs of a sampled backward pass. Their records are in csrc/common/sampling.h."""
 
-import struct
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.tables import DTYPE_CODES, address, check_tensor
+from altopt.kernels.jobs.records import RecordFormat
+from altopt.kernels.jobs.tensors import DTYPE_CODES, address, check_tensor
 
-NORMS_RECORD = struct.Struct("=7q")
-DRAW_RECORD = struct.Struct("=11q")
-GATHER_RECORD = struct.Struct("=8q")
+_ROWS = "*matrix *chosen dtype stride height width"
+NORMS_RECORD = RecordFormat(f"{_ROWS} *norms")
+DRAW_RECORD = RecordFormat("*scores *factors *survivors *chosen *scale *drawn *probabilities size slots target offset")
+GATHER_RECORD = RecordFormat(f"{_ROWS} *scale *out")
 
 CERTAIN = 1 << 32
 """Probabilities are whole multiples of 1 / CERTAIN, so that their running sum is exact in any order."""

@@ -1,5 +1,6 @@
 """Finding the compiled modules, and calling into them."""
 
+import functools
 import importlib
 import os
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from types import ModuleType
 
 import torch
 
-from altopt.kernels.jobs.tables import upload
+from altopt.kernels import launches
+from altopt.kernels.jobs.records import RecordFormat
 
 
 class BackendUnavailableError(RuntimeError):
@@ -23,18 +25,22 @@ class Library:
     device_type: str
     variant: str
 
-    def run(self, operation: str, records: Sequence[bytes], device: torch.device) -> None:
-        """Run an `ALTOPT_OPERATION`. The caller has checked every tensor that the records point to."""
-        if not records:
-            return
-        table = b"".join(records)
-        if device.type == "cpu":
-            self.module.run(operation, table, len(records), 0, torch.get_num_threads(), 0, 0)
-            return
-        with torch.cuda.device(device):
-            on_device = upload(table, device)
-            stream = torch.cuda.current_stream().cuda_stream
-            self.module.run(operation, table, len(records), on_device.data_ptr(), 1, device.index, stream)
+    @property
+    def has_cuda_kernels(self) -> bool:
+        return self.variant in ("cuda", "emulated")
+
+    def run(self, operation: str, record_format: RecordFormat, records: Sequence[bytes], device: torch.device) -> None:
+        """Run an `ALTOPT_OPERATION`."""
+        if records:
+            start = functools.partial(self._start, operation, len(records))
+            launches.run([launches.Launch(start, record_format, records)], device)
+
+    def _start(self, operation: str, count: int, table: launches.Table, span: slice) -> None:
+        if table.device.type == "cpu":
+            self.module.run(operation, table.host[span], count, 0, torch.get_num_threads(), 0, 0)
+        else:
+            on_device, stream = table.on_device.data_ptr() + span.start, torch.cuda.current_stream().cuda_stream
+            self.module.run(operation, table.host[span], count, on_device, 1, table.device.index, stream)
 
 
 def instruction_sets() -> list[str]:

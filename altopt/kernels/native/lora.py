@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from altopt.kernels.jobs.lora import PairJob
-from altopt.kernels.jobs.lora_table import PairTable
+from altopt.kernels.jobs.lora import PAIR_RECORD, PairJob, gpu_records
 from altopt.kernels.native.libraries import Library
 
 
 def step_pairs(library: Library, jobs: Sequence[PairJob], skipped: Tensor) -> None:
-    step_table(library, PairTable(jobs), skipped)
-
-
-def step_table(library: Library, table: PairTable, skipped: Tensor) -> None:
-    scratch = table.new_scratch() if library.variant in ("cuda", "emulated") else None
-    library.run("step_pairs", table.records(skipped, scratch), table.device)
+    if library.has_cuda_kernels:
+        records, _scratch = gpu_records(jobs, skipped)
+    else:
+        flags = skipped.data_ptr()
+        records = [job.record(flags + 8 * index) for index, job in enumerate(jobs)]
+    library.run("step_pairs", PAIR_RECORD, records, skipped.device)

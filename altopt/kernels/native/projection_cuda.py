@@ -1,18 +1,20 @@
 """GaLore's two products for the `cuda` backend: cuBLAS multiplies, in slabs, and CUDA kernels do the rest."""
 
-import struct
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.projection import ProjectAdamJob, ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.tables import DTYPE_CODES
-from altopt.kernels.native.adam import adam_update
+from altopt.kernels.jobs.projection import PROJECT_RECORD, ProjectBackJob, ProjectJob
+from altopt.kernels.jobs.records import ORIGIN, WEIGHT_RULE, RecordFormat, strided
+from altopt.kernels.jobs.tensors import DTYPE_CODES
 from altopt.kernels.native.libraries import Library
 from altopt.kernels.precision import full_precision
 
-_SLAB_RECORD = struct.Struct("=24q2dq")  # SlabRecord in csrc/cuda/move_slab.cu
+_SLAB_RECORD = RecordFormat(  # SlabRecord in csrc/cuda/move_slab.cu
+    f"{strided('weight')} {strided('grad')} {strided('scale')} *update stack rows columns row_step column_step "
+    f"{ORIGIN} {WEIGHT_RULE}"
+)
 _SMALLEST_SLAB = 2**18
 """In elements. Below it, launches would cost more than the memory saved is worth."""
 
@@ -26,12 +28,8 @@ def project(library: Library, jobs: Sequence[ProjectJob]) -> None:
             in_place = grad.dtype is basis.dtype and _is_dense(grad)
             for matrices, rows in _slabs(grad.shape, grad.numel() if in_place else slab_size):
                 _multiply(grad[matrices, rows].to(basis.dtype), basis[matrices], low_rank[matrices, rows])
-    library.run("row_squares", [job.record() for job in jobs if job.row_squares is not None], jobs[0].grad.device)
-
-
-def project_adam(library: Library, jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
-    project(library, [job.project for job in jobs])
-    adam_update(library, [job.adam for job in jobs], skipped)
+    measured = [job.record() for job in jobs if job.row_squares is not None]
+    library.run("row_squares", PROJECT_RECORD, measured, jobs[0].grad.device)
 
 
 def project_back(library: Library, jobs: Sequence[ProjectBackJob]) -> None:
@@ -73,7 +71,7 @@ def _project_back(library: Library, job: ProjectBackJob, slab_size: int) -> None
             *job.origin._replace(offset=offset),
             *job.move,
         )
-        library.run("move_slab", [record], weight.device)
+        library.run("move_slab", _SLAB_RECORD, [record], weight.device)
         del update  # The next slab takes its memory, which is still in the cache.
 
 

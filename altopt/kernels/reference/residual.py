@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, NORM_EPS, ResidualJob
+from altopt.kernels.jobs.residual import NORM_EPS, ResidualJob
 
 
 def measure_residual(jobs: Sequence[ResidualJob]) -> None:
@@ -22,7 +22,7 @@ def measure_residual(jobs: Sequence[ResidualJob]) -> None:
 def fold_residual(jobs: Sequence[ResidualJob]) -> None:
     for job in jobs:
         norm, outside, whole = job.sums.sqrt().unbind(dim=-1)
-        ceiling = GROWTH_LIMIT * job.last_norm.double()
+        ceiling = job.growth_limit * job.last_norm.double()
         limit = torch.where((ceiling > 0) & (norm > ceiling), ceiling / norm, 1.0)
         # A stored norm near zero would switch the residual off for good.
         limited = (norm * limit).float()

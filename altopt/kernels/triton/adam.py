@@ -8,20 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from altopt.kernels.jobs.adam import BLOCK_SIZE, AdamJob
+from altopt.kernels.jobs.adam import ADAM_RECORD, BLOCK_SIZE, AdamJob
 from altopt.kernels.triton.codec import decode, encode
 from altopt.kernels.triton.numerics import widen
 from altopt.kernels.triton.random import MOMENT_ROUNDING, WEIGHT_ROUNDING, random_bits, stream_key
-from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer, words
 from altopt.kernels.triton.update import adam_direction, moved_weight, read_adam_rule
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
 _SPAN = 32 * BLOCK_SIZE
 
-# The words of AdamRecord in csrc/common/records.h.
-_GRAD, _TARGET, _M, _V, _M_ABSMAX, _V_ABSMAX, _GRAD_SCALE, _SKIPPED, _SIZE = map(tl.constexpr, range(9))
-_POSITION, _STEP, _OFFSET, _RULE = map(tl.constexpr, range(12, 16))
-_LR, _KEEP = map(tl.constexpr, range(19, 21))
+_GRAD, _TARGET, _M, _V, _M_ABSMAX, _V_ABSMAX = words(ADAM_RECORD, "grad target m v m_absmax v_absmax")
+_GRAD_SCALE, _SKIPPED, _SIZE, _RULE, _LR, _KEEP = words(ADAM_RECORD, "grad_scale skipped size beta1 lr keep")
+_POSITION, _STEP, _OFFSET = words(ADAM_RECORD, "position step offset")
 
 
 class _Kind(NamedTuple):
@@ -48,7 +47,7 @@ def add_adam(launches: Launches, job: AdamJob, flag: int) -> None:
     stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is torch.bfloat16
     quantized = job.moments.m_absmax is not None
     kind = _Kind(job.grad.dtype, job.target.dtype, job.move is not None, stochastic, quantized, is_aligned(job))
-    launches.add(_adam_kernel, kind, job.record(flag), -(-job.target.numel() // _SPAN))
+    launches.add(_adam_kernel, kind, ADAM_RECORD, job.record(flag), -(-job.target.numel() // _SPAN))
 
 
 def is_aligned(job: AdamJob) -> bool:

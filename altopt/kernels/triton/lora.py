@@ -2,82 +2,86 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
-from altopt.kernels.jobs.lora import PairJob
-from altopt.kernels.jobs.lora_table import FACTOR_WORDS, FactorWord, PairTable, PairWord, gram_splits
-from altopt.kernels.jobs.tables import DTYPE_CODES
+from altopt.kernels import launches
+from altopt.kernels.jobs.lora import PAIR_RECORD, Factor, PairJob, PairShape, gpu_records, gram_splits
+from altopt.kernels.launches import Launch
 from altopt.kernels.triton.lora_inverse import gram_kernel, inverse_kernel
 from altopt.kernels.triton.lora_update import plain_kernel, preconditioned_kernel, usage_kernel
-from altopt.kernels.triton.numerics import TRITON_DTYPES
-from altopt.kernels.triton.records import launch
+from altopt.kernels.triton.records import launch_of
 
 _A, _B = range(2)
-_DTYPES = {code: TRITON_DTYPES[dtype] for dtype, code in DTYPE_CODES.items()}
 _TILE = 1024
 _TILES_PER_PROGRAM = 4
 _SPAN = 2048
-# Jobs are of one kind if they agree in these words, and in which of those addresses are null.
-_VALUES = [
-    *range(PairWord.RANK, PairWord.DAMPING),
-    *(
-        side * FACTOR_WORDS + word
-        for side in (_A, _B)
-        for word in (FactorWord.WEIGHT_DTYPE, FactorWord.GRAD_DTYPE, FactorWord.STOCHASTIC)
-    ),
-]
-_ADDRESSES = [side * FACTOR_WORDS + word for side in (_A, _B) for word in (FactorWord.GRAD, FactorWord.M)]
+
+
+class _FactorKind(NamedTuple):
+    dtype: torch.dtype | None = None
+    grad_dtype: torch.dtype | None = None
+    adam: bool = False
+    stochastic: bool = False
+
+
+class _Kind(NamedTuple):
+    factors: tuple[_FactorKind, _FactorKind]
+    shape: PairShape
+    preconditioned: bool
+    simultaneous: bool
 
 
 def step_pairs(jobs: Sequence[PairJob], skipped: Tensor) -> None:
-    step_table(PairTable(jobs), skipped)
-
-
-def step_table(table: PairTable, skipped: Tensor) -> None:
-    scratch = table.new_scratch()
-    records = table.records(skipped, scratch)
+    records, _scratch = gpu_records(jobs, skipped)
     by_kind = defaultdict(list)
-    for index, kind in enumerate(np.hstack([table.words[:, _VALUES], table.words[:, _ADDRESSES] != 0]).tolist()):
-        by_kind[tuple(kind)].append(index)
-    for indices in by_kind.values():
-        _Batch(table.words[indices], [records[index] for index in indices], table.device).step()
+    for job, record in zip(jobs, records, strict=True):
+        kind = _Kind((_factor_kind(job.a), _factor_kind(job.b)), job.shape, job.damping is not None, job.simultaneous)
+        by_kind[kind].append((job, record))
+    launches.run([launch for kind, work in by_kind.items() for launch in _Batch(kind, work).step()], skipped.device)
+
+
+def _factor_kind(factor: Factor | None) -> _FactorKind:
+    if factor is None:
+        return _FactorKind()
+    if factor.grad is None:
+        return _FactorKind(factor.weight.dtype)
+    return _FactorKind(factor.weight.dtype, factor.grad.dtype, factor.m is not None, bool(factor.rule.stochastic))
 
 
 class _Batch:
     """Jobs that differ only in their lengths and numbers."""
 
-    def __init__(self, words: np.ndarray, records: Sequence[bytes], device: torch.device) -> None:
-        self.words, self.records, self.device = words, records, device
-        self.pair = words[0].tolist()
-        self.factors = self.pair[:FACTOR_WORDS], self.pair[FACTOR_WORDS:]
-        self.rank, self.experts = self.pair[PairWord.RANK], self.pair[PairWord.EXPERTS]
+    def __init__(self, kind: _Kind, work: Sequence[tuple[PairJob, bytes]]) -> None:
+        self.kind, self.factors = kind, kind.factors
+        self.jobs, self.records = zip(*work, strict=True)
+        self.rank, self.experts, _ = kind.shape
         self.block = 16 if self.rank <= 16 else 32
         self.tiles = -(-self.rank // self.block)
-        self.splits = int(gram_splits(self.rank))
+        self.splits = gram_splits(self.rank)
 
-    def step(self) -> None:
-        trained = [side for side in (_A, _B) if self.factors[side][FactorWord.GRAD]]
+    def step(self) -> list[Launch]:
+        trained = [side for side in (_A, _B) if self.factors[side].grad_dtype]
+        started = []
         if self.experts > 1:
-            a, b = (self._dtype(side, FactorWord.GRAD_DTYPE) if side in trained else None for side in (_A, _B))
-            self._launch(usage_kernel, 1, A_GRAD=a, B_GRAD=b, SPAN=_SPAN)
-        for sides in [trained] if self.pair[PairWord.SIMULTANEOUS] else [[side] for side in trained]:
-            for side in sides if self.pair[PairWord.PRECONDITIONED] else ():
-                self._invert(side)
-            for side in sides:
-                self._update(side)
+            a, b = (factor.grad_dtype for factor in self.factors)
+            started.append(self._launch(usage_kernel, 1, A_GRAD=a, B_GRAD=b, SPAN=_SPAN))
+        for sides in [trained] if self.kind.simultaneous else [[side] for side in trained]:
+            for side in sides if self.kind.preconditioned else ():
+                started += self._gram(side), self._inverse(side)
+            started += map(self._update, sides)
+        return started
 
-    def _invert(self, side: int) -> None:
+    def _gram(self, side: int) -> Launch:
         partner = 1 - side
-        self._launch(
+        return self._launch(
             gram_kernel,
             self.splits * self.tiles**2,
             PARTNER=partner,
-            DTYPE=self._dtype(partner, FactorWord.WEIGHT_DTYPE),
+            DTYPE=self.factors[partner].dtype,
             SPACED=self._is_spaced(partner),
             BLOCK=self.block,
             TILES=self.tiles,
@@ -85,38 +89,36 @@ class _Batch:
             num_warps=self.block // 8,  # More would only repeat each other's products.
             maxnreg=168,
         )
-        width = max(16, triton.next_power_of_2(self.rank))
-        self._launch(inverse_kernel, 1, SIDE=side, ROWS=min(width, 4096 // width), WIDTH=width, maxnreg=255)
 
-    def _update(self, side: int) -> None:
+    def _inverse(self, side: int) -> Launch:
+        width = max(16, triton.next_power_of_2(self.rank))
+        return self._launch(inverse_kernel, 1, SIDE=side, ROWS=min(width, 4096 // width), WIDTH=width, maxnreg=255)
+
+    def _update(self, side: int) -> Launch:
         factor = self.factors[side]
         constants = {
             "SIDE": side,
-            "DTYPE": self._dtype(side, FactorWord.WEIGHT_DTYPE),
-            "GRAD_DTYPE": self._dtype(side, FactorWord.GRAD_DTYPE),
-            "ADAM": bool(factor[FactorWord.M]),
-            "STOCHASTIC": bool(factor[FactorWord.STOCHASTIC]),
+            "DTYPE": factor.dtype,
+            "GRAD_DTYPE": factor.grad_dtype,
+            "ADAM": factor.adam,
+            "STOCHASTIC": factor.stochastic,
             "SPACED": self._is_spaced(side),
         }
-        lengths = self.words[:, side * FACTOR_WORDS + FactorWord.LENGTH]
-        if not self.pair[PairWord.PRECONDITIONED]:
-            self._launch(plain_kernel, -(-lengths * self.rank // _SPAN), SPAN=_SPAN, **constants)
-            return
+        lengths = [job[side].weight.numel() // (self.rank * self.experts) for job in self.jobs]
+        if not self.kind.preconditioned:
+            programs = [-(-length * self.rank // _SPAN) for length in lengths]
+            return self._launch(plain_kernel, programs, SPAN=_SPAN, **constants)
         columns = _TILE // self.block
-        programs = -(-lengths // (columns * _TILES_PER_PROGRAM)) * self.tiles
+        programs = [-(-length // (columns * _TILES_PER_PROGRAM)) * self.tiles for length in lengths]
         tiling = {"BLOCK": self.block, "TILES": self.tiles, "COLUMNS": columns, "TURNS": _TILES_PER_PROGRAM}
-        self._launch(
-            preconditioned_kernel, programs, maxnreg=255 if constants["SPACED"] else 128, **tiling, **constants
-        )
-
-    def _dtype(self, side: int, word: int) -> Any:
-        return _DTYPES[self.factors[side][word]]
+        registers = 255 if constants["SPACED"] else 128
+        return self._launch(preconditioned_kernel, programs, maxnreg=registers, **tiling, **constants)
 
     def _is_spaced(self, side: int) -> bool:
-        return side == _B and bool(self.pair[PairWord.INTERLEAVED])
+        return side == _B and bool(self.kind.shape.interleaved)
 
-    def _launch(self, kernel: Any, per_expert: int | np.ndarray, **constants: Any) -> None:
-        programs = np.broadcast_to(per_expert * self.experts, len(self.records)).tolist()
+    def _launch(self, kernel: Any, per_expert: int | list[int], **constants: Any) -> Launch:
+        counts = [per_expert] * len(self.jobs) if isinstance(per_expert, int) else per_expert
         # With no stated limit, ptxas spills registers to fit more blocks.
-        options = {"num_warps": 8, "maxnreg": 128, "SPLITS": self.splits}
-        launch(kernel, self.records, programs, self.device, **(options | constants))
+        options = {"num_warps": 8, "maxnreg": 128, "SPLITS": self.splits} | constants
+        return launch_of(kernel, PAIR_RECORD, self.records, [count * self.experts for count in counts], options)

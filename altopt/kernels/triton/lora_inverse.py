@@ -11,11 +11,10 @@ from altopt.kernels.triton.lora_records import (
     RANK,
     WEIGHT,
     expert_scratch,
-    read_double,
     tile_at,
 )
 from altopt.kernels.triton.numerics import widen
-from altopt.kernels.triton.records import locate, read_pointer
+from altopt.kernels.triton.records import locate, read_double, read_pointer
 
 _SMALLEST_PIVOT, _RESCUE_DAMPING = tl.constexpr(SMALLEST_PIVOT), tl.constexpr(RESCUE_DAMPING)
 

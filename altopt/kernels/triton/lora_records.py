@@ -3,23 +3,20 @@
 import triton
 import triton.language as tl
 
-from altopt.kernels.jobs import lora_table
-from altopt.kernels.triton.records import read_pointer
+from altopt.kernels.jobs.lora import FACTOR_RECORD, PAIR_RECORD
+from altopt.kernels.triton.records import read_pointer, words
 
-FACTOR_WORDS = tl.constexpr(lora_table.FACTOR_WORDS)
-_FACTOR, _PAIR = ([tl.constexpr(int(word)) for word in each] for each in (lora_table.FactorWord, lora_table.PairWord))
-WEIGHT, GRAD, M, V, STEPS, LENGTH, _, _, POSITION, STEP, OFFSET, BETA1, BETA2, EPS, LR, KEEP, CORRECT_BIAS, _ = _FACTOR
-SKIPPED, SCRATCH, RANK, EXPERTS, INTERLEAVED, _, PRECONDITIONED, DAMPING = _PAIR
-
-
-@triton.jit
-def read_double(field: tl.tensor) -> tl.tensor:
-    return tl.load(field).to(tl.float64, bitcast=True)
+FACTOR_WORDS = tl.constexpr(len(FACTOR_RECORD))
+WEIGHT, GRAD, M, V, STEPS, LENGTH = words(FACTOR_RECORD, "weight grad m v steps length")
+POSITION, STEP, OFFSET = words(FACTOR_RECORD, "position step offset")
+BETA1, BETA2, EPS, LR, KEEP, CORRECT_BIAS = words(FACTOR_RECORD, "beta1 beta2 eps lr keep correct_bias")
+SKIPPED, SCRATCH, RANK, EXPERTS = words(PAIR_RECORD, "skipped scratch rank experts")
+INTERLEAVED, PRECONDITIONED, DAMPING = words(PAIR_RECORD, "interleaved preconditioned damping")
 
 
 @triton.jit
 def expert_scratch(record: tl.tensor, expert: tl.tensor, SPLITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The expert's two inverses and parts of a Gram matrix, as `PairTable` lays them out, and its use."""
+    """The expert's two inverses and parts of a Gram matrix, as `PairJob.scratch_size` counts them, and its use."""
     rank = tl.load(record + RANK)
     size = 1 + tl.load(record + PRECONDITIONED) * (2 + SPLITS) * rank * rank
     flag = read_pointer(record + SCRATCH, tl.float64) + expert * size

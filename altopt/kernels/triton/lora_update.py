@@ -5,10 +5,10 @@ import triton.language as tl
 
 from altopt.kernels.triton import lora_records as words
 from altopt.kernels.triton.lora_inverse import load_doubles
-from altopt.kernels.triton.lora_records import expert_scratch, expert_span, read_double, tile_at
+from altopt.kernels.triton.lora_records import expert_scratch, expert_span, tile_at
 from altopt.kernels.triton.numerics import is_finite, widen
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
-from altopt.kernels.triton.records import locate, read_float, read_pointer
+from altopt.kernels.triton.records import locate, read_double, read_float, read_pointer
 from altopt.kernels.triton.update import adam_direction, moved_weight
 
 

@@ -1,7 +1,6 @@
 """The operands of GaLore's products: how the large ones lie in memory, and the small ones made fit for tensor cores."""
 
 import functools
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from altopt.kernels.jobs.records import RecordFormat
 from altopt.kernels.triton.numerics import narrow
-from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer, words
 
 STRIDED, CONTIGUOUS, WIDE = range(3)
 """What a kernel may assume of a matrix's lines: nothing, unit stride, or whole aligned runs of 8 elements too."""
@@ -19,7 +19,8 @@ _STRIDED, _WIDE = tl.constexpr(STRIDED), tl.constexpr(WIDE)
 _WIDE_STRIDE_LIMIT = 2**31 // 128
 """Below it, offsets within a tile of 128 lines fit 32 bits."""
 
-_PACK_RECORD = struct.Struct("=4q")
+_PACK_RECORD = RecordFormat("*source *target rows rank")
+_SOURCE, _TARGET, _ROWS, _RANK = words(_PACK_RECORD, "source target rows rank")
 
 
 class _PackKind(NamedTuple):
@@ -80,7 +81,8 @@ def add_packing(launches: Launches, factors: Sequence[tuple[Tensor, torch.dtype]
     memory = factors[0][0].new_empty(size, dtype=torch.uint8)
     for index, start, rows, rank, kind in copies:
         source, addresses[index] = addresses[index], memory.data_ptr() + start
-        launches.add(_pack_kernel, kind, _PACK_RECORD.pack(source, addresses[index], rows, rank), -(-rows // kind.ROWS))
+        record = _PACK_RECORD.pack(source, addresses[index], rows, rank)
+        launches.add(_pack_kernel, kind, _PACK_RECORD, record, -(-rows // kind.ROWS))
     return addresses, memory
 
 
@@ -92,12 +94,12 @@ def pitch(rank: tl.tensor) -> tl.tensor:
 @triton.jit
 def _pack_kernel(table: tl.tensor, DTYPE: tl.constexpr, ROWS: tl.constexpr) -> None:
     record, program = locate(table)
-    rank = tl.load(record + 3).to(tl.int32)
+    rank = tl.load(record + _RANK).to(tl.int32)
     width = pitch(rank)
-    source = read_pointer(record, tl.float32) + program * ROWS * rank
-    target = read_pointer(record + 1, DTYPE, True) + program * ROWS * width
+    source = read_pointer(record + _SOURCE, tl.float32) + program * ROWS * rank
+    target = read_pointer(record + _TARGET, DTYPE, True) + program * ROWS * width
     rows = tl.arange(0, ROWS)[:, None]
-    inside = rows < tl.load(record + 2) - program * ROWS
+    inside = rows < tl.load(record + _ROWS) - program * ROWS
     for first in range(0, rank, 64):
         columns = first + tl.arange(0, 64)[None, :]
         values = tl.load(source + rows * rank + columns, inside & (columns < rank), 0.0)

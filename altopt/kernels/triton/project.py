@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from altopt.kernels.jobs.adam import BLOCK_SIZE
-from altopt.kernels.jobs.projection import ProjectAdamJob, ProjectJob
+from altopt.kernels.jobs.projection import PROJECT_ADAM_RECORD, PROJECT_RECORD, ProjectAdamJob, ProjectJob
+from altopt.kernels.jobs.records import RecordFormat
 from altopt.kernels.triton.adam import add_adam, is_aligned, update_span
 from altopt.kernels.triton.numerics import dot, widen
 from altopt.kernels.triton.operands import (
@@ -29,12 +29,13 @@ from altopt.kernels.triton.operands import (
     read_matrix,
     tile_offsets,
 )
-from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer, words
 
-# The packed basis's address, whether lines are columns, then ProjectAdamRecord in csrc/common/records.h.
-_PREFIX = struct.Struct("=2q")
-_BASIS, _TRANSPOSED, _GRAD, _STRIDES = map(tl.constexpr, (0, 1, 2, 4))
-_LOW_RANK, _ROW_SQUARES, _ROWS, _COLUMNS, _RANK, _ADAM = map(tl.constexpr, (8, 9, 11, 12, 13, 14))
+_PREFIX = RecordFormat("*packed_basis lines_are_columns")
+_RECORD, _FUSED_RECORD = _PREFIX + PROJECT_RECORD, _PREFIX + PROJECT_ADAM_RECORD
+_BASIS, _TRANSPOSED, _GRAD, _STRIDES = words(_RECORD, "packed_basis lines_are_columns grad grad_stack_stride")
+_LOW_RANK, _ROW_SQUARES, _ROWS, _COLUMNS, _RANK = words(_RECORD, "low_rank row_squares rows columns rank")
+_ADAM = tl.constexpr(len(_RECORD))
 _LARGEST_TILE_RANK = 128
 
 
@@ -90,7 +91,8 @@ def _add(
 ) -> None:
     extras = (job.row_squares is not None, fused, quantized)
     kind, flipped, programs = _plan(form_of(job.grad), form_of(job.low_rank), extras, is_hopper(job.grad.device))
-    launches.add(_project_kernel, kind, _PREFIX.pack(basis, flipped != job.left) + record, programs)
+    record = _PREFIX.pack(basis, flipped != job.left) + record
+    launches.add(_project_kernel, kind, _FUSED_RECORD if fused else _RECORD, record, programs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,6 @@ factors are the direction and the basis in one order or the other, so one launch
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ import triton
 import triton.language as tl
 
 from altopt.kernels.jobs.projection import ProjectBackJob
-from altopt.kernels.jobs.tables import address
+from altopt.kernels.jobs.records import ORIGIN, RecordFormat
+from altopt.kernels.jobs.tensors import address
 from altopt.kernels.triton.numerics import dot, widen
 from altopt.kernels.triton.operands import (
     STRIDED,
@@ -33,12 +33,19 @@ from altopt.kernels.triton.operands import (
     tile_offsets,
 )
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
-from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer, words
 from altopt.kernels.triton.update import moved_weight
 
-_CHANGING, _FIXED = struct.Struct("=8q2d"), struct.Struct("=10q")
-_WEIGHT, _GRAD, _DOWN, _ACROSS, _ROW_SCALE, _POSITION, _STEP, _OFFSET, _LR, _KEEP = map(tl.constexpr, range(10))
-_WEIGHT_STRIDES, _GRAD_STRIDES, _LINES, _LENGTH, _RANK, _FLIPPED = map(tl.constexpr, (10, 13, 16, 17, 18, 19))
+_CHANGING = RecordFormat(f"*weight *grad *down *across *row_scale {ORIGIN} lr. keep.")
+_FIXED = RecordFormat(
+    "weight_stack_stride weight_line_stride weight_place_stride grad_stack_stride grad_line_stride grad_place_stride "
+    "lines length rank flipped"
+)
+_RECORD = _CHANGING + _FIXED
+_WEIGHT, _GRAD, _DOWN, _ACROSS, _ROW_SCALE = words(_RECORD, "weight grad down across row_scale")
+_POSITION, _STEP, _OFFSET, _LR, _KEEP = words(_RECORD, "position step offset lr keep")
+_WEIGHT_STRIDES, _GRAD_STRIDES = words(_RECORD, "weight_stack_stride grad_stack_stride")
+_LINES, _LENGTH, _RANK, _FLIPPED = words(_RECORD, "lines length rank flipped")
 
 
 class _Kind(NamedTuple):
@@ -73,7 +80,7 @@ def _add(launches: Launches, job: ProjectBackJob, direction: int, basis: int) ->
     )
     factors = (direction, basis) if lines_are_rows else (basis, direction)
     changing = _CHANGING.pack(weight.data_ptr(), address(grad), *factors, address(row_scale), *origin, *move[:2])
-    launches.add(_project_back_kernel, kind, changing + fixed, programs)
+    launches.add(_project_back_kernel, kind, _RECORD, changing + fixed, programs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,67 +4,63 @@ A table is the number of jobs, the words in a record, each job's first program, 
 numbers travel in it, a kernel is compiled once for each set of constexprs and never again.
 """
 
-import contextlib
-import functools
 import itertools
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from altopt.kernels.jobs.tables import upload
+from altopt.kernels import launches
+from altopt.kernels.jobs.records import RecordFormat
+from altopt.kernels.launches import Launch, Table
 from altopt.kernels.triton.numerics import TRITON_DTYPES
 
-_Launch = tuple[Any, Sequence[bytes], Sequence[int], tuple[Any, ...], dict[str, Any]]
+
+def words(record_format: RecordFormat, names: str) -> list[Any]:
+    """The indices of some words, for a kernel to read."""
+    return [tl.constexpr(record_format.index(name)) for name in names.split()]
 
 
-def launch(
-    kernel: Any, records: Sequence[bytes], programs: Sequence[int], device: torch.device, *args: Any, **constants: Any
-) -> None:
-    """Run `kernel(table, *args, **constants)` with `programs[i]` programs, perhaps none, for `records[i]`."""
-    _launch_all([(kernel, records, programs, args, constants)], device)
+def launch_of(
+    kernel: Any,
+    record_format: RecordFormat,
+    records: Sequence[bytes],
+    programs: Sequence[int],
+    constants: dict[str, Any],
+) -> Launch:
+    """For `kernel(table, **constants)` with `programs[i]` programs, perhaps none, for `records[i]`.
+
+    Dtypes among the constants are torch's.
+    """
+    constants = {name: TRITON_DTYPES.get(value, value) for name, value in constants.items()}
+    *firsts, total = itertools.accumulate(programs, initial=0)
+
+    def start(table: Table, span: slice) -> None:
+        if total:
+            kernel[(total,)](table.on_device[span.start // 8 :] if span.start else table.on_device, **constants)
+
+    return Launch(start, record_format, records, array("q", [len(records), len(record_format), *firsts]).tobytes())
 
 
 class Launches:
-    """Gathers jobs into one launch for each kind, in order of first appearance. One upload serves them all.
+    """Gathers jobs into one launch for each kind, in order of first appearance.
 
-    A kind is a named tuple of the kernel's constexprs and launch options, with torch's dtypes for Triton's.
+    A kind is a named tuple of the kernel's constexprs and launch options.
     """
 
     def __init__(self) -> None:
-        self._by_kind: dict[tuple[int, Any], tuple[Any, list[bytes], list[int]]] = {}
+        self._by_kind: dict[tuple[int, Any], tuple[Any, RecordFormat, list[bytes], list[int]]] = {}
 
-    def add(self, kernel: Any, kind: Any, record: bytes, programs: int) -> None:
-        _, records, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, [], []))
+    def add(self, kernel: Any, kind: Any, record_format: RecordFormat, record: bytes, programs: int) -> None:
+        *_, records, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, record_format, [], []))
         records.append(record)
         counts.append(programs)
 
     def run(self, device: torch.device) -> None:
-        _launch_all(((*work, (), _constants(kind)) for (_, kind), work in self._by_kind.items()), device)
-
-
-@functools.lru_cache(maxsize=None, typed=True)
-def _constants(kind: Any) -> dict[str, Any]:
-    return {name: TRITON_DTYPES.get(value, value) for name, value in kind._asdict().items()}
-
-
-def _launch_all(launches: Iterable[_Launch], device: torch.device) -> None:
-    tables, calls = bytearray(), []
-    for kernel, records, programs, args, constants in launches:
-        *firsts, total = itertools.accumulate(programs, initial=0)
-        if total:
-            calls.append((kernel[(total,)], len(tables) // 8, args, constants))
-            tables += array("q", [len(records), len(records[0]) // 8, *firsts])
-            tables += b"".join(records)
-            tables += bytes(len(tables) % 16)  # Triton would compile again for a table that is aligned otherwise.
-    if calls:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            words = upload(bytes(tables), device)
-            for call, start, args, constants in calls:
-                call(words[start:] if start else words, *args, **constants)
+        launches.run([launch_of(*work, kind._asdict()) for (_, kind), work in self._by_kind.items()], device)
 
 
 @triton.jit
@@ -83,9 +79,14 @@ def locate(table: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def read_double(field: tl.tensor) -> tl.tensor:
+    """Integers are read by `tl.load`."""
+    return tl.load(field).to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def read_float(field: tl.tensor) -> tl.tensor:
-    """A double of a record, as fp32. Integers are read by `tl.load`."""
-    return tl.load(field).to(tl.float64, bitcast=True).to(tl.float32)
+    return read_double(field).to(tl.float32)
 
 
 @triton.jit

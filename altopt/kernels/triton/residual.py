@@ -1,7 +1,6 @@
 """GaLore's residual. Each operation is a launch over ranges of rows, then one over matrices: no sum needs atomics."""
 
 import itertools
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,18 +8,20 @@ import torch
 import triton
 import triton.language as tl
 
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, NORM_EPS, ResidualJob
+from altopt.kernels.jobs.records import RecordFormat
+from altopt.kernels.jobs.residual import NORM_EPS, RESIDUAL_RECORD, ResidualJob
 from altopt.kernels.triton.numerics import is_finite, square_root
-from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer
+from altopt.kernels.triton.records import Launches, locate, read_double, read_float, read_pointer, words
 
 _ROWS = 16
 _TILE_ROWS, _TILE_RANK = tl.constexpr(_ROWS), tl.constexpr(64)
-_NORM_EPS, _GROWTH_LIMIT = map(tl.constexpr, (NORM_EPS, GROWTH_LIMIT))
+_NORM_EPS = tl.constexpr(NORM_EPS)
 
-# The words of ResidualRecord in csrc/common/records.h, then the address of the job's partial sums.
-_LOW_RANK, _DIRECTION, _ROW_SQUARES, _ROW_SCALE, _SUMS, _LAST_NORM = map(tl.constexpr, range(6))
-_ROW_COUNT, _RANK_COUNT, _NEGLIGIBLE, _PARTIALS = map(tl.constexpr, range(7, 11))
-_ADDRESS = struct.Struct("=q")
+_SUFFIX = RecordFormat("*partials")
+_RECORD = RESIDUAL_RECORD + _SUFFIX
+_LOW_RANK, _DIRECTION, _ROW_SQUARES, _ROW_SCALE = words(_RECORD, "low_rank direction row_squares row_scale")
+_SUMS, _LAST_NORM, _ROW_COUNT, _RANK_COUNT = words(_RECORD, "sums last_norm rows rank")
+_NEGLIGIBLE, _GROWTH_LIMIT, _PARTIALS = words(_RECORD, "negligible growth_limit partials")
 
 
 class _Kind(NamedTuple):
@@ -32,9 +33,9 @@ def measure_residual(jobs: Sequence[ResidualJob]) -> None:
     *starts, total = itertools.accumulate(counts, initial=0)
     partials = jobs[0].sums.new_empty((total, 3), dtype=torch.float64)
     for job, start, count in zip(jobs, starts, counts, strict=True):
-        record = job.record() + _ADDRESS.pack(partials.data_ptr() + start * 3 * 8)
-        launches.add(_measure_kernel, _Kind(), record, count)
-        launches.add(_sum_kernel, _Kind(), record, job.last_norm.numel())
+        record = job.record() + _SUFFIX.pack(partials.data_ptr() + start * 3 * 8)
+        launches.add(_measure_kernel, _Kind(), _RECORD, record, count)
+        launches.add(_sum_kernel, _Kind(), _RECORD, record, job.last_norm.numel())
     launches.run(partials.device)
 
 
@@ -42,8 +43,8 @@ def fold_residual(jobs: Sequence[ResidualJob]) -> None:
     launches = Launches()
     for job in jobs:
         record = job.record()
-        launches.add(_fold_kernel, _Kind(), record, _ranges(job))
-        launches.add(_remember_kernel, _Kind(num_warps=1), record, job.last_norm.numel())
+        launches.add(_fold_kernel, _Kind(), RESIDUAL_RECORD, record, _ranges(job))
+        launches.add(_remember_kernel, _Kind(num_warps=1), RESIDUAL_RECORD, record, job.last_norm.numel())
     launches.run(jobs[0].sums.device)
 
 
@@ -107,7 +108,8 @@ def _sum_kernel(table: tl.tensor) -> None:
 def _limit(record: tl.tensor, matrix: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The norm of the residual's update and the factor that limits it, in fp64."""
     norm = tl.sqrt(tl.load(read_pointer(record + _SUMS, tl.float64) + matrix * 3))
-    ceiling = tl.load(read_pointer(record + _LAST_NORM, tl.float32) + matrix).to(tl.float64) * _GROWTH_LIMIT
+    last_norm = tl.load(read_pointer(record + _LAST_NORM, tl.float32) + matrix)
+    ceiling = last_norm.to(tl.float64) * read_double(record + _GROWTH_LIMIT)
     limited = (ceiling > 0) & (norm > ceiling)
     return norm, tl.where(limited, ceiling, 1.0) / tl.where(limited, norm, 1.0)
 

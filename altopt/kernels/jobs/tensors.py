@@ -1,4 +1,4 @@
-"""What every record is made of: checked tensors, as 8-byte words."""
+"""What a kernel may be given the address of."""
 
 from collections.abc import Sequence
 
@@ -11,12 +11,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
-
-
-def upload(table: bytes, device: torch.device) -> Tensor:
-    """The table as int64 words on `device`, without waiting for it."""
-    words = torch.frombuffer(bytearray(table), dtype=torch.int64)
-    return words if device.type == "cpu" else words.pin_memory().to(device, non_blocking=True)
 
 
 def check_tensor(
@@ -35,12 +29,17 @@ def check_tensor(
         raise ValueError(f"{name} is on {tensor.device}, not {device}")
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, not {tuple(shape)}")
+    check_addressable(name, tensor)
+    if contiguous and not tensor.is_contiguous():
+        raise ValueError(f"{name} is not contiguous")
+
+
+def check_addressable(name: str, tensor: Tensor) -> None:
+    """Refuse a tensor whose values are not what lies at its address."""
     if tensor.layout is not torch.strided or tensor.is_neg():
         raise TypeError(f"{name} is not a plain dense tensor")
     if type(tensor) not in PLAIN_TYPES and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(tensor).__name__}, not a plain dense tensor")
-    if contiguous and not tensor.is_contiguous():
-        raise ValueError(f"{name} is not contiguous")
     if not tensor.data_ptr() and tensor.numel():
         raise ValueError(f"{name} has no memory")
 
