@@ -14,7 +14,16 @@ from tests.training import parameters, train
 
 ROOT = Path(altopt.__file__).parent
 METHODS = {"galore", "lora", "vcas", "local"}
-LAYERS = [{"_warnings"}, {"kernels"}, {"optim"}, METHODS, {"foreign"}, {"hf"}, {"__init__", "cli"}, {"__main__"}]
+LAYERS = [
+    {"_warnings", "_models"},
+    {"kernels"},
+    {"optim"},
+    METHODS,
+    {"foreign"},
+    {"hf"},
+    {"__init__", "cli"},
+    {"__main__"},
+]
 BACKEND_PACKAGES = tuple(f"altopt.kernels.{name}" for name in ("reference", "native", "triton"))
 
 

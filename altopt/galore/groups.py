@@ -1,11 +1,11 @@
 """Choosing which of a model's parameters to project."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from altopt._models import is_linear, target_pattern
 from altopt._warnings import warn
 from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
 from altopt.optim.options import misspelt_keys
@@ -32,7 +32,7 @@ class _Matrix(NamedTuple):
         if self.param.ndim == 3:
             is_expert = "expert" in f"{self.name} {type(self.owner).__name__}".lower()
             return is_expert and not isinstance(self.owner, _CONVOLUTIONS)
-        return isinstance(self.owner, nn.Linear | nn.MultiheadAttention) or type(self.owner).__name__ == "Conv1D"
+        return is_linear(self.owner) or isinstance(self.owner, nn.MultiheadAttention)
 
 
 def galore_param_groups(
@@ -113,10 +113,7 @@ def _matching(matrices: list[_Matrix], target: str) -> list[_Matrix]:
 
 
 def _named(matrices: list[_Matrix], target: str, separator: str) -> list[_Matrix]:
-    try:
-        pattern = re.compile(target)
-    except re.error as error:
-        raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error
+    pattern = target_pattern(target)
 
     def names(name: str) -> bool:
         return name == target or name.endswith(separator + target) or bool(pattern.fullmatch(name))

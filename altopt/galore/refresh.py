@@ -11,7 +11,7 @@ from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
 from altopt.kernels.precision import full_precision
 from altopt.kernels.seeds import refresh_seed
-from altopt.optim.collectives import gather_rows
+from altopt.optim.collectives import Share, gather
 from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Slot
 
@@ -38,8 +38,8 @@ def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geome
             if waiting[expert]:
                 renew(_copy(grad[at]), {left: basis[at] for left, basis in bases.items()}, expert)
     elif shard:
-        whole = bases | ({True: gather_rows(shard, bases[True], geometry.height)} if True in bases else {})
-        renew(gather_rows(shard, grad, geometry.height), whole, 0)
+        whole = bases | ({True: gather(shard, [Share(bases[True], geometry.height)])[0]} if True in bases else {})
+        renew(gather(shard, [Share(grad, geometry.height)])[0].float(), whole, 0)
         if True in bases:
             bases[True].copy_(whole[True][shard.rows(geometry.height)])
     else:

@@ -164,7 +164,7 @@ def _add_residuals(backend: Backend, weights: list[ProjectedWeight]) -> None:
         jobs[id(weight)] = ResidualJob(low_rank, direction, row_squares, row_scale, sums, last_norm, negligible, limit)
     measure_residual(backend, list(jobs.values()))
     for shard, split in _by_shard([weight for weight in weights if not weight.projector.geometry.stack]):
-        sum_whole(shard, [jobs[id(weight)].sums for weight in split])
+        sum_whole(shard.group, [jobs[id(weight)].sums for weight in split])
     fold_residual(backend, list(jobs.values()))
 
 

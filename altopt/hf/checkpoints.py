@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,13 @@ def convert_checkpoint(trainer: Trainer, source: str | os.PathLike[str], destina
     schedule = _for_groups(schedule, len(optimizer.param_groups))
     load_foreign_state(optimizer, source / _OPTIMIZER, order=trainer.model)
     # Without its optimizer's file, the Trainer would resume from a half-written folder with fresh state.
-    unfinished = destination.with_name(f"tmp-{destination.name}")
-    shutil.copytree(source, unfinished, ignore=shutil.ignore_patterns(_OPTIMIZER, _SCHEDULER))
-    torch.save(optimizer.state_dict(), unfinished / _OPTIMIZER)
-    torch.save(schedule, unfinished / _SCHEDULER)
-    unfinished.rename(destination)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="tmp-", dir=destination.parent) as folder:
+        unfinished = Path(folder, destination.name)
+        shutil.copytree(source, unfinished, ignore=shutil.ignore_patterns(_OPTIMIZER, _SCHEDULER, Path(folder).name))
+        torch.save(optimizer.state_dict(), unfinished / _OPTIMIZER)
+        torch.save(schedule, unfinished / _SCHEDULER)
+        unfinished.rename(destination)
     return str(destination)
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
+from altopt._models import unwrapped_model
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
 from altopt.optim.options import check_choice
@@ -92,7 +93,7 @@ class _Factory:
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             raise ValueError(f"FSDP1 flattens the parameters; {_WHAT_WORKS}")
         recipe = _RECIPES[name]
-        model = getattr(model, "_orig_mod", model)  # Under torch.compile, names would gain a prefix.
+        model = unwrapped_model(model)  # Under torch.compile, names would gain a prefix.
         groups = recipe.groups(model, **{key: options.pop(key) for key in recipe.group_options if key in options})
         # Read only now: a hyperparameter search changes `args` between runs.
         options |= {"lr": args.learning_rate, "weight_decay": args.weight_decay}

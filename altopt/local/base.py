@@ -14,6 +14,7 @@ from altopt.local.pieces import split_model
 from altopt.local.runtime import Runtime
 from altopt.local.stage import Stage
 from altopt.optim.options import check_integer
+from altopt.optim.saved_state import check_format_version
 
 FORMAT_VERSION = 1
 
@@ -125,8 +126,7 @@ class LocalMethod:
     def _check_labels(self, state: Any) -> None:
         if not isinstance(state, Mapping) or "format_version" not in state or "method" not in state:
             raise ValueError("this is not the state dict of ForwardForward or SyntheticGradients")
-        if (version := state["format_version"]) != FORMAT_VERSION:
-            raise ValueError(f"the state has format version {version}, this altopt reads {FORMAT_VERSION}: upgrade it")
+        check_format_version(state["format_version"], FORMAT_VERSION)
         if state["method"] != self._name:
             raise ValueError(f"the state is for {state['method']}, not {self._name}")
         if missing := {"config", "steps", "optimizers", "tensors", "loss_scale"} - set(state):

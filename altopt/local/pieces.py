@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._models import unwrapped_model
 from altopt.kernels.jobs.tensors import DTYPE_CODES
 from altopt.optim.shards import is_dtensor
 
@@ -128,10 +129,7 @@ def _check_trainable(model: nn.Module, pieces: Pieces) -> None:
 
 def _unwrapped(model: Any) -> Any:
     """The module inside DDP, `torch.compile` and PEFT, whose adapters sit inside the blocks."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return _unwrapped(model.module)
-    if hasattr(model, "_orig_mod"):
-        return _unwrapped(model._orig_mod)
+    model = unwrapped_model(model)
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError("PEFT's prompt learning changes the model's input, which local learning cannot follow")

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from altopt.optim.collectives import sum_whole
+
 
 class LossScale:
     """fp16 loss scaling that stays on the device: a `GradScaler` would wait for it once for each block."""
@@ -62,10 +64,7 @@ class Runtime:
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""
         if self.world > 1 and tensors:
-            flat = torch.cat([tensor.flatten().float() for tensor in tensors]).div_(self.world)
-            dist.all_reduce(flat)
-            for tensor, mean in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-                tensor.copy_(mean.view_as(tensor))
+            sum_whole(None, tensors, self.world)
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the first one's values."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from altopt.kernels.jobs.lora import MAX_RANK
+from altopt.optim.backward_pass import backward_is_running
 from altopt.optim.options import check_flag, check_integer, check_number
 
 
@@ -84,7 +85,7 @@ class ExpertAdapters(nn.Module):
 
 def _is_recomputing() -> bool:
     """Whether activation checkpointing is running this forward pass for the second time."""
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and backward_is_running()
 
 
 def _mix(hidden: Tensor, gates: Tensor, up: Tensor) -> Tensor:

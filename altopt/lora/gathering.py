@@ -5,15 +5,14 @@ small: each process gathers a bucket of whole pairs, steps them just as one proc
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.lora import Factor, PairJob
 from altopt.kernels.lora import step_pairs
+from altopt.optim.collectives import Share, gather
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.shards import Shard, shard_of
 from altopt.optim.slots import Slot
@@ -25,27 +24,25 @@ ShardedJob = tuple[PairJob, Slot, Slot]
 """A job over local tensors, and its two parameters."""
 
 
-class _Share(NamedTuple):
-    """This process's rows of a tensor."""
-
-    rows: Tensor
-    whole_shape: torch.Size
-    shard: Shard
-
-
 def step_gathered(backend: Backend, jobs: Sequence[ShardedJob], skips: SkipWatch) -> None:
     for bucket in _buckets(jobs):
-        shares = [share for job, a, b in bucket for share in (*_shares(job.a, a), *_shares(job.b, b))]
+        shares: dict[Shard, list[Share]] = {}
+        for job, a, b in bucket:
+            for factor, slot in ((job.a, a), (job.b, b)):
+                if factor and (shard := shard_of(slot.param)):
+                    tensors = (rows for rows in (factor.weight, factor.grad, factor.m, factor.v) if rows is not None)
+                    shares.setdefault(shard, []).extend(Share(rows, len(slot.param)) for rows in tensors)
         wholes: dict[Tensor, Tensor] = {}
-        for shard in dict.fromkeys(share.shard for share in shares):
-            wholes |= _gather([share for share in shares if share.shard == shard], shard)
+        for shard, own in shares.items():
+            wholes |= dict(zip((share.rows for share in own), gather(shard, own), strict=True))
         whole_jobs = [job._replace(a=_whole(job.a, wholes), b=job.b and _whole(job.b, wholes)) for job, _, _ in bucket]
         skips.add(step_pairs(backend, whole_jobs), [slot for _, a, b in bucket for slot in (a, b)])
         stepped = [factor for job, _, _ in bucket for factor in (job.a, job.b) if factor and factor.grad is not None]
         changed = {tensor for factor in stepped for tensor in (factor.weight, factor.m, factor.v)}
-        if kept := [share for share in shares if share.rows in changed and share.rows.numel()]:
-            own_rows = [wholes[rows][shard.rows(shape[0])] for rows, shape, shard in kept]
-            torch._foreach_copy_([share.rows for share in kept], own_rows)
+        for shard, own in shares.items():
+            if kept := [share for share in own if share.rows in changed and share.rows.numel()]:
+                stepped_rows = [wholes[rows][shard.rows(height)] for rows, height in kept]
+                torch._foreach_copy_([share.rows for share in kept], stepped_rows)
 
 
 def _buckets(jobs: Sequence[ShardedJob]) -> Iterator[list[ShardedJob]]:
@@ -59,33 +56,6 @@ def _buckets(jobs: Sequence[ShardedJob]) -> Iterator[list[ShardedJob]]:
             bucket, elements = [], 0
     if bucket:
         yield bucket
-
-
-def _shares(factor: Factor | None, slot: Slot) -> list[_Share]:
-    shard = shard_of(slot.param)
-    if factor is None or shard is None:
-        return []
-    tensors = (factor.weight, factor.grad, factor.m, factor.v)
-    return [_Share(rows, slot.param.shape, shard) for rows in tensors if rows is not None]
-
-
-def _gather(shares: Sequence[_Share], shard: Shard) -> dict[Tensor, Tensor]:
-    """The whole tensor of each share, by one collective. It sends bytes, so the dtypes may differ."""
-    sizes = [shard.chunk(shape[0]) * shape[1:].numel() * rows.itemsize for rows, shape, _ in shares]
-    padding = torch.zeros(max(sizes), dtype=torch.uint8, device=shares[0].rows.device)
-    pieces = []
-    for (rows, _, _), size in zip(shares, sizes, strict=True):
-        pieces += [rows.view(-1).view(torch.uint8)] if rows.numel() else []
-        pieces += [padding[: size - rows.nbytes]] if size > rows.nbytes else []
-    sent = torch.cat(pieces)
-    received = sent.new_empty(shard.world, len(sent))
-    dist.all_gather(list(received), sent, group=shard.group)
-    joined = [sent.new_empty(shard.world, size) for size in sizes]
-    torch.split_with_sizes_copy(received, sizes, dim=1, out=joined)
-    return {
-        rows: whole.view(-1).view(rows.dtype)[: shape.numel()].view(shape)
-        for (rows, shape, _), whole in zip(shares, joined, strict=True)
-    }
 
 
 def _whole(factor: Factor, wholes: dict[Tensor, Tensor]) -> Factor:

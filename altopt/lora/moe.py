@@ -1,13 +1,13 @@
 """Adding mixture-of-experts adapters to a model, and watching how they are used."""
 
 import functools
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from altopt._models import is_linear, target_pattern, unwrapped_model
 from altopt._warnings import warn
 from altopt.lora.experts import ExpertAdapters
 
@@ -88,11 +88,9 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The modules by name, as they were before DDP, `torch.compile` or checkpointing wrapped them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, not a {type(model).__name__}")
-    model = getattr(model, "_orig_mod", model)
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     return {
         ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES): module
-        for name, module in model.named_modules()
+        for name, module in unwrapped_model(model).named_modules()
     }
 
 
@@ -106,7 +104,7 @@ def required_adapters(model: nn.Module) -> dict[str, ExpertAdapters]:
 def check_target(name: str, layer: nn.Module) -> None:
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
         raise ValueError(f"{name!r} cannot be adapted: nn.MultiheadAttention reads its weight and never calls it")
-    if not _is_linear(layer):
+    if not is_linear(layer):
         raise TypeError(f"{name!r} is a {type(layer).__name__}; experts adapt nn.Linear, Conv1D and 4-bit layers")
 
 
@@ -135,21 +133,17 @@ def _add_experts(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return (output + getattr(layer, CHILD_NAME)(x)).to(output.dtype)
 
 
-def _is_linear(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D"
-
-
 def _targets(model: Any, target_modules: str | Iterable[str]) -> dict[str, nn.Module]:
     layers = named_layers(model)
     if target_modules == "all-linear":
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         heads = {head, layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
-        matches = {"all-linear": [name for name, layer in layers.items() if _is_linear(layer) and layer not in heads]}
+        matches = {"all-linear": [name for name, layer in layers.items() if is_linear(layer) and layer not in heads]}
     else:
         targets = [target_modules] if isinstance(target_modules, str) else target_modules
         matches = {target: _matching(layers, target) for target in targets}
     if not any(matches.values()):
-        shown = ", ".join([name for name, layer in layers.items() if _is_linear(layer)][:6]) or "none"
+        shown = ", ".join([name for name, layer in layers.items() if is_linear(layer)][:6]) or "none"
         raise ValueError(f"target_modules={target_modules!r} matches no layer. The first linear layers: {shown}")
     if idle := [target for target, names in matches.items() if not names]:
         warn(f"target_modules {idle} match no layer")
@@ -158,12 +152,9 @@ def _targets(model: Any, target_modules: str | Iterable[str]) -> dict[str, nn.Mo
 
 def _matching(layers: Mapping[str, nn.Module], target: str) -> list[str]:
     """A pattern may be loose, so it takes only linear layers; a name must be one."""
-    try:
-        pattern = re.compile(target)
-    except re.error as error:
-        raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error
+    pattern = target_pattern(target)
     return [
         name
         for name, layer in layers.items()
-        if f".{name}".endswith(f".{target}") or (_is_linear(layer) and pattern.fullmatch(name))
+        if f".{name}".endswith(f".{target}") or (is_linear(layer) and pattern.fullmatch(name))
     ]

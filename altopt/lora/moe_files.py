@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from altopt.lora import moe
 from altopt.lora.experts import ExpertAdapters
+from altopt.optim.saved_state import check_format_version
 from altopt.optim.shards import is_dtensor
 
 _METADATA_KEY = "altopt.moe_lora"
@@ -100,8 +101,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], dict
         if _METADATA_KEY not in metadata:
             raise ValueError(f"{path} was not written by save_moe_lora")
         described = json.loads(metadata[_METADATA_KEY])
-        if (version := described["format_version"]) != _FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {version}, this altopt reads {_FORMAT_VERSION}: upgrade it")
+        check_format_version(described["format_version"], _FORMAT_VERSION, path)
         return described["layers"], safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file: {error}") from error

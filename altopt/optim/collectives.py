@@ -1,7 +1,8 @@
-"""Exchanges between the shards of fp32 matrices. A list of matrices costs one collective."""
+"""Exchanges between processes. A list of tensors costs one collective."""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,14 +11,33 @@ from torch import Tensor
 from altopt.optim.shards import Shard
 
 
-def gather_rows(shard: Shard, own: Tensor, rows: int) -> Tensor:
-    """The whole matrix, in fp32, from each process's rows."""
-    chunk = shard.chunk(rows)
-    whole = own.new_empty(chunk * shard.world, *own.shape[1:], dtype=torch.float32)
-    padded = whole.new_zeros(chunk, *own.shape[1:])
-    padded[: len(own)] = own
-    dist.all_gather(list(whole.split(chunk)), padded, group=shard.group)
-    return whole[:rows]
+class Share(NamedTuple):
+    """This process's rows of a tensor."""
+
+    rows: Tensor
+    whole_height: int
+
+
+def gather(shard: Shard, shares: Sequence[Share]) -> list[Tensor]:
+    """A new copy of each whole tensor. It sends bytes, so the dtypes may differ."""
+    row_sizes = [math.prod(rows.shape[1:]) for rows, _ in shares]
+    sizes = [shard.chunk(height) * size * rows.itemsize for (rows, height), size in zip(shares, row_sizes, strict=True)]
+    padding = torch.zeros(max(sizes), dtype=torch.uint8, device=shares[0].rows.device)
+    pieces = []
+    for (rows, _), size in zip(shares, sizes, strict=True):
+        pieces += [rows.contiguous().view(-1).view(torch.uint8)] if rows.numel() else []
+        pieces += [padding[: size - rows.nbytes]] if size > rows.nbytes else []
+    sent = torch.cat(pieces)
+    received = sent.new_empty(shard.world, len(sent))
+    dist.all_gather(list(received), sent, group=shard.group)
+    joined = [received]
+    if len(shares) > 1:
+        joined = [sent.new_empty(shard.world, size) for size in sizes]
+        torch.split_with_sizes_copy(received, sizes, dim=1, out=joined)
+    return [
+        whole.view(-1).view(rows.dtype)[: height * size].view(height, *rows.shape[1:])
+        for (rows, height), size, whole in zip(shares, row_sizes, joined, strict=True)
+    ]
 
 
 def sum_own_rows(shard: Shard, tensors: Sequence[Tensor]) -> None:
@@ -38,12 +58,12 @@ def share_own_rows(shard: Shard, tensors: Sequence[Tensor]) -> None:
             _unpack(shard._replace(rank=rank), packed, tensors)
 
 
-def sum_whole(shard: Shard, tensors: Sequence[Tensor]) -> None:
-    """Replace each small tensor by its sum over all processes."""
-    flat = torch.cat([tensor.flatten() for tensor in tensors])
-    dist.all_reduce(flat, group=shard.group)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    torch._foreach_copy_([tensor.view(-1) for tensor in tensors], list(parts))
+def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divisor: int = 1) -> None:
+    """Replace each tensor by its sum over all processes, taken in fp32 or better, over `divisor`."""
+    flat = torch.cat([tensor.flatten().to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors])
+    dist.all_reduce(flat if divisor == 1 else flat.div_(divisor), group=group)
+    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(total.view(tensor.shape))
 
 
 def _places(shard: Shard, packed: Tensor, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

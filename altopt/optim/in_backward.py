@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt._warnings import warn
-from altopt.optim.backward_end import call_when_backward_ends
+from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.base import KernelOptimizer, unwrapped
 from altopt.optim.held_gradients import HeldGradients
 from altopt.optim.options import check_integer

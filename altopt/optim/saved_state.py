@@ -21,6 +21,11 @@ def plain(value: Any) -> Any:
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
 
+def check_format_version(version: Any, readable: int, subject: object = "the state") -> None:
+    if version != readable:
+        raise ValueError(f"{subject} has format version {version}, this altopt reads {readable}: upgrade it")
+
+
 def saved_groups(state_dict: Any, live_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The saved groups, if the state dict is altopt's, of this algorithm, and over as many parameters."""
     groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
@@ -33,8 +38,7 @@ def saved_groups(state_dict: Any, live_groups: list[dict[str, Any]]) -> list[dic
                 "this state was not saved by altopt; altopt.load_foreign_state converts that of "
                 "torch.optim.AdamW, bitsandbytes and galore-torch"
             )
-        if version != FORMAT_VERSION:
-            raise ValueError(f"the state has format version {version}, this altopt reads {FORMAT_VERSION}: upgrade it")
+        check_format_version(version, FORMAT_VERSION)
         if saved.get("algorithm") != live_groups[0]["algorithm"]:
             raise ValueError(f"the state is for {saved.get('algorithm')!r}, not {live_groups[0]['algorithm']!r}")
     saved_sizes, live_sizes = ([len(group.get("params", ())) for group in each] for each in (groups, live_groups))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from altopt.optim.backward_pass import backward_is_running
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
@@ -47,7 +48,7 @@ class BlockForward:
         """A recomputation that the caller's own checkpoint starts follows the latest forward pass."""
         if self._pinned:
             return self._pinned
-        if self._latest and graph.in_backward() and not self.scheme.cal_var:
+        if self._latest and backward_is_running() and not self.scheme.cal_var:
             return self._latest
         return self.scheme._plan(self.index)
 
@@ -69,7 +70,7 @@ class BlockForward:
         plan = self.plan()
         if not plan.probe:
             self._latest = plan
-        elif not graph.in_backward():
+        elif not backward_is_running():
             plan.probe.end_pass()
         if not torch.is_grad_enabled():
             return self.run(plan, forward, *args, **kwargs)

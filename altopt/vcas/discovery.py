@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from altopt._models import is_linear
+
 BlockClass = type[nn.Module] | tuple[type[nn.Module], ...]
 
 
@@ -29,7 +31,7 @@ def find_blocks(model: nn.Module, block_class: BlockClass | None) -> dict[str, n
 def linear_layers(block: nn.Module) -> list[nn.Module]:
     """Those whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its projection."""
     uncalled = {each.out_proj for each in block.modules() if isinstance(each, nn.MultiheadAttention)}
-    return [each for each in block.modules() if each is not block and _is_linear(each) and each not in uncalled]
+    return [each for each in block.modules() if each is not block and _is_plain_product(each) and each not in uncalled]
 
 
 def batch_norms(block: nn.Module, name: str) -> dict[str, _BatchNorm]:
@@ -45,7 +47,7 @@ def refuse_batch_statistics(norms: dict[str, _BatchNorm]) -> None:
             )
 
 
-def _is_linear(module: nn.Module) -> bool:
+def _is_plain_product(module: nn.Module) -> bool:
     forward = type(module).forward
     conv1d = forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
     return forward is nn.Linear.forward or conv1d
@@ -66,4 +68,4 @@ def _blocks_under(parent: nn.Module, prefix: str, block_class: BlockClass | None
 
 
 def _has_linear(module: nn.Module) -> bool:
-    return any(each is not module and (isinstance(each, nn.Linear) or _is_linear(each)) for each in module.modules())
+    return any(each is not module and is_linear(each) for each in module.modules())

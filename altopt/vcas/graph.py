@@ -28,10 +28,6 @@ def next_sequence_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def may_be_checkpointed() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from altopt.optim.saved_state import check_format_version
 from altopt.vcas.ratios import checked_ratios
 
 FORMAT_VERSION = 1
@@ -15,8 +16,7 @@ def checked_state(state: Any, keys: Collection[str], blocks: int, layers: int) -
     """A copy of `state`, with its generator rebuilt."""
     if not isinstance(state, Mapping) or state.get("algorithm") != "vcas":
         raise ValueError("this is not the state dict of a VcasSampleScheme")
-    if (version := state.get("format_version")) != FORMAT_VERSION:
-        raise ValueError(f"the state has format version {version}, this altopt reads {FORMAT_VERSION}: upgrade it")
+    check_format_version(state.get("format_version"), FORMAT_VERSION)
     if set(state) != set(keys):
         raise ValueError(f"the saved scheme has the keys {sorted(state)}, not {sorted(keys)}")
     for key, kind in (("seed", int), ("probes", int), ("flops_ratio_sum", float), ("fixed", bool)):

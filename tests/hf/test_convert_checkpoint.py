@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 from transformers import Trainer
 
@@ -48,3 +50,13 @@ def test_a_checkpoint_that_does_not_fit_leaves_nothing_behind(tmp_path):
     assert list(tmp_path.iterdir()) == [source]
     with pytest.raises(ValueError, match="not saved by altopt"):
         new.train(resume_from_checkpoint=str(source))
+
+
+def test_a_conversion_that_fails_while_writing_can_be_repeated(tmp_path):
+    trained(Trainer(llama(), arguments(tmp_path, save_strategy="steps", max_steps=1), train_dataset=DATA))
+    new, source = trainer_for("adamw_8bit", tmp_path), tmp_path / "checkpoint-1"
+    with mock.patch("torch.save", side_effect=OSError("disk full")), pytest.raises(OSError, match="disk full"):
+        altopt.hf.convert_checkpoint(new, source, tmp_path / "converted")
+    assert list(tmp_path.iterdir()) == [source]
+    altopt.hf.convert_checkpoint(new, source, tmp_path / "converted")
+    assert {file.name for file in (tmp_path / "converted").iterdir()} == {file.name for file in source.iterdir()}

@@ -5,14 +5,14 @@ import triton.language as tl
 
 from altopt.kernels.triton.numerics import LARGEST_FLOAT, carry_to_bfloat16, narrow, square_root
 from altopt.kernels.triton.random import random_bits
-from altopt.kernels.triton.records import read_float
+from altopt.kernels.triton.records import read_double, read_float
 
 
 @triton.jit
 def read_adam_rule(rule: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """`1 − beta1`, `1 − beta2`, `eps` and `correction`, from the four doubles of an `AdamRule`."""
-    gain1 = (1.0 - tl.load(rule).to(tl.float64, bitcast=True)).to(tl.float32)
-    gain2 = (1.0 - tl.load(rule + 1).to(tl.float64, bitcast=True)).to(tl.float32)
+    gain1 = (1.0 - read_double(rule)).to(tl.float32)
+    gain2 = (1.0 - read_double(rule + 1)).to(tl.float32)
     return gain1, gain2, read_float(rule + 2), read_float(rule + 3)
 
 

@@ -1,10 +1,14 @@
-"""Knowing when the user's `backward()` ends."""
+"""Knowing whether the user's `backward()` runs, and when it ends."""
 
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def backward_is_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> Callable[[], bool]:
