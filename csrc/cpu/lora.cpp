@@ -2,7 +2,8 @@
 #include <vector>
 
 #include "common/operation.h"
-#include "cpu/lora_algebra.h"
+#include "cpu/lora_inverse.h"
+#include "cpu/lora_products.h"
 #include "cpu/parallel.h"
 
 namespace altopt {
@@ -98,11 +99,14 @@ bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const flo
   };
 
   int64_t index = 0;
-  Prefetcher::Lines lines = ahead.take(span.size / kLanes);
-  for (; span.spacing == 1 && index + kLanes <= span.size; index += kLanes) {
-    lines.fetch();
-    const int64_t at = span.start + index;
-    update_vector(index, load(grad + index), weights + at, Adam ? ms + at : nullptr, Adam ? vs + at : nullptr);
+  const int64_t whole = span.spacing == 1 ? span.size - span.size % kLanes : 0;
+  while (index < whole) {
+    const int64_t end = std::min(index + 64 * kLanes, whole);
+    for (auto lines = ahead.take<16>((end - index) / kLanes); index < end; index += kLanes) {
+      lines.fetch();
+      const int64_t at = span.start + index;
+      update_vector(index, load(grad + index), weights + at, Adam ? ms + at : nullptr, Adam ? vs + at : nullptr);
+    }
   }
   for (; index < span.size; index += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, span.size - index);
@@ -127,7 +131,7 @@ template <class Real>
 const float* solve(const PairRecord& pair, int side, const Real* inverse, const float* grad, Algebra<Real>& memory,
                    Buffer<float>& solved, Prefetcher& ahead) {
   const int64_t length = pair.factors[side].length;
-  float* out = solved.reserve(pair.rank * length + kSlack);
+  float* out = solved.reserve(ceil_div(pair.rank, kBlockRows) * kBlockRows * length + kSlack);
   const auto product = side == kSideA ? solve_wide<Real> : solve_tall<Real>;
   product(inverse, grad, pair.rank, length, memory.tile(pair.rank), out, ahead);
   return out;
@@ -189,10 +193,10 @@ Preconditioner preconditioner(const PairRecord& pair, int side, int64_t expert, 
   return {nullptr, inverse};
 }
 
-void prefetch(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
+void fetch_ahead(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
   if (span.spacing != 1) return;
   const auto add = [&](const void* tensor, int64_t dtype) {
-    const int64_t width = dtype == kFloat32 ? 4 : 2;
+    const int64_t width = element_size(dtype);
     if (tensor) ahead.add(static_cast<const char*>(tensor) + span.start * width, span.size * width);
   };
   add(factor.grad, factor.grad_dtype);
@@ -235,7 +239,7 @@ void step_pairs(const Call<PairRecord>& call) {
       }
       if (task + 1 < end && !is_lone(*tasks[task + 1].first)) {
         const auto [next, expert] = tasks[task + 1];
-        for (int side : {kSideA, kSideB}) prefetch(next->factors[side], next->span(side, expert), ahead);
+        for (int side : {kSideA, kSideB}) fetch_ahead(next->factors[side], next->span(side, expert), ahead);
       }
       step_expert(*pair, part, work, ahead);
     }

@@ -3,38 +3,42 @@
 
 #include <algorithm>
 
-#include "common/portability.h"
+#include "cpu/simd.h"
 
 namespace altopt {
 
 // The memory of the next LoRA pair, which loops fetch a line at a time while they keep the arithmetic units busy.
 class Prefetcher {
  public:
-  // Called once in each turn of a loop.
+  // For a loop whose turns take about `Cycles` each. Call `fetch` once in each.
+  template <int Cycles>
   struct Lines {
+    static constexpr int kEachTurn = (Cycles + 7) / 8;
     const char* next;
     int64_t stride;
 
     ALTOPT_INLINE void fetch() {
-      __builtin_prefetch(next, 0, 2);
-      next += stride;
+      ALTOPT_EACH(kEachTurn, line) prefetch(next, line * stride);
+      next += kEachTurn * stride;
     }
   };
 
-  // A higher rank takes more turns for each line, so it fetches more slowly, over all of its work.
-  explicit Prefetcher(int64_t rank = 1) : stride_(std::clamp<int64_t>(768 / rank, 4, 48)) {}
+  // A higher rank takes longer over each line, so it fetches more slowly: in a burst, lines would stall the processor.
+  explicit Prefetcher(int64_t rank = 1) : bytes_in_8_cycles_(std::min<int64_t>(kCacheLine, 1500 / (rank + 10))) {}
 
   void add(const void* start, int64_t bytes) {
     if (bytes <= kMostBytes) ranges_[count_++] = {static_cast<const char*>(start), bytes};
   }
 
   // The lines for a loop of so many turns; when all is fetched, a line that is at hand.
-  ALTOPT_INLINE Lines take(int64_t turns) {
+  template <int Cycles>
+  ALTOPT_INLINE Lines<Cycles> take(int64_t turns) {
     if (current_ == count_) return {reinterpret_cast<const char*>(this), 0};
     Range& range = ranges_[current_];
-    const Lines lines{range.next, stride_};
-    range.next += turns * stride_;
-    if ((range.bytes -= turns * stride_) <= 0) ++current_;
+    const Lines<Cycles> lines{range.next, bytes_in_8_cycles_ * Cycles / (8 * Lines<Cycles>::kEachTurn)};
+    const int64_t bytes = turns * lines.kEachTurn * lines.stride;
+    range.next += bytes;
+    if ((range.bytes -= bytes) <= 0) ++current_;
     return lines;
   }
 
@@ -44,7 +48,7 @@ class Prefetcher {
     const char* next;
     int64_t bytes;
   } ranges_[8];
-  int64_t stride_;
+  int64_t bytes_in_8_cycles_;
   int count_ = 0, current_ = 0;
 };
 

@@ -91,7 +91,7 @@ def test_ill_conditioned_partner_on_either_side(variant, side):
 
 @on("cpp-avx512", "cpp-avx2", "cpp-portable")
 @pytest.mark.parametrize("side", [0, 1])
-@pytest.mark.parametrize("rank", [3, 16, 21])
+@pytest.mark.parametrize("rank", [2, 3, 4, 8, 16, 21])
 def test_the_cpu_is_accurate_at_every_condition_number(variant, side, rank):
     """It chooses between fp32 and fp64 by that number."""
     for digits in torch.arange(0, 9, 0.5):
