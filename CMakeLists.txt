@@ -46,6 +46,9 @@ endfunction()
 
 # One module for each instruction set: in a shared one the linker could give AVX-512 copies of inline functions to all.
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # Interleaving its long chains of results makes it about 3% faster.
+  set_source_files_properties(csrc/cpu/adam.cpp PROPERTIES COMPILE_OPTIONS "-fschedule-insns;-fsched-pressure")
+endif()
 function(altopt_cpu_module isa)
   altopt_module(_cpu_${isa} ${cpu_sources})
   target_compile_options(_cpu_${isa} PRIVATE -ffp-contract=fast ${ARGN})

@@ -14,11 +14,11 @@ from altopt.kernels.recording import ALIGNMENT, Recorder, Recording
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.slots import Slot
 
-_FORM = (type, attrgetter("layout"), attrgetter("dtype"), attrgetter("shape"), Tensor.stride, Tensor.is_neg)
-# A tensor at the same address is on the same device.
-_OF_WEIGHTS = (*_FORM, Tensor.data_ptr, attrgetter("requires_grad"))
-_OF_GRADIENTS = (*_FORM, Tensor.get_device)
-_OF_STATE = (Tensor.data_ptr, attrgetter("nbytes"), Tensor.is_contiguous)
+_FORM = (attrgetter("dtype"), attrgetter("shape"), Tensor.stride)
+# Each question costs a tenth of a microsecond for each tensor. One that kept its address is still dense, on its device.
+_OF_WEIGHTS = (type, Tensor.data_ptr, *_FORM)
+_OF_STATE = (Tensor.data_ptr, attrgetter("nbytes"))
+_OF_GRADIENTS = (type, attrgetter("layout"), Tensor.is_neg, Tensor.get_device, *_FORM)
 
 
 class Step:
@@ -28,7 +28,7 @@ class Step:
         self, slots: Sequence[Slot], states: Mapping[Tensor, dict[str, Any]], partners: Sequence[Tensor], options: Any
     ) -> None:
         """`partners` are other parameters that decide what the step does; `options` is all else that does."""
-        self.slots, self._options = slots, options
+        self.slots, self._options = slots, (options, [partner.requires_grad for partner in partners])
         self.params, self.grads, _, self.positions, self._places, self._low_rank = zip(*slots, strict=True)
         self.weights = [*self.params, *partners]
         self.states: list[dict[str, Any]] = list(map(states.get, self.params, itertools.repeat({})))

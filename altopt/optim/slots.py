@@ -1,6 +1,8 @@
 """A parameter in its optimizer, and the description of the state it keeps."""
 
 import math
+from itertools import count, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +52,11 @@ Layout = dict[str, Field | int]
 
 
 def group_slots(group: dict[str, Any], start: int) -> list[Slot]:
-    new = tuple.__new__  # Half the time of `Slot(...)`, for thousands of adapters in every step.
-    return [new(Slot, (param, param.grad, group, start + at, at, False)) for at, param in enumerate(group["params"])]
+    params = group["params"]
+    fields = zip(params, map(attrgetter("grad"), params), repeat(group), count(start), count(), repeat(False))
+    return list(
+        map(tuple.__new__, repeat(Slot), fields)
+    )  # A third of the time of `Slot(...)`, for thousands of adapters.
 
 
 def check_placement(slot: Slot) -> None:

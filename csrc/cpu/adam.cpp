@@ -15,40 +15,90 @@ constexpr int kVectors = kBlockSize / kLanes;
 constexpr int64_t kTaskSize = 128 * kBlockSize;
 constexpr int kPrefetchDistance = 2 * kBlockSize;
 
-// One block's moments in fp32, on their way from 8 bits and back.
-struct WideMoments {
-  Floats m[kVectors], v[kVectors];
-  Words noise[kVectors];
-};
+// Takes a job's vectors in order, from the gradient to the target.
+template <class Grad, class Target, bool MovesWeight>
+class Stepper {
+ public:
+  ALTOPT_INLINE Stepper(const AdamRecord& job, int64_t first)
+      : rule_(job.rule()),
+        lr_(job.move.lr),
+        keep_(job.move.keep),
+        stochastic_(job.move.stochastic),
+        grad_(static_cast<const Grad*>(job.grad)),
+        target_(static_cast<Target*>(job.target)),
+        noise_(stream_key(job.origin.position, job.origin.step, kWeightRounding),
+               lane_indices() + uint32_t(job.origin.offset + first), kLanes) {}
 
-ALTOPT_INLINE void decode_block(const AdamRecord& job, int64_t start, WideMoments& wide) {
-  const uint8_t *m = static_cast<const uint8_t*>(job.m) + start, *v = static_cast<const uint8_t*>(job.v) + start;
-  const float m_absmax = job.m_absmax[start / kBlockSize], v_absmax = job.v_absmax[start / kBlockSize];
-#pragma GCC unroll 1
-  for (int vector = 0; vector < kVectors; vector += 4) {
-    Floats unit_m[4], unit_v[4];
-    ALTOPT_EACH(4, at) {
-      unit_m[at] = decode<true>(m + (vector + at) * kLanes);
-      unit_v[at] = decode<false>(v + (vector + at) * kLanes);
-    }
-    ALTOPT_EACH(4, at) {
-      wide.m[vector + at] = unit_m[at] * m_absmax;
-      wide.v[vector + at] = unit_v[at] * v_absmax;
+  ALTOPT_INLINE void step(int64_t at, Floats& m, Floats& v) {
+    const Floats direction = adam_direction(load(grad_ + at), m, v, rule_, usable_);
+    if constexpr (MovesWeight) {
+      store_weight(target_ + at, moved_weight(load(target_ + at), direction, lr_, keep_), stochastic_, noise_.next());
+    } else {
+      store(target_ + at, direction);
     }
   }
-}
 
-template <bool Signed, class Stream>
-ALTOPT_INLINE void encode_block(uint8_t* codes, const Floats* values, float scale, const Words* noise,
-                                const Stream* stream) {
+  // What four vectors from `at` on will need.
+  ALTOPT_INLINE void fetch(int64_t at) const {
+    for (size_t line = 0; line < 4 * kLanes; line += kCacheLine / sizeof(Grad)) prefetch<1>(grad_, at + line);
+    for (size_t line = 0; line < 4 * kLanes; line += kCacheLine / sizeof(Target)) prefetch<1>(target_, at + line);
+  }
+
+  ALTOPT_INLINE bool all_usable() const { return all_lanes(usable_); }
+
+ private:
+  const AdamRule rule_;
+  const float lr_, keep_;
+  const bool stochastic_;
+  const Grad* const grad_;
+  Target* const target_;
+  RandomLanes noise_;
+  Ints usable_ = ~Ints{};
+};
+
+// One block's moments in fp32, on their way back to 8 bits.
+struct WideMoments {
+  Floats m[kVectors], v[kVectors];
+  float m_scale, v_scale;
+  MomentNoise<true> m_noise;
+  MomentNoise<false> v_noise;
+};
+
+// Leaves the block's new absolute maxima in the job, and its new moments in `wide`.
+template <class Stepper>
+ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, uint32_t key, Stepper& stepper,
+                                   WideMoments& wide) {
+  const uint8_t *ms = static_cast<const uint8_t*>(job.m), *vs = static_cast<const uint8_t*>(job.v);
+  const float m_absmax = job.m_absmax[start / kBlockSize], v_absmax = job.v_absmax[start / kBlockSize];
+  Floats largest_m = broadcast(kSmallestNormal), largest_v = largest_m;  // The floor keeps the reciprocal finite.
 #pragma GCC unroll 1
   for (int vector = 0; vector < kVectors; vector += 4) {
-    // Encoding touches no new memory, so fetch what later blocks need meanwhile.
-    prefetch<1>(codes, vector * kLanes + kPrefetchDistance);
-    for (size_t at = 0; at < 4 * kLanes; at += kCacheLine / sizeof(Stream)) {
-      prefetch<1>(stream, vector * kLanes + at + kPrefetchDistance);
+    const int64_t first = start + vector * kLanes;
+    Floats m[4], v[4];
+    ALTOPT_EACH(4, at) v[at] = decode<false>(vs + first + at * kLanes) * v_absmax;
+    ALTOPT_EACH(4, at) m[at] = decode<true>(ms + first + at * kLanes) * m_absmax;
+    ALTOPT_EACH(4, at) {
+      stepper.step(first + at * kLanes, m[at], v[at]);
+      largest_m = larger_magnitude(wide.m[vector + at] = m[at], largest_m);
+      largest_v = larger(wide.v[vector + at] = v[at], largest_v);
     }
-    encode<Signed>(codes + vector * kLanes, values + vector, scale, noise + vector);
+    stepper.fetch(first + kPrefetchDistance);
+    prefetch<1>(ms, first + kPrefetchDistance);
+    prefetch<1>(vs, first + kPrefetchDistance);
+  }
+  wide.m_scale = kCodecFactor / (job.m_absmax[start / kBlockSize] = largest_lane(largest_m));
+  wide.v_scale = kCodecFactor / (job.v_absmax[start / kBlockSize] = largest_lane(largest_v));
+  const uint32_t element = job.origin.offset + start, bits = block_bits(key, element);
+  wide.m_noise = {bits, element};
+  wide.v_noise = {bits, element};
+}
+
+template <bool Signed>
+ALTOPT_INLINE void encode_block(void* codes, int64_t start, const Floats* values, float scale,
+                                MomentNoise<Signed> noise) {
+#pragma GCC unroll 1
+  for (int vector = 0; vector < kVectors; vector += 4) {
+    encode<Signed>(static_cast<uint8_t*>(codes) + start + vector * kLanes, values + vector, scale, noise);
   }
 }
 
@@ -56,100 +106,88 @@ ALTOPT_INLINE void encode_block(uint8_t* codes, const Floats* values, float scal
 template <class Grad, class Target, bool MovesWeight, bool EightBit>
 bool update_blocks(const AdamRecord& record, Range range) {
   const AdamRecord job = record;  // Else each store of a byte might have changed it.
-  const AdamRule rule = job.rule();
-  const float grad_scale = job.grad_scale ? *job.grad_scale : 1.0f, lr = job.move.lr, keep = job.move.keep;
-  const Words elements = lane_indices() + uint32_t(job.origin.offset + range.begin);
-  RandomLanes weight_noise(stream_key(job.origin.position, job.origin.step, kWeightRounding), elements, kLanes);
-  RandomLanes moment_noise(stream_key(job.origin.position, job.origin.step, kMomentRounding), elements, kLanes);
-  Ints usable = Ints{} - 1;
-  WideMoments both[2];
-  if (EightBit && range.size) decode_block(job, range.begin, both[0]);
-
-  for (int64_t start = range.begin, turn = 0; start < range.end(); start += kBlockSize, turn ^= 1) {
-    WideMoments& wide = both[turn];
-    const Grad* grad = static_cast<const Grad*>(job.grad) + start;
-    Target* target = static_cast<Target*>(job.target) + start;
-    float* stored_m = EightBit ? reinterpret_cast<float*>(wide.m) : static_cast<float*>(job.m) + start;
-    float* stored_v = EightBit ? reinterpret_cast<float*>(wide.v) : static_cast<float*>(job.v) + start;
-    Floats largest_m = broadcast(kSmallestNormal), largest_v = largest_m;  // The floor keeps the reciprocal finite.
-
-    for (int vector = 0, at = 0; vector < kVectors; ++vector, at += kLanes) {
-      Floats m = load(stored_m + at), v = load(stored_v + at);
-      const Floats direction = adam_direction(load(grad + at) * grad_scale, m, v, rule, usable);
-      store(stored_m + at, m);
-      store(stored_v + at, v);
-      if constexpr (MovesWeight) {
-        const Floats moved = moved_weight(load(target + at), direction, lr, keep);
-        store_weight(target + at, moved, job.move.stochastic, weight_noise.next());
-      } else {
-        store(target + at, direction);
-      }
-      if constexpr (EightBit) {
-        largest_m = larger_magnitude(m, largest_m);
-        largest_v = larger(v, largest_v);
-        wide.noise[vector] = moment_noise.next();  // Here it is free: this loop waits for the divider.
-      }
+  Stepper<Grad, Target, MovesWeight> stepper(job, range.begin);
+  if constexpr (EightBit) {
+    const uint32_t key = stream_key(job.origin.position, job.origin.step, kMomentRounding);
+    WideMoments both[2];
+    // Encoding runs a block behind, so that it need not wait for its scales.
+    for (int64_t start = range.begin, turn = 0; start <= range.end(); start += kBlockSize, turn ^= 1) {
+      if (start < range.end()) decode_and_step(job, start, key, stepper, both[turn]);
+      if (start == range.begin) continue;
+      const WideMoments& wide = both[turn ^ 1];
+      encode_block(job.m, start - kBlockSize, wide.m, wide.m_scale, wide.m_noise);
+      encode_block(job.v, start - kBlockSize, wide.v, wide.v_scale, wide.v_noise);
     }
-
-    if constexpr (EightBit) {
-      const float m_scale = kCodecFactor / (job.m_absmax[start / kBlockSize] = largest_lane(largest_m));
-      const float v_scale = kCodecFactor / (job.v_absmax[start / kBlockSize] = largest_lane(largest_v));
-      // The next block is decoded while those scales are still being worked out.
-      if (start + kBlockSize < range.end()) decode_block(job, start + kBlockSize, both[turn ^ 1]);
-      encode_block<true>(static_cast<uint8_t*>(job.m) + start, wide.m, m_scale, wide.noise, grad);
-      encode_block<false>(static_cast<uint8_t*>(job.v) + start, wide.v, v_scale, wide.noise, target);
+  } else {
+    float *const ms = static_cast<float*>(job.m), *const vs = static_cast<float*>(job.v);
+    for (int64_t at = range.begin; at < range.end(); at += kLanes) {
+      Floats m = load(ms + at), v = load(vs + at);
+      stepper.step(at, m, v);
+      store(ms + at, m);
+      store(vs + at, v);
     }
   }
-  return all_lanes(usable);
+  return stepper.all_usable();
 }
 
 using BlockUpdate = bool (*)(const AdamRecord&, Range);
 
+// The gradient is fp32 or of the target's dtype.
 template <bool EightBit>
 BlockUpdate block_update(const AdamRecord& job) {
   BlockUpdate update = update_blocks<float, float, false, EightBit>;
   if (job.moves_weight) {
-    with_dtype(job.grad_dtype, [&](auto grad) {
-      with_dtype(job.target_dtype,
-                 [&](auto target) { update = update_blocks<decltype(grad), decltype(target), true, EightBit>; });
+    with_dtype(job.target_dtype, [&](auto target) {
+      using Target = decltype(target);
+      update = job.grad_dtype == kFloat32 ? update_blocks<float, Target, true, EightBit>
+                                          : update_blocks<Target, Target, true, EightBit>;
     });
   }
   return update;
 }
 
+// The job from `start` on, which is the first element of a block.
+AdamRecord job_from(AdamRecord job, int64_t start) {
+  const size_t moment_size = job.m_absmax ? 1 : sizeof(float);
+  job.grad = static_cast<const char*>(job.grad) + start * element_size(job.grad_dtype);
+  job.target = static_cast<char*>(job.target) + start * element_size(job.target_dtype);
+  job.m = static_cast<char*>(job.m) + start * moment_size;
+  job.v = static_cast<char*>(job.v) + start * moment_size;
+  if (job.m_absmax) {
+    job.m_absmax += start / kBlockSize;
+    job.v_absmax += start / kBlockSize;
+  }
+  job.origin.offset += start;
+  return job;
+}
+
 // The end of a tensor, padded to a whole block.
 class PaddedBlock {
  public:
-  PaddedBlock(const void* tensor, Range range, size_t element_size, uint8_t padding = 0)
-      : offset_(range.begin * element_size), size_(range.size * element_size) {
-    memcpy(bytes, static_cast<const char*>(tensor) + offset_, size_);
+  PaddedBlock(const void* from, int64_t count, size_t element_size, uint8_t padding = 0) : size_(count * element_size) {
+    memcpy(bytes, from, size_);
     memset(bytes + size_, padding, kBlockSize * element_size - size_);
   }
 
-  void write_back(void* tensor) const { memcpy(static_cast<char*>(tensor) + offset_, bytes, size_); }
+  void write_back(void* to) const { memcpy(to, bytes, size_); }
 
   alignas(64) char bytes[kBlockSize * sizeof(float)];
 
  private:
-  size_t offset_, size_;
+  size_t size_;
 };
 
-bool update_partial_block(const AdamRecord& job, Range range, BlockUpdate update) {
+bool update_partial_block(const AdamRecord& job, int64_t count, BlockUpdate update) {
   const bool eight_bit = job.m_absmax;
   const size_t moment_size = eight_bit ? 1 : sizeof(float);
-  PaddedBlock grad(job.grad, range, element_size(job.grad_dtype));
-  PaddedBlock target(job.target, range, element_size(job.target_dtype));
-  PaddedBlock m(job.m, range, moment_size, eight_bit ? kSignedZero : 0), v(job.v, range, moment_size);
+  PaddedBlock grad(job.grad, count, element_size(job.grad_dtype));
+  PaddedBlock target(job.target, count, element_size(job.target_dtype));
+  PaddedBlock m(job.m, count, moment_size, eight_bit ? kSignedZero : 0), v(job.v, count, moment_size);
   AdamRecord padded = job;
   padded.grad = grad.bytes;
   padded.target = target.bytes;
   padded.m = m.bytes;
   padded.v = v.bytes;
-  padded.origin.offset += range.begin;
-  if (eight_bit) {
-    padded.m_absmax += range.begin / kBlockSize;
-    padded.v_absmax += range.begin / kBlockSize;
-  }
   const bool usable = update(padded, {0, kBlockSize});
   target.write_back(job.target);
   m.write_back(job.m);
@@ -161,8 +199,30 @@ void update_range(const AdamRecord& job, Range range) {
   const BlockUpdate update = job.m_absmax ? block_update<true>(job) : block_update<false>(job);
   const int64_t rest = range.size % kBlockSize;
   bool usable = update(job, {range.begin, range.size - rest});
-  if (rest) usable &= update_partial_block(job, {range.end() - rest, rest}, update);
+  if (rest) usable &= update_partial_block(job_from(job, range.end() - rest), rest, update);
   if (!usable) __atomic_store_n(job.skipped, 1, __ATOMIC_RELAXED);
+}
+
+// The rare gradient that is scaled, or of a third dtype, goes through an fp32 copy: the others' loop is spared both.
+void update_task(const AdamRecord& job, Range range) {
+  if (!job.grad_scale && (job.grad_dtype == kFloat32 || job.grad_dtype == job.target_dtype)) {
+    return update_range(job, range);
+  }
+  const float scale = job.grad_scale ? *job.grad_scale : 1.0f;
+  float copy[16 * kBlockSize];
+  for (int64_t start = range.begin; start < range.end(); start += std::size(copy)) {
+    const int64_t size = std::min<int64_t>(std::size(copy), range.end() - start);
+    with_dtype(job.grad_dtype, [&](auto type) {
+      const auto* grad = static_cast<const decltype(type)*>(job.grad) + start;
+      int64_t at = 0;
+      for (; at + kLanes <= size; at += kLanes) store(copy + at, load(grad + at) * scale);
+      for (; at < size; ++at) copy[at] = widen(grad[at]) * scale;
+    });
+    AdamRecord part = job_from(job, start);
+    part.grad = copy;
+    part.grad_dtype = kFloat32;
+    update_range(part, {0, size});
+  }
 }
 
 void adam_update(const Call<AdamRecord>& call) {
@@ -174,7 +234,7 @@ void adam_update(const Call<AdamRecord>& call) {
     elements += job->size;
   }
   parallel_for(tasks.size(), useful_threads(call.threads, elements),
-               [&](int64_t index) { update_range(*tasks[index].first, tasks[index].second); });
+               [&](int64_t index) { update_task(*tasks[index].first, tasks[index].second); });
 }
 
 ALTOPT_OPERATION(adam_update, AdamRecord);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/bytes.h"
+#include "cpu/random_lanes.h"
 
 namespace altopt {
 
@@ -74,7 +75,9 @@ ALTOPT_INLINE Floats decode(const uint8_t* codes) {
   const Floats biased = load_biased_bytes(codes);
   if constexpr (Signed) {
     const Floats cell = biased * float(kSignedUnit) - (kByteBias + kSignedZero) * kSignedUnit;
-    return Floats(Words(magnitudes.at(Ints(cell) >> 23, absolute(cell))) | (Words(cell) & 0x80000000u));
+    const Ints exponent = Ints(cell) >> 23;
+    const Words height = Words(look_up(magnitudes.intercept, exponent)) ^ (Words(cell) & 0x80000000u);
+    return look_up(magnitudes.slope, exponent) * cell + Floats(height);
   } else {
     const Floats cell = biased - (kByteBias - 1);
     return magnitudes.at(Ints(cell) >> 23, cell);
@@ -84,7 +87,7 @@ ALTOPT_INLINE Floats decode(const uint8_t* codes) {
 // The level above each magnitude with the probability that leaves it unbiased, by 16 bits of `noise`; else the one
 // below. A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
 template <bool Signed>
-ALTOPT_INLINE Bytes rounded_levels(const Floats* values, float scale, const Words* noise) {
+ALTOPT_INLINE Bytes rounded_levels(const Floats* values, float scale, MomentNoise<Signed>& noise) {
   constexpr const CodeTables& tables = kCodeTables<Signed>;
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest whole number in the low bits.
   const float last_bits = float(bit_cast<int32_t>(tables.last));
@@ -106,13 +109,13 @@ ALTOPT_INLINE Bytes rounded_levels(const Floats* values, float scale, const Word
     const Ints nearest_gap = Ints(logarithms[at] * (39.0f / last_bits) + kRounder);
     within[at] = smaller(within[at], tables.gaps.at(nearest_gap, magnitudes[at]));
   }
-  ALTOPT_EACH(4, at) levels[at] = Words(truncated(within[at])) + (Signed ? noise[at] & 0xFFFFu : noise[at] >> 16);
+  ALTOPT_EACH(4, at) levels[at] = Words(truncated(within[at])) + noise.next();
   return packed_high_halves(levels);
 }
 
 // Encodes four vectors. `scale` is `kCodecFactor` over the block's absolute maximum.
 template <bool Signed>
-ALTOPT_INLINE void encode(uint8_t* codes, const Floats* values, float scale, const Words* noise) {
+ALTOPT_INLINE void encode(uint8_t* codes, const Floats* values, float scale, MomentNoise<Signed>& noise) {
   const Bytes levels = rounded_levels<Signed>(values, scale, noise);
   const SignedBytes signs = packed_signs(values);
   if constexpr (Signed) {  // There is no code for -1.

@@ -50,12 +50,12 @@ __device__ __forceinline__ void store_moments(const AdamRecord& job, const Value
   const float m_absmax = block_absmax(m), v_absmax = block_absmax(v);
   const float m_inverse = 1 / m_absmax, v_inverse = 1 / v_absmax;
   const uint32_t key = stream_key(job.origin.position, job.origin.step, kMomentRounding);
+  const uint32_t element = job.origin.offset + first, bits = block_bits(key, element - first % kBlockSize);
   Run<uint8_t, kRun> m_codes, v_codes;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    const uint32_t bits = random_bits(key, uint32_t(job.origin.offset + first) + i);
-    m_codes.at[i] = encode_signed(m.at[i], m_inverse, noise_fraction(bits & 0xFFFFu));
-    v_codes.at[i] = encode_unsigned(v.at[i], v_inverse, noise_fraction(bits >> 16));
+    m_codes.at[i] = encode_signed(m.at[i], m_inverse, noise_fraction(moment_noise<true>(bits, element + i)));
+    v_codes.at[i] = encode_unsigned(v.at[i], v_inverse, noise_fraction(moment_noise<false>(bits, element + i)));
   }
   store_run(static_cast<uint8_t*>(job.m) + first, m_codes, available);
   store_run(static_cast<uint8_t*>(job.v) + first, v_codes, available);

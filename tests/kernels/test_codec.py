@@ -5,8 +5,9 @@ import torch
 
 from altopt.kernels.adam import adam_update
 from altopt.kernels.jobs.adam import BLOCK_SIZE, AdamJob, Moments
-from altopt.kernels.jobs.rules import AdamRule
+from altopt.kernels.jobs.rules import AdamRule, Origin
 from altopt.kernels.reference.codec import code_map
+from altopt.kernels.reference.random import moment_noise
 from tests.kernels.arena import CPU, Arena, beside_oracle
 from tests.kernels.cases import ORIGIN, assert_adam_agrees, moment_values, stored_moments
 from tests.variants import compiled
@@ -65,6 +66,18 @@ def test_rounding_is_unbiased(variant, value):
         below, above = values.unique()
         assert below < mean < above
         assert abs(values.mean() - mean) < 4 * (above - below) / (2 * count**0.5)
+
+
+def test_each_element_is_rounded_without_bias_over_the_steps():
+    """The elements of a block share one hash."""
+    like = torch.empty(2 * BLOCK_SIZE)
+    steps = [torch.stack(moment_noise(like, Origin(3, step))) for step in range(1, 2001)]
+    noise = (torch.stack(steps) + 0.5) / 65536 - 0.5
+    spread = (12 * len(noise)) ** -0.5
+    assert noise.mean(0).abs().max() < 5 * spread
+    # One step tells nothing of the next, one moment nothing of the other, one block nothing of its neighbour.
+    for first, second in ((noise[1:], noise[:-1]), noise.unbind(1), noise.split(BLOCK_SIZE, dim=2)):
+        assert (first * second).mean(0).abs().max() < 5 * spread / 12**0.5
 
 
 def test_a_positive_second_moment_stays_positive(variant):

@@ -1,6 +1,7 @@
 """Checkpoints of every format version, which each later version must open and continue from.
 
-`python -m tests.optim.test_stored_checkpoints` writes those that the current version lacks. Never rewrite one.
+`python -m tests.optim.test_stored_checkpoints` writes those that the current version lacks.
+Never rewrite one of a released version.
 """
 
 from pathlib import Path

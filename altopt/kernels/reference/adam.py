@@ -8,7 +8,7 @@ from torch import Tensor
 from altopt.kernels.jobs.adam import AdamJob, Moments
 from altopt.kernels.jobs.rules import AdamRule, Origin
 from altopt.kernels.reference.codec import decode, encode
-from altopt.kernels.reference.random import MOMENT_ROUNDING, random_bits
+from altopt.kernels.reference.random import moment_noise
 from altopt.kernels.reference.rounding import move_weight
 
 
@@ -44,9 +44,9 @@ def _load(moments: Moments) -> tuple[Tensor, Tensor]:
 def _store(moments: Moments, m: Tensor, v: Tensor, origin: Origin) -> None:
     if moments.m_absmax is None or moments.v_absmax is None:
         return
-    bits = random_bits(m, origin, MOMENT_ROUNDING)
-    moments.m[...], moments.m_absmax[...] = encode(m, _fraction(bits & 0xFFFF), signed=True)
-    moments.v[...], moments.v_absmax[...] = encode(v, _fraction(bits >> 16), signed=False)
+    m_noise, v_noise = moment_noise(m, origin)
+    moments.m[...], moments.m_absmax[...] = encode(m, _fraction(m_noise), signed=True)
+    moments.v[...], moments.v_absmax[...] = encode(v, _fraction(v_noise), signed=False)
 
 
 def _fraction(sixteen_bits: Tensor) -> Tensor:

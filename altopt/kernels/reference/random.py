@@ -5,9 +5,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from altopt.kernels.jobs.adam import BLOCK_SIZE
 from altopt.kernels.jobs.rules import Origin
 
 WEIGHT_ROUNDING, MOMENT_ROUNDING, REFRESH = range(3)
+MOMENT_STRIDES = 0x9E37, 0x6A09
+"""The golden ratio and √2, in 65536ths."""
 _GOLDEN = 0x9E3779B1
 _MASK = 0xFFFFFFFF
 
@@ -29,3 +32,16 @@ def random_bits(like: Tensor, origin: Origin, purpose: int) -> Tensor:
     """32 bits for each element of `like`."""
     elements = torch.arange(origin.offset, origin.offset + like.numel(), device=like.device).view(like.shape)
     return mix_bits((elements * _GOLDEN + stream_key(origin.position, origin.step, purpose)) & _MASK)
+
+
+def moment_noise(like: Tensor, origin: Origin) -> tuple[Tensor, Tensor]:
+    """16 bits for each element of either moment, from one hash for each block.
+
+    Within a block they go round in strides that spread them evenly. Each element still draws uniformly, and afresh at
+    each step, which is all that unbiased rounding needs.
+    """
+    index = torch.arange(like.numel(), device=like.device).view(like.shape)
+    blocks = ((origin.offset + index - index % BLOCK_SIZE) & _MASK) // BLOCK_SIZE
+    bits = mix_bits((blocks * _GOLDEN + stream_key(origin.position, origin.step, MOMENT_ROUNDING)) & _MASK)
+    first, second = ((origin.offset + index) * stride for stride in MOMENT_STRIDES)
+    return (first + bits) & 0xFFFF, (second + (bits >> 16)) & 0xFFFF

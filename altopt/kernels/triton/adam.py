@@ -11,7 +11,7 @@ from torch import Tensor
 from altopt.kernels.jobs.adam import ADAM_RECORD, BLOCK_SIZE, AdamJob
 from altopt.kernels.triton.codec import decode, encode
 from altopt.kernels.triton.numerics import widen
-from altopt.kernels.triton.random import MOMENT_ROUNDING, WEIGHT_ROUNDING, random_bits, stream_key
+from altopt.kernels.triton.random import MOMENT_ROUNDING, WEIGHT_ROUNDING, moment_noise, stream_key
 from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer, words
 from altopt.kernels.triton.update import adam_direction, moved_weight, read_adam_rule
 
@@ -33,6 +33,7 @@ class _Kind(NamedTuple):
     SPAN: int = _SPAN
     BLOCKS: int = 4
     num_warps: int = 4
+    maxnreg: int = 128  # With no stated limit, ptxas spills registers to fit more blocks.
 
 
 def adam_update(jobs: Sequence[AdamJob], skipped: Tensor) -> None:
@@ -131,9 +132,9 @@ def update_span(
             result = moved_weight(weight, result, lr, keep, weight_key, elements, TARGET, STOCHASTIC)
         tl.store(targets + at, result, inside)
         if QUANTIZED:
-            bits = random_bits(moment_key, elements)
-            m, m_absmax = encode(m, bits & 0xFFFF, True)
-            v, v_absmax = encode(v, bits >> 16, False)
+            m_noise, v_noise = moment_noise(moment_key, first_element + (blocks * _BLOCK).to(tl.uint32), elements)
+            m, m_absmax = encode(m, m_noise, True)
+            v, v_absmax = encode(v, v_noise, False)
             tl.store(m_absmaxes + blocks, m_absmax, block_inside)
             tl.store(v_absmaxes + blocks, v_absmax, block_inside)
         tl.store(ms + at, m, inside)
