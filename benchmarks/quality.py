@@ -2,7 +2,8 @@
 
     python -m benchmarks.quality tinyshakespeare.txt
 
-It takes about an hour of one core. Each run is added to the results file as it ends, and is not repeated.
+It takes about an hour of one core, a quarter of it for the closer look at the residual.
+Each run is added to the results file as it ends, and is not repeated.
 """
 
 import argparse
@@ -13,11 +14,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.quality_report import bars, save_plot, table
-from benchmarks.quality_runs import ADAMW, CONTESTANTS, FROM_SCRATCH_ONLY, run
+from benchmarks.quality_report import bars, residual_table, save_plot, table
+from benchmarks.quality_runs import ADAMW, CONTESTANTS, FROM_SCRATCH_ONLY, PLAIN, RESIDUAL, Contestant, run
 from benchmarks.quality_tasks import TASKS
 
 _MOST_RATES = 8
+_RESIDUAL_SEEDS = 10  # The share of a small gap needs more than three.
+_RESIDUAL_GAPS = (50, 200)  # That of the other runs, and the default.
 _FIRST_GUESS = {ADAMW.method: 1, "apollo-torch": 4}  # Times AdamW's rate: low-rank updates are shorter.
 
 
@@ -58,16 +61,27 @@ class Sweep:
             rates.append(best / 2 if best == min(rates) else best * 2)
         return best
 
-    def tuned(self, contestant):
+    def tuned(self, contestant, seeds=None):
         """A result for each seed. 8-bit state repeats the runs of fp32 state, at the rate that was best for those."""
         rate = self.best_rate(contestant._replace(bits=32))
-        return [self.result(contestant, rate, seed) for seed in range(self.task.seeds)]
+        return [self.result(contestant, rate, seed) for seed in range(seeds or self.task.seeds)]
+
+
+def residual_losses(sweep):
+    """By refresh gap: each seed's loss with AdamW, plain GaLore and the residual, at an eighth of the width."""
+    return {
+        gap: [
+            [record["loss"] for record in sweep.tuned(contestant, _RESIDUAL_SEEDS)]
+            for contestant in (ADAMW, Contestant(PLAIN, 8, gap=gap), Contestant(RESIDUAL, 8, gap=gap))
+        ]
+        for gap in _RESIDUAL_GAPS
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a UTF-8 text file of about a megabyte")
-    parser.add_argument("--tasks", nargs="+", choices=list(TASKS), default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "residual"], default=[*TASKS, "residual"])
     parser.add_argument("--results", type=Path, default=Path("results/quality.jsonl"))
     parser.add_argument("--plot", type=Path, default=Path("results/quality.png"))
     options = parser.parse_args()
@@ -77,6 +91,9 @@ def main():
     torch.set_num_threads(1)
     outcomes = {}
     for name in options.tasks:
+        if name == "residual":
+            print(f"\n{residual_table(residual_losses(Sweep('scratch', text, options.results)))}\n", flush=True)
+            continue
         sweep = Sweep(name, text, options.results)
         contestants = CONTESTANTS + (FROM_SCRATCH_ONLY if name == "scratch" else [])
         results = outcomes[sweep.task.title] = {contestant: sweep.tuned(contestant) for contestant in contestants}

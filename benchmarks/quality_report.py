@@ -1,6 +1,6 @@
 """The quality benchmark's table, bars and plot. `results` holds, for each contestant, a record for each seed."""
 
-from statistics import fmean
+from statistics import fmean, stdev
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -45,10 +45,27 @@ def bars(results):
             plain = loss[Contestant(PLAIN, each.divisor)]
             gap = plain - loss[ADAMW]
             share = f"closes {(plain - value) / gap:.0%} of" if gap > 0 else "has nothing to close in"
-            bar = " (bar: at least 50%)" if each == Contestant(RESIDUAL, 8) else ""
-            lines.append(f"At width/{each.divisor}, '{each.method}' {share} plain GaLore's gap of {gap:.3f}{bar}.")
+            lines.append(f"At width/{each.divisor}, '{each.method}' {share} plain GaLore's gap of {gap:.3f}.")
     worst = max(abs(value / loss[each._replace(bits=32)] - 1) for each, value in loss.items() if each.bits == 8)
     return "\n".join([*lines, f"8-bit state is within {worst:.2%} of fp32 state's loss (bar: 0.5%)."])
+
+
+def residual_table(losses_by_gap):
+    """The share's standard error is that of a ratio of means, with the three losses of a seed taken together."""
+    lines = [
+        "| refresh every | AdamW | plain GaLore | with the residual | share of the gap closed (bar: 50%) |",
+        "|---|---|---|---|---|",
+    ]
+    for steps, losses in losses_by_gap.items():
+        gaps = [plain - adamw for adamw, plain, _ in zip(*losses, strict=True)]
+        gains = [plain - residual for _, plain, residual in zip(*losses, strict=True)]
+        share = fmean(gains) / fmean(gaps)
+        error = (
+            stdev(gain - share * gap for gain, gap in zip(gains, gaps, strict=True)) / len(gaps) ** 0.5 / fmean(gaps)
+        )
+        means = " | ".join(f"{fmean(each):.3f}" for each in losses)
+        lines.append(f"| {steps} steps | {means} | {share:.0%} ± {abs(error):.0%} |")
+    return "\n".join(lines)
 
 
 def save_plot(results_by_title, path):

@@ -19,6 +19,8 @@ class Contestant(NamedTuple):
     divisor: int | None = None
     """The rank is the model's width over this."""
     bits: int = 32
+    gap: int = 50
+    """Steps between two refreshes."""
 
 
 ADAMW = Contestant("AdamW")
@@ -38,7 +40,7 @@ def _optimizer(contestant, model, task, rate):
     if contestant == ADAMW:
         return torch.optim.AdamW(groups, fused=True, **_ADAM)
     # The scale only multiplies the matrices' rate, which is swept.
-    matrices.update(rank=task.width // contestant.divisor, update_proj_gap=50, scale=1.0, proj_type="std")
+    matrices.update(rank=task.width // contestant.divisor, update_proj_gap=contestant.gap, scale=1.0, proj_type="std")
     if contestant.method == "galore-torch":
         return galore_torch.GaLoreAdamW(groups, no_deprecation_warning=True, **_ADAM)
     if contestant.method == "apollo-torch":
