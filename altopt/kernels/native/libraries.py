@@ -12,6 +12,9 @@ import torch
 from altopt.kernels import launches
 from altopt.kernels.jobs.records import RecordFormat
 
+_RECORDS_BY_VALUE = ("row_norms", "draw", "gather_rows", "move_slab")
+"""Their CUDA kernels take a record as an argument, so there is no table to upload."""
+
 
 class BackendUnavailableError(RuntimeError):
     """A backend cannot run here; the message says why."""
@@ -39,7 +42,8 @@ class Library:
         if table.device.type == "cpu":
             self.module.run(operation, table.host[span], count, 0, torch.get_num_threads(), 0, 0)
         else:
-            on_device, stream = table.on_device.data_ptr() + span.start, torch.cuda.current_stream().cuda_stream
+            on_device = 0 if operation in _RECORDS_BY_VALUE else table.on_device.data_ptr() + span.start
+            stream = torch.cuda.current_stream().cuda_stream
             self.module.run(operation, table.host[span], count, on_device, 1, table.device.index, stream)
 
 
