@@ -99,7 +99,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._launching or func.is_view:
+        if self._launching or (func.is_view and _shares_memory(result, args[0])):
             return result
         if (name := str(func)) in (*_ALLOCATIONS, _ZEROS):
             self._temporaries.append(_Temporary(result.data_ptr(), result.nbytes, name == _ZEROS, len(self._launches)))
@@ -171,6 +171,12 @@ class Recorder(TorchDispatchMode):
             if temporary.first_launch <= launch and 0 <= address - temporary.address < temporary.size:
                 return temporary
         return None
+
+
+def _shares_memory(result: Tensor | Sequence[Tensor], source: Tensor) -> bool:
+    """In inference mode `contiguous`, `to` and `reshape` arrive whole, and are marked as views even when they copy."""
+    outputs = [result] if isinstance(result, Tensor) else result
+    return all(torch._C._is_alias_of(output, source) for output in outputs)  # type: ignore[attr-defined]
 
 
 def _records(started: Sequence[Launch], spans: Sequence[slice]) -> Iterator[tuple[int, int]]:

@@ -43,7 +43,7 @@ class Step:
 
         They come one by one because some can only be asked of tensors that gave the usual answers before.
         """
-        yield self.positions, self._places, self._low_rank, self._options
+        yield self.positions, self._places, self._low_rank, self._options, list(map(len, self.states))
         for tensors, asks in (
             (self.weights, _OF_WEIGHTS),
             (self.grads, _OF_GRADIENTS),

@@ -11,7 +11,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import altopt
-from altopt.kernels.recording import Recording
+from altopt.kernels.recording import Recorder, Recording
 from altopt.optim.replay import Replay
 from tests.lora.oracle import make_pair
 from tests.optim.cases import each_optimizer
@@ -261,3 +261,39 @@ def test_a_replay_shares_its_working_memory_between_weights():
         return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
 
     assert 2 * 1024 * 64 * 4 <= allocated(1) <= allocated(6) < 1.01 * allocated(1)
+
+
+@on("cpp", "triton", "cuda")
+@each_build
+def test_a_copy_is_not_taken_for_a_view_in_inference_mode(variant, build):
+    """That mode shows `contiguous`, `to` and `flatten` as views, even where they copy."""
+
+    def run(mode):
+        torch.manual_seed(0)
+        optimizer = build(variant.name, variant.device)
+        for _ in range(4):
+            new_gradients(optimizer)
+            last = optimizer.param_groups[1]["params"][1]
+            last.grad = last.grad.mT.contiguous().mT
+            with mode():
+                optimizer.step()
+        return snapshot(optimizer)
+
+    assert_identical(run(torch.inference_mode), run(torch.no_grad))
+
+
+@pytest.mark.parametrize("copy_of", [torch.Tensor.contiguous, torch.Tensor.flatten, torch.Tensor.bfloat16])
+def test_a_copy_that_looks_like_a_view_counts_as_computing(copy_of):
+    strided, recorder = torch.ones(3, 4).T, Recorder()
+    with torch.inference_mode(), recorder.watching():
+        strided.T.contiguous().flatten().float().split(5)
+        assert not recorder._computed_in_torch
+        copy_of(strided)
+    assert recorder._computed_in_torch
+
+
+@pytest.mark.parametrize("cls", [altopt.ScaledSGD, altopt.lora.SGD])
+def test_state_without_tensors_may_be_cleared(cls):
+    optimizer = steady(cls(list(zip(("x.lora_A", "x.lora_B"), make_pair(3, 9, 8), strict=True)), 0.01))
+    optimizer.state.clear()
+    assert [step_beside_a_copy(optimizer) for _ in range(3)] == [False, False, True]
