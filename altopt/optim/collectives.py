@@ -22,12 +22,13 @@ def gather(shard: Shard, shares: Sequence[Share]) -> list[Tensor]:
     """A new copy of each whole tensor. It sends bytes, so the dtypes may differ."""
     row_sizes = [math.prod(rows.shape[1:]) for rows, _ in shares]
     sizes = [shard.chunk(height) * size * rows.itemsize for (rows, height), size in zip(shares, row_sizes, strict=True)]
-    padding = torch.zeros(max(sizes), dtype=torch.uint8, device=shares[0].rows.device)
+    missing = [size - rows.nbytes for (rows, _), size in zip(shares, sizes, strict=True)]
+    padding = torch.zeros(max(missing), dtype=torch.uint8, device=shares[0].rows.device)
     pieces = []
-    for (rows, _), size in zip(shares, sizes, strict=True):
+    for (rows, _), count in zip(shares, missing, strict=True):
         pieces += [rows.contiguous().view(-1).view(torch.uint8)] if rows.numel() else []
-        pieces += [padding[: size - rows.nbytes]] if size > rows.nbytes else []
-    sent = torch.cat(pieces)
+        pieces += [padding[:count]] if count else []
+    sent = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
     received = sent.new_empty(shard.world, len(sent))
     dist.all_gather(list(received), sent, group=shard.group)
     joined = [received]
