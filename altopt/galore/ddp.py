@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from altopt.galore.optimizer import GaLore
+from altopt.optim.backward_pass import never_traced
 from altopt.optim.base import unwrapped
 
 
@@ -25,6 +26,7 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
         raise ValueError("the optimizer projects none of this model's weights, so there is nothing to save")
     group = model.process_group
 
+    @never_traced
     def reduce_bucket(optimizer: GaLore, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         slots = {slot.param: slot for slot in optimizer._slots()}
         params, buffer = bucket.parameters(), bucket.buffer()

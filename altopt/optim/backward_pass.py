@@ -1,10 +1,14 @@
-"""Knowing whether the user's `backward()` runs, and when it ends."""
+"""Running inside the user's `backward()`: whether it runs, when it ends, and staying out of its compiler."""
 
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+never_traced = torch._disable_dynamo
+"""Marks code that autograd calls. `torch.compile` would trace it when `backward()` is called from a compiled function,
+and a traced graph may free a tensor whose address a kernel holds."""
 
 
 def backward_is_running() -> bool:

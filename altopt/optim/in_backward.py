@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt._warnings import warn
-from altopt.optim.backward_pass import call_when_backward_ends
+from altopt.optim.backward_pass import call_when_backward_ends, never_traced
 from altopt.optim.base import KernelOptimizer, unwrapped
 from altopt.optim.held_gradients import HeldGradients
 from altopt.optim.options import check_integer
@@ -111,6 +111,7 @@ class BackwardStepper:
         slot = self._slots[position]
         return slot._replace(grad=slot.param.grad)
 
+    @never_traced
     @torch.no_grad()
     def _on_gradient(self, position: int, param: Tensor) -> None:
         if param.grad is None:
@@ -136,6 +137,7 @@ class BackwardStepper:
         self._stepped.clear()
         self._pass_is_running = call_when_backward_ends(self._end_pass)
 
+    @never_traced
     def _end_pass(self) -> None:
         with self._lock:
             self._arrived.clear()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from altopt.optim.backward_pass import backward_is_running
+from altopt.optim.backward_pass import backward_is_running, never_traced
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
@@ -155,6 +155,7 @@ class _DropSamples(torch.autograd.Function):
         return hidden.detach()
 
     @staticmethod
+    @never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
         plan: Plan = ctx.plan

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from altopt.optim.backward_pass import never_traced
 from altopt.vcas.selection import Selection
 
 aten = torch.ops.aten
@@ -38,6 +39,7 @@ class Compact(Tensor):
         return f"Compact({dense(self)})"
 
     @classmethod
+    @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if (rule := RULES.get(op)) and (selection := _shared_selection(args)):

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 import altopt.vcas.compact_layers  # noqa: F401  (registers its rules)
+from altopt.optim.backward_pass import never_traced
 from altopt.vcas.compact import dense
 
 # Nodes whose formulas only read their gradient, and only through torch's operations. Any other might write to it or
@@ -65,6 +66,7 @@ def fence(root: Node, start: int) -> bool:
     return inside(root)
 
 
+@never_traced
 def _make_dense(positions: list[int], grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
     return tuple(dense(grad) if position in positions else grad for position, grad in enumerate(grads))
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from altopt.kernels import sampling
 from altopt.kernels.jobs.sampling import Rows
+from altopt.optim.backward_pass import never_traced
 from altopt.vcas.compact import Compact
 from altopt.vcas.graph import may_be_checkpointed, refuse_double_backward
 from altopt.vcas.plan import Plan
@@ -61,6 +62,7 @@ class VcasLinear(torch.autograd.Function):
         return output.detach()  # Autograd would forbid changing a view in place, as an in-place activation does.
 
     @staticmethod
+    @never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if not ctx.plan.is_exact(ctx.layer.index):
             refuse_double_backward()

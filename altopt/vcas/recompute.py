@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from altopt.optim.backward_pass import never_traced
 from altopt.vcas import graph
 from altopt.vcas.plan import Plan
 from altopt.vcas.selection import Selection
@@ -154,6 +155,7 @@ class _Recompute(torch.autograd.Function):
         return result[0]
 
     @staticmethod
+    @never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
         fingerprint, *saved = ctx.saved_tensors

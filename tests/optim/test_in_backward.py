@@ -213,3 +213,14 @@ def test_what_cannot_work_is_refused_at_set_up(kind, options, cause):
 def test_other_optimizers_are_refused():
     with pytest.raises(TypeError, match="one of altopt's optimizers, not SGD"):
         altopt.step_in_backward(torch.optim.SGD(Network().parameters()))
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_backward_may_run_inside_a_compiled_function(parts):
+    model, optimizer, _ = hooked("galore_8bit", parts)
+    eager, eager_optimizer, _ = hooked("galore_8bit", parts)
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    for step in range(4 * parts):
+        backward(model(batch(step)))
+        eager(batch(step)).backward()
+    assert_identical(snapshot(optimizer), snapshot(eager_optimizer))

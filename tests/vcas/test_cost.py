@@ -280,6 +280,20 @@ def test_a_compiled_model_samples_the_same():
     torch.testing.assert_close(gradient(twin, lambda: compiled(x).sum()), gradient(model, lambda: model(x).sum()))
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("prepare", [lambda *both: both, checkpointed], ids=["plain", "checkpointed"])
+def test_a_backward_call_in_a_compiled_function_is_not_traced(prepare, dropout):
+    """The kernels take raw pointers, and a traced graph may free the tensors behind those."""
+    model, loss = prepare(*models.bert(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout))
+    altopt.vcas.apply(model).set_ratios(act=0.5, weight=0.5)
+    traced = []
+    torch.compiler.reset()
+    backward = torch.compile(lambda loss: loss.backward(), backend=lambda graph, _: traced.append(graph) or graph)
+    backward(loss())
+    assert not traced
+    assert all(param.grad is not None for param in model.parameters())
+
+
 def test_fp64_warns_of_the_slow_path():
     model, x = models.Stack().double(), models.features().double()
     altopt.vcas.apply(model).set_ratios(act=0.5, weight=0.5)
