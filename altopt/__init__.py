@@ -1,16 +1,7 @@
 """Alternative ways to train PyTorch models, with compiled kernels on the hot paths."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
-
-from altopt import local, lora, vcas
-from altopt._warnings import AltoptWarning
-from altopt.foreign import load_foreign_state
-from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, galore_param_groups, low_rank_all_reduce
-from altopt.local import ForwardForward, SyntheticGradients
-from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
-from altopt.optim.in_backward import step_in_backward
+from typing import TYPE_CHECKING, Any
 
 __all__ = [
     "AdamW8bit",
@@ -35,10 +26,34 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from altopt import galore as galore
     from altopt import hf as hf
+    from altopt import local, lora, vcas
+    from altopt._warnings import AltoptWarning
+    from altopt.foreign import load_foreign_state
+    from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, galore_param_groups, low_rank_all_reduce
+    from altopt.local import ForwardForward, SyntheticGradients
+    from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
+    from altopt.optim.in_backward import step_in_backward
 else:
+    # Each method loads on first use, so a program pays for those it names. `hf` needs transformers besides.
+    _MODULES = ("galore", "hf", "local", "lora", "vcas")
+    _NAMES = {
+        "_warnings": ("AltoptWarning",),
+        "foreign": ("load_foreign_state",),
+        "galore": ("AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "galore_param_groups", "low_rank_all_reduce"),
+        "local": ("ForwardForward", "SyntheticGradients"),
+        "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups"),
+        "optim.in_backward": ("step_in_backward",),
+    }
 
-    def __getattr__(name: str) -> ModuleType:
-        if name == "hf":  # It imports transformers, so only on first use.
-            return importlib.import_module("altopt.hf")
+    def __getattr__(name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"altopt.{name}")
+        for home, names in _NAMES.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"altopt.{home}"), name))
         raise AttributeError(f"module 'altopt' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -72,6 +72,21 @@ print(optimizer.backend, started, sorted(loaded - {"torch"}))
     assert output.stdout.strip() == "cpp [] ['altopt']"
 
 
+def test_a_method_loads_when_it_is_first_named():
+    script = """
+import sys, altopt
+def methods():
+    return [name for name in ("galore", "local", "lora", "vcas") if f"altopt.{name}" in sys.modules]
+print(methods(), set(altopt.__all__) - set(dir(altopt)))
+altopt.galore.MemoryReport, altopt.AdamW8bit
+print(methods())
+from altopt import *
+print(methods(), hasattr(altopt, "Adam"))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT.parent, check=True)
+    assert output.stdout.splitlines() == ["[] set()", "['galore']", "['galore', 'local', 'lora', 'vcas'] False"]
+
+
 @pytest.fixture
 def _built_without_a_compiler(monkeypatch):
     monkeypatch.setitem(sys.modules, "altopt.kernels.native._cpu_portable", None)
