@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import altopt
+from benchmarks.machine import has_products
 
 BLOCK = [(576, 576)] * 2 + [(192, 576)] * 2 + [(1536, 576)] * 2 + [(576, 1536)]
 NEVER = 10**9
@@ -96,7 +97,7 @@ def two_products(params, rank):
             low_rank, update = outputs[grad.shape]
             torch.mm(torch.mm(grad, basis, out=low_rank), basis.T, out=update)
 
-    if not torch.backends.mkldnn.is_available() or not _onednn_takes(grads[0].dtype):
+    if not torch.backends.mkldnn.is_available() or not has_products(grads[0].dtype):
         return {"two products, torch.mm": blas}
     linear, pack = torch.ops.mkldnn._linear_pointwise, torch.ops.mkldnn._reorder_linear_weight
     packed = [
@@ -109,10 +110,6 @@ def two_products(params, rank):
             linear(linear(grad, down, None, "none", [], ""), back, None, "none", [], "")
 
     return {"two products, torch.mm": blas, "two products, oneDNN": onednn}
-
-
-def _onednn_takes(dtype):
-    return dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def product_flops(params, rank):

@@ -31,6 +31,7 @@ class Sweep:
         self.task = TASKS[name](text)
         self._path = path
         self._labels = {"task": name, "data": hashlib.sha256(text.encode()).hexdigest()[:12], "steps": self.task.steps}
+        self._labels["autocast"] = self.task.autocast
         lines = path.read_text().splitlines() if path.exists() else []
         self._saved = [json.loads(line) for line in lines]
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+from benchmarks.machine import has_products
+
 LENGTH = 64
 
 
@@ -78,7 +80,7 @@ def fine_tuning(text):
         seeds=1,
         rate=2e-4,
         other_rate=2e-4,
-        autocast=True,
+        autocast=has_products(torch.bfloat16),
     )
 
 
