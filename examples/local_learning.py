@@ -1,6 +1,6 @@
 """Train a small Llama block by block, with Synthetic Gradients and then with Forward-Forward.
 
-Needs `pip install altopt[hf]`, and downloads nothing: the text is Python's own documentation.
+It needs the `hf` extra, and downloads nothing: the text is Python's own documentation.
 """
 
 from pydoc_data.topics import topics
