@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import altopt
-from benchmarks.machine import has_products
+from benchmarks.machine import require_products
 
 BLOCK = [(576, 576)] * 2 + [(192, 576)] * 2 + [(1536, 576)] * 2 + [(576, 1536)]
 NEVER = 10**9
@@ -88,6 +88,7 @@ def galore_torch(params, rank):
 
 def two_products(params, rank):
     """GaLore's two matrix products and nothing else, on each library, in the layout that it likes best."""
+    require_products(params[0].dtype)
     grads = [(param.grad if param.shape[0] >= param.shape[1] else param.grad.T).contiguous() for param in params]
     bases = [torch.randn(grad.shape[1], min(rank, grad.shape[1])).to(grad.dtype) for grad in grads]
     outputs = {grad.shape: (grad @ basis, torch.empty_like(grad)) for grad, basis in zip(grads, bases, strict=True)}
@@ -97,7 +98,7 @@ def two_products(params, rank):
             low_rank, update = outputs[grad.shape]
             torch.mm(torch.mm(grad, basis, out=low_rank), basis.T, out=update)
 
-    if not torch.backends.mkldnn.is_available() or not has_products(grads[0].dtype):
+    if not torch.backends.mkldnn.is_available():
         return {"two products, torch.mm": blas}
     linear, pack = torch.ops.mkldnn._linear_pointwise, torch.ops.mkldnn._reorder_linear_weight
     packed = [

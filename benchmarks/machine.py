@@ -1,5 +1,6 @@
 """What this CPU can do."""
 
+import pytest
 import torch
 
 
@@ -8,3 +9,8 @@ def has_products(dtype):
     return dtype != torch.bfloat16 or (
         torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+def require_products(dtype):
+    if not has_products(dtype):
+        pytest.skip(f"this CPU has no {dtype} products, so the baseline would flatter altopt")

@@ -9,6 +9,7 @@ import torch
 
 import altopt
 from benchmarks import galore_workloads as work
+from benchmarks.machine import require_products
 
 transformers = pytest.importorskip("transformers")
 
@@ -24,6 +25,7 @@ pytestmark = [
 
 
 def llama(size, dtype, toy):
+    require_products(dtype)
     names = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers")
     sizes = dict(zip(names, MODELS["small" if toy else size], strict=True))
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes)
