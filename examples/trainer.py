@@ -1,4 +1,4 @@
-"""8-bit GaLore in the Hugging Face Trainer, stepping during backward. It needs the `hf` extra, and downloads nothing."""
+"""8-bit GaLore in the Hugging Face Trainer, stepping during backward. It needs the `hf` extra, and no download."""
 
 import tempfile
 from pydoc_data.topics import topics
