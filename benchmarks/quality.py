@@ -2,7 +2,7 @@
 
     python -m benchmarks.quality tinyshakespeare.txt
 
-It takes about an hour of one core, a quarter of it for the closer look at the residual.
+It takes one to three hours of one core, a quarter of it for the closer look at the residual.
 Each run is added to the results file as it ends, and is not repeated.
 """
 

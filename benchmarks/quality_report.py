@@ -44,7 +44,7 @@ def bars(results):
         if each.method in (RESIDUAL, UNLIMITED) and each.bits == 32:
             plain = loss[Contestant(PLAIN, each.divisor)]
             gap = plain - loss[ADAMW]
-            share = f"closes {(plain - value) / gap:.0%} of" if gap > 0 else "has nothing to close in"
+            share = f"closes {min(1, (plain - value) / gap):.0%} of" if gap > 0 else "has nothing to close in"
             lines.append(f"At width/{each.divisor}, '{each.method}' {share} plain GaLore's gap of {gap:.3f}.")
     worst = max(abs(value / loss[each._replace(bits=32)] - 1) for each, value in loss.items() if each.bits == 8)
     return "\n".join([*lines, f"8-bit state is within {worst:.2%} of fp32 state's loss (bar: 0.5%)."])
