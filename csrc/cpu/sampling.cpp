@@ -11,33 +11,41 @@ namespace altopt {
 namespace {
 
 constexpr int64_t kElementsPerTask = 1 << 15;
+constexpr int64_t kPrefetchBytes = 2048;
 
-// Calls `body(row, a value of the element type)` for each row.
+// Calls `body(index, row, ahead)` for each row. The body prefetches from `ahead`, which is `row` some kilobytes later:
+// the processor's own prefetcher stops at each page, and cannot know which row is chosen next.
 template <class Body>
 void for_each_row(const Rows& rows, int threads, const Body& body) {
   const int64_t step = ceil_div(kElementsPerTask, rows.width);
   with_dtype(rows.dtype, [&](auto element) {
+    using Element = decltype(element);
+    const int64_t distance = kPrefetchBytes / sizeof(Element);
+    const bool long_rows = rows.width > 4 * distance;
+    const int64_t rows_ahead = long_rows ? 0 : ceil_div(distance, rows.width);
     parallel_for(ceil_div(rows.height, step), threads, [&](int64_t task) {
       const int64_t end = std::min(rows.height, (task + 1) * step);
-      for (int64_t row = task * step; row < end; ++row) body(row, element);
+      for (int64_t index = task * step; index < end; ++index) {
+        const Element* later = rows.row<Element>(std::min(index + rows_ahead, rows.height - 1));
+        body(index, rows.row<Element>(index), long_rows ? later + distance : later);
+      }
     });
   });
 }
 
 template <class Element>
-float norm_of(const Element* row, int64_t width) {
+float norm_of(const Element* row, const Element* ahead, int64_t width) {
   Floats sums[2] = {}, peaks[2] = {};
   int64_t column = 0;
   for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
     for (int half = 0; half < 2; ++half) {
       const Floats x = absolute(load(row + column + half * kLanes));
       sums[half] += x * x;
-      peaks[half] = x > peaks[half] ? x : peaks[half];
+      peaks[half] = larger(x, peaks[half]);
+      prefetch<1>(ahead, column + half * kLanes);
     }
   }
-  const Floats peak = peaks[0] > peaks[1] ? peaks[0] : peaks[1];
-  float squares = sum_of_lanes(sums[0] + sums[1]), largest = 0;
-  for (int lane = 0; lane < kLanes; ++lane) largest = std::max(largest, float(peak[lane]));
+  float squares = sum_of_lanes(sums[0] + sums[1]), largest = largest_lane(larger(peaks[0], peaks[1]));
   for (; column < width; ++column) {
     const float x = fabsf(widen(row[column]));
     squares += x * x;
@@ -47,9 +55,13 @@ float norm_of(const Element* row, int64_t width) {
 }
 
 template <class Element>
-void scale_row(const Element* row, float scale, int64_t width, Element* out) {
+void scale_row(const Element* row, const Element* ahead, float scale, int64_t width, Element* out) {
   int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) store(out + column, load(row + column) * scale);
+  for (; column + kLanes <= width; column += kLanes) {
+    store(out + column, load(row + column) * scale);
+    prefetch<1>(ahead, column);
+    prefetch<1>(out, column + kPrefetchBytes / sizeof(Element));
+  }
   for (; column < width; ++column) store(out + column, widen(row[column]) * scale);
 }
 
@@ -91,8 +103,8 @@ void draw_one(const DrawRecord& job) {
 
 void row_norms(const Call<NormsRecord>& call) {
   std::for_each_n(call.records, call.count, [&](const NormsRecord& job) {
-    for_each_row(job.rows, call.threads, [&](int64_t row, auto element) {
-      job.norms[row] = norm_of(job.rows.row<decltype(element)>(row), job.rows.width);
+    for_each_row(job.rows, call.threads, [&](int64_t index, const auto* row, const auto* ahead) {
+      job.norms[index] = norm_of(row, ahead, job.rows.width);
     });
   });
 }
@@ -101,10 +113,9 @@ void draw(const Call<DrawRecord>& call) { std::for_each_n(call.records, call.cou
 
 void gather_rows(const Call<GatherRecord>& call) {
   std::for_each_n(call.records, call.count, [&](const GatherRecord& job) {
-    for_each_row(job.rows, call.threads, [&](int64_t row, auto element) {
-      using Element = decltype(element);
-      Element* out = static_cast<Element*>(job.out) + row * job.rows.width;
-      scale_row(job.rows.row<Element>(row), job.scale ? job.scale[row] : 1.0f, job.rows.width, out);
+    for_each_row(job.rows, call.threads, [&](int64_t index, const auto* row, const auto* ahead) {
+      auto* out = static_cast<std::decay_t<decltype(*row)>*>(job.out) + index * job.rows.width;
+      scale_row(row, ahead, job.scale ? job.scale[index] : 1.0f, job.rows.width, out);
     });
   });
 }
