@@ -39,7 +39,7 @@ def time_backward(side_by_side, exact, shape, ratio, device, backend="auto"):
     altopt.vcas.apply(sampled, backend=backend).set_ratios(act=ratio, weight=ratio)
     ids, labels = torch.randint(1000, shape, device=device), torch.randint(2, shape[:1], device=device)
     passes = {"vcas": backward_of(sampled, ids, labels), "exact": backward_of(exact, ids, labels)}
-    side_by_side.time(passes, seconds=1.0, least_rounds=7, warmup=2, device=device)
+    side_by_side.time(passes, seconds=1.0, least_rounds=15, warmup=2, device=device)
     return side_by_side.ratio("vcas", "exact")
 
 
@@ -75,7 +75,7 @@ def test_bar_checkpointed_llama_step(side_by_side, toy):
 
         return step
 
-    side_by_side.time({"vcas": step_of(sampled), "exact": step_of(exact)}, least_rounds=7, warmup=2)
+    side_by_side.time({"vcas": step_of(sampled), "exact": step_of(exact)}, least_rounds=15, warmup=2)
     side_by_side.bar("step / checkpointed exact step", side_by_side.ratio("vcas", "exact"), at_most=0.65)
 
 
