@@ -27,7 +27,7 @@ void for_each_row(const Rows& rows, int threads, const Body& body) {
       const int64_t end = std::min(rows.height, (task + 1) * step);
       for (int64_t index = task * step; index < end; ++index) {
         const Element* later = rows.row<Element>(std::min(index + rows_ahead, rows.height - 1));
-        body(index, rows.row<Element>(index), long_rows ? later + distance : later);
+        body(index, rows.row<Element>(index), address_of(later, long_rows ? distance : 0));
       }
     });
   });

@@ -44,11 +44,15 @@ ALTOPT_INLINE void store_raw(void* to, Vector vector) {
 
 constexpr int kCacheLine = 64;
 
-// The element need not exist.
+// The address of an element that need not exist, for which pointer arithmetic is undefined.
+template <class Element>
+ALTOPT_INLINE const Element* address_of(const Element* base, int64_t index) {
+  return reinterpret_cast<const Element*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(Element));
+}
+
 template <int CacheLevel = 2, class Element>
 ALTOPT_INLINE void prefetch(const Element* base, int64_t index) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + index * sizeof(Element);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
+  __builtin_prefetch(address_of(base, index), 0, 4 - CacheLevel);
 }
 
 ALTOPT_INLINE size_t element_size(int64_t dtype) { return dtype == kFloat32 ? 4 : 2; }
