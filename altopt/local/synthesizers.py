@@ -99,9 +99,10 @@ class Synthesis:
             features = start * (self._unit_norm / torch.linalg.vector_norm(start).clamp_(min=_TINY))
         with self._runtime.autocast():
             learned = synthesizer(features.to(self._dtype))
-        scale = self._synthesizers.target_norms[index] / self._unit_norm
-        grad = self._without_drift(learned.detach().float(), direction).mul_(self._reached * scale)
-        return Prediction((grad if start is None else grad.add_(start)).view(output.shape), start, learned)
+        scales = self._reached * (self._synthesizers.target_norms[index] / self._unit_norm)
+        grad = self._without_drift(learned.detach().float(), direction)
+        grad = grad.mul_(scales) if start is None else torch.addcmul(start, grad, scales, out=grad)
+        return Prediction(grad.view(output.shape), start, learned)
 
     def fit(self, prediction: Prediction, hidden: Tensor) -> None:
         """Give a synthesizer the gradient of its mean squared error, against what `backward` left at `hidden`."""
@@ -122,7 +123,7 @@ class Synthesis:
             logits = self._pieces.logits(probe)
         # The cross-entropy's own gradient needs no graph. It is weighted last, or it would underflow fp16.
         at_logits = logits.detach().softmax(1, dtype=torch.float32).scatter_add_(1, self._labels, self._minus_one)
-        return torch.autograd.grad(logits, probe, at_logits.to(logits.dtype))[0] * self._loss_weights
+        return torch.autograd.grad(logits, probe, at_logits.to(logits.dtype))[0].float().mul_(self._loss_weights)
 
     def _without_drift(self, learned: Tensor, direction: Tensor) -> Tensor:
         """Centred over the batch and the channels, and orthogonal to the output.
