@@ -19,7 +19,7 @@ class Prefetcher {
 
     ALTOPT_INLINE void fetch() {
       ALTOPT_EACH(kEachTurn, line) prefetch(next, line * stride);
-      next += kEachTurn * stride;
+      next = address_of(next, kEachTurn * stride);
     }
   };
 
@@ -37,7 +37,7 @@ class Prefetcher {
     Range& range = ranges_[current_];
     const Lines<Cycles> lines{range.next, bytes_in_8_cycles_ * Cycles / (8 * Lines<Cycles>::kEachTurn)};
     const int64_t bytes = turns * lines.kEachTurn * lines.stride;
-    range.next += bytes;
+    range.next = address_of(range.next, bytes);
     if ((range.bytes -= bytes) <= 0) ++current_;
     return lines;
   }
