@@ -9,15 +9,19 @@ from altopt.kernels.jobs.projection import ProjectAdamJob, ProjectBackJob, Proje
 from altopt.kernels.precision import full_precision
 from altopt.kernels.reference.adam import adam_update
 from altopt.kernels.reference.rounding import move_weight
+from altopt.kernels.slabs import matrix_slabs, slab_size, stacked
 
 
 def project(jobs: Sequence[ProjectJob]) -> None:
+    size = slab_size(job.grad for job in jobs)
     for job in jobs:
-        grad = _oriented(job.grad, job.left).float()
-        with full_precision(grad.device):
-            job.low_rank.copy_(grad @ job.basis)
-        if job.row_squares is not None:
-            job.row_squares.copy_(grad.square().sum(dim=-1))
+        grads = stacked(job.grad.mT if job.left else job.grad)
+        for matrices, rows in matrix_slabs(grads.shape, size):
+            grad = grads[matrices, rows].float()
+            with full_precision(grad.device):
+                stacked(job.low_rank)[matrices, rows] = grad @ stacked(job.basis)[matrices]
+            if job.row_squares is not None:
+                job.row_squares.view(grads.shape[:2])[matrices, rows] = grad.square().sum(dim=-1)
 
 
 def project_adam(jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
@@ -26,14 +30,16 @@ def project_adam(jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
 
 
 def project_back(jobs: Sequence[ProjectBackJob]) -> None:
+    size = slab_size(job.weight for job in jobs)
     for job in jobs:
-        with full_precision(job.basis.device):
-            update = job.direction @ job.basis.mT
-        if job.grad is not None and job.row_scale is not None:
-            scale = job.row_scale.unsqueeze(-1)
-            update += torch.where(scale != 0, scale * _oriented(job.grad, job.left), 0.0)
-        move_weight(job.weight, _oriented(update, job.left), job.move, job.origin)
-
-
-def _oriented(matrix: Tensor, left: bool) -> Tensor:
-    return matrix.mT if left else matrix
+        weight = stacked(job.weight)
+        _, height, width = weight.shape
+        down, across = map(stacked, (job.basis, job.direction) if job.left else (job.direction, job.basis))
+        for matrices, rows in matrix_slabs(weight.shape, size):
+            with full_precision(weight.device):
+                update = down[matrices, rows] @ across[matrices].mT
+            if job.grad is not None and job.row_scale is not None:
+                scale = job.row_scale.unsqueeze(-2 if job.left else -1).expand(weight.shape)[matrices, rows]
+                update += torch.where(scale != 0, scale * stacked(job.grad)[matrices, rows], 0.0)
+            offset = job.origin.offset + (matrices.start * height + rows.start) * width
+            move_weight(weight[matrices, rows], update, job.move, job.origin._replace(offset=offset))

@@ -1,0 +1,30 @@
+"""Cutting large tensors into slabs, so that the temporaries of torch's operations stay small beside them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import Tensor
+
+_SMALLEST_SLAB = 1 << 18
+"""In elements. Below it, the calls would cost more than the memory saved is worth."""
+
+
+def slab_size(tensors: Iterable[Tensor], parts: int = 32) -> int:
+    """In elements: one of so many parts of the largest tensor."""
+    return max(_SMALLEST_SLAB, max(tensor.numel() for tensor in tensors) // parts)
+
+
+def matrix_slabs(shape: Sequence[int], size: int) -> Iterator[tuple[slice, slice]]:
+    """Of a stack of matrices, runs of whole ones or of one's rows, of at most `size` elements or one row."""
+    stack, height, width = shape
+    rows = max(1, size // max(1, width))
+    if rows < height and rows > 128:
+        rows -= rows % 128  # Whole tiles for a matrix product, at aligned addresses.
+    matrices = max(1, rows // max(1, height))
+    for matrix in range(0, stack, matrices):
+        for row in range(0, height, rows):
+            yield slice(matrix, matrix + matrices), slice(row, row + rows)
+
+
+def stacked(matrices: Tensor) -> Tensor:
+    """A matrix as a stack of one."""
+    return matrices.detach() if matrices.ndim == 3 else matrices.detach().unsqueeze(0)
