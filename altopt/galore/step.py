@@ -14,6 +14,7 @@ from altopt.kernels.jobs.adam import AdamJob
 from altopt.kernels.jobs.projection import ProjectAdamJob
 from altopt.kernels.jobs.residual import GROWTH_LIMIT, NO_LIMIT, ResidualJob, negligible_share
 from altopt.kernels.jobs.rules import Origin, WeightRule
+from altopt.kernels.precision import widest_float
 from altopt.kernels.projection import project, project_adam, project_back
 from altopt.kernels.residual import fold_residual, measure_residual
 from altopt.optim.adam_batch import is_direct, run_adam
@@ -157,7 +158,7 @@ def _add_residuals(backend: Backend, weights: list[ProjectedWeight]) -> None:
     jobs = {}
     for weight in weights:
         last_norm = weight.projector.state["residual_norm"]
-        sums = last_norm.new_empty(*last_norm.shape, 3, dtype=torch.float64)
+        sums = last_norm.new_empty(*last_norm.shape, 3, dtype=widest_float(last_norm.device))
         low_rank, direction, row_squares, row_scale = map(weight.own, weight.scratch)
         negligible = negligible_share(local(weight.slot.grad).dtype)
         limit = GROWTH_LIMIT if weight.slot.group["residual_limiter"] else NO_LIMIT

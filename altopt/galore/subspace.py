@@ -5,6 +5,8 @@ from torch import Tensor
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.jobs.projection import ProjectJob
+from altopt.kernels.linalg import factorise
+from altopt.kernels.precision import widest_float
 from altopt.kernels.projection import project
 
 _EXTRA_COLUMNS = 16
@@ -15,7 +17,7 @@ _GRAM_SLAB = 1 << 20
 
 def exact_bases(matrix: Tensor, rank: int) -> dict[bool, Tensor]:
     """Both bases by the SVD, keyed by whether they are the left one."""
-    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    left, _, right = factorise("svd", matrix, full_matrices=False)
     return {True: left[:, :rank], False: right[:rank].mT}
 
 
@@ -43,12 +45,12 @@ def aligned(basis: Tensor, previous: Tensor) -> Tensor:
 
 def _by_gram_matrix(tall: Tensor, rank: int) -> tuple[float, Tensor]:
     """The energy of the top right singular vectors, and those. In fp64, since squaring would drown the small ones."""
-    precise = torch.float32 if tall.is_mps else torch.float64
+    precise = widest_float(tall.device)
     gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=precise)
     for slab in tall.split(max(256, _GRAM_SLAB // tall.shape[1])):
         rows = slab.to(precise)
         gram.addmm_(rows.mT, rows)
-    energies, vectors = torch.linalg.eigh(gram)
+    energies, vectors = factorise("eigh", gram)
     return float(energies[-rank:].sum()), vectors[:, -rank:].flip(1).float()
 
 
@@ -81,4 +83,4 @@ def _times(backend: Backend, matrix: Tensor, columns: Tensor) -> Tensor:
 
 
 def _orthonormal(columns: Tensor) -> Tensor:
-    return torch.linalg.qr(columns).Q
+    return factorise("qr", columns)[0]

@@ -1,10 +1,20 @@
-"""Keeping torch's fp32 matrix products in fp32, whatever the caller has switched on for the model."""
+"""The precision of torch's own arithmetic: what a device offers, and what the caller has switched on for the model."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """fp64, or fp32 on a device that has none, such as Apple's and some of Intel's."""
+    if device.type != "cuda":
+        try:
+            torch.ones((), dtype=torch.float64, device=device)
+        except (TypeError, RuntimeError):
+            return torch.float32
+    return torch.float64
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from altopt.kernels import sampling
 from altopt.kernels.jobs.sampling import Rows
+from altopt.kernels.precision import widest_float
 from altopt.optim.backward_pass import never_traced
 from altopt.vcas.compact import Compact
 from altopt.vcas.graph import may_be_checkpointed, refuse_double_backward
@@ -89,7 +90,7 @@ class VcasLinear(torch.autograd.Function):
 def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, survivors: Any) -> Tensor:
     """`inputs` are the rows of the layer's input that the rows of `grad` belong to."""
     ratio, backend = plan.row_ratio(layer.index), plan.sampler.backend(grad)
-    variance = grad.new_zeros((), dtype=torch.float64) if plan.probe and plan.row_ratios else None
+    variance = grad.new_zeros((), dtype=widest_float(grad.device)) if plan.probe and plan.row_ratios else None
     if ratio < 1:
         grad_norms, input_norms = (sampling.row_norms(backend, side) for side in (Rows(grad), inputs))
         draw = plan.sampler.draw(backend, grad_norms, ratio * grad.shape[0], input_norms, survivors)
@@ -98,8 +99,8 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
             left, right = Rows(grad, draw.chosen), Rows(inputs.matrix, sources)
             left, right = (right, left) if layer.transposed else (left, right)
             return sampling.gathered_product(backend, left, right, draw.scale, draw.drawn)
-        q = draw.probabilities.double()
-        variance = torch.where(q == 0, 0.0, (1 / q - 1) * (grad_norms.double() * input_norms).square()).sum()
+        q = draw.probabilities.to(widest_float(grad.device))
+        variance = torch.where(q == 0, 0.0, (1 / q - 1) * (grad_norms.to(q.dtype) * input_norms).square()).sum()
 
     x = inputs.matrix if inputs.chosen is None else inputs.matrix.index_select(0, inputs.chosen)
     weight_grad = x.T.mm(grad) if layer.transposed else grad.T.mm(x)

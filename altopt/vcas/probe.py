@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from altopt.kernels.precision import widest_float
 from altopt.vcas.sampler import Sampler
 
 
@@ -31,22 +32,26 @@ class Probe:
         self.anchor = torch.zeros((), device="cpu", requires_grad=True)
         self._positions: dict[int, Tensor] = {}
         self._open = False
+        self._precise = torch.float32
+        """The widest float of the gradients' device, once one has arrived."""
 
     def end_pass(self) -> None:
         self._open = False
 
     def record_block(self, block: int, sample_norms: Tensor) -> None:
+        self._precise = widest_float(sample_norms.device)
         self._current(sampled=False).sample_norms[block].append(sample_norms)
 
     def record_layer(self, layer: int, weight_grad: Tensor, row_variance: Tensor | None) -> None:
         """An exact pass has no `row_variance`."""
         current, size = self._current(sampled=row_variance is not None), weight_grad.numel()
         if layer not in self._positions:
+            self._precise = widest_float(weight_grad.device)
             count = math.ceil(self.entry_ratio * size)
-            within = torch.rand(count, dtype=torch.float64, generator=self.sampler.generator, device="cpu")
+            within = torch.rand(count, dtype=self._precise, generator=self.sampler.generator, device="cpu")
             one_per_stretch = (torch.arange(count, device="cpu") + within) * (size / count)
             self._positions[layer] = one_per_stretch.long().clamp(max=size - 1).to(weight_grad.device)
-        entries = weight_grad.take(self._positions[layer]).double()
+        entries = weight_grad.take(self._positions[layer]).to(self._precise)
         current.entries[layer] = current.entries.get(layer, 0) + entries * math.sqrt(size / len(entries))
         if row_variance is not None:
             current.row_variance[layer] = current.row_variance.get(layer, 0) + row_variance
@@ -60,9 +65,9 @@ class Probe:
                 f"(sample = False) and then sampled ones; it saw {len(exact)} exact and "
                 f"{len(self.passes) - len(exact)} sampled passes"
             )
-        table = torch.zeros(4, layers, dtype=torch.float64, device="cpu")
+        table = torch.zeros(4, layers, dtype=self._precise, device="cpu")
         for layer, positions in self._positions.items():
-            idle = torch.zeros_like(positions, dtype=torch.float64)  # An expert that no token chose.
+            idle = torch.zeros_like(positions, dtype=self._precise)  # An expert that no token chose.
             errors, row_variances = [], []
             for each in self.passes:
                 if not each.sampled:
@@ -77,11 +82,11 @@ class Probe:
 
     def shares(self, blocks: int, s: float) -> Tensor:
         """Rows for the sum and the count, over batches, of the least share of samples that holds `s` of the norms."""
-        table = torch.zeros(2, blocks, dtype=torch.float64, device="cpu")
+        table = torch.zeros(2, blocks, dtype=self._precise, device="cpu")
         for each in self.passes:
             for block, calls in each.sample_norms.items():
                 for norms in calls:
-                    held = norms.cpu().double().sort(descending=True).values.cumsum(0)
+                    held = norms.to("cpu", self._precise).sort(descending=True).values.cumsum(0)
                     if held[-1] > 0:
                         table[0, block] += (int((held < s * held[-1]).sum()) + 1) / len(held)
                         table[1, block] += 1

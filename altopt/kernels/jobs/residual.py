@@ -7,6 +7,7 @@ from torch import Tensor
 
 from altopt.kernels.jobs.records import RecordFormat
 from altopt.kernels.jobs.tensors import check_tensor
+from altopt.kernels.precision import widest_float
 
 RESIDUAL_RECORD = RecordFormat(  # ResidualRecord in csrc/common/records.h
     "*low_rank *direction *row_squares *row_scale *sums *last_norm stack rows rank negligible. growth_limit."
@@ -29,7 +30,7 @@ class ResidualJob(NamedTuple):
     row_squares: Tensor
     row_scale: Tensor
     sums: Tensor
-    """fp64, three for each matrix: the squared norms of the residual's update, the residual, and the gradient.
+    """In the widest float, three a matrix: the squared norms of the residual's update, the residual, and the gradient.
 
     The last is infinite if a row was left out, so that such a step is not remembered.
     """
@@ -46,7 +47,7 @@ class ResidualJob(NamedTuple):
         check_tensor("the direction", self.direction, device, shape, torch.float32)
         check_tensor("row_squares", self.row_squares, device, shape[:-1], torch.float32)
         check_tensor("row_scale", self.row_scale, device, shape[:-1], torch.float32)
-        check_tensor("sums", self.sums, device, (*shape[:-2], 3), torch.float64)
+        check_tensor("sums", self.sums, device, (*shape[:-2], 3), widest_float(device))
         check_tensor("the residual's last norm", self.last_norm, device, shape[:-2], torch.float32)
 
     def record(self) -> bytes:

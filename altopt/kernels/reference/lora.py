@@ -1,13 +1,17 @@
-"""The preconditioned step of LoRA adapters. Every choice is a `torch.where`, so the host never waits."""
+"""The preconditioned step of LoRA adapters. Every choice is a `torch.where`, so the host need not wait."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from altopt.kernels.jobs.lora import RESCUE_DAMPING, SMALLEST_PIVOT, Factor, PairJob, PairShape
 from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
+from altopt.kernels.linalg import from_host, on_host
+from altopt.kernels.precision import widest_float
 from altopt.kernels.reference.adam import adam_direction
 from altopt.kernels.reference.rounding import move_weight
 
@@ -26,7 +30,10 @@ def step_pairs(jobs: Sequence[PairJob], skipped: Tensor) -> None:
             if job.damping is not None and job.b is not None:
                 partner = _by_rank(job.b.weight if side == _A else old_a, job.shape, 1 - side)
                 rows = _by_rank(grad, job.shape, side)
-                rows.copy_(precondition(rows.double(), partner.double(), job.damping))
+                if widest_float(grad.device) is torch.float64:
+                    rows.copy_(precondition(rows.double(), partner.double(), job.damping))
+                else:
+                    rows.copy_(from_host(_precondition_on_host(on_host(rows), on_host(partner), job.damping), rows))
             skipped[2 * index + side] = ~grad.square().isfinite().all()
             _step_factor(factor, grad, used, job.shape, side)
 
@@ -45,6 +52,15 @@ def precondition(grad: Tensor, partner: Tensor, damping: float) -> Tensor:
     return torch.linalg.solve_triangular(root.mT, halfway, upper=True)
 
 
+def _precondition_on_host(grad: np.ndarray, partner: np.ndarray, damping: float) -> np.ndarray:
+    """For a device without fp64: in fp32, a Gram matrix as badly conditioned as a young `B`'s keeps no digit."""
+    gram = np.nan_to_num(partner @ partner.swapaxes(1, 2))
+    largest = gram.diagonal(axis1=1, axis2=2).max(axis=1)
+    sound = np.linalg.eigvalsh(gram)[:, 0] + damping > SMALLEST_PIVOT * (largest + damping)
+    raised = damping + ~sound * RESCUE_DAMPING * np.where(largest > 0, largest, 1.0)
+    return np.linalg.solve(gram + raised[:, None, None] * np.eye(gram.shape[-1]), grad)
+
+
 def _step_factor(factor: Factor, grad: Tensor, used: Tensor, shape: PairShape, side: int) -> None:
     by_expert = (-1, shape.experts) if side == _B and shape.interleaved else (shape.experts, -1)
     each_expert = (1, -1) if side == _B and shape.interleaved else (-1, 1)
@@ -55,7 +71,8 @@ def _step_factor(factor: Factor, grad: Tensor, used: Tensor, shape: PairShape, s
     kept = [tensor.view(by_expert) for tensor in (factor.weight, factor.m, factor.v) if tensor is not None]
     weight, *moments = (tensor.clone() for tensor in kept)
     if moments:
-        correction = (1 - rule.beta2 ** step.double()).sqrt() / (1 - rule.beta1 ** step.double())
+        count = step.to(widest_float(step.device))
+        correction = _one_minus_power(rule.beta2, count).sqrt() / _one_minus_power(rule.beta1, count)
         adam = AdamRule(rule.beta1, rule.beta2, rule.eps, correction.float() if rule.correct_bias else 1.0)
         direction = adam_direction(grad, moments[0], moments[1], adam)
     else:
@@ -64,6 +81,11 @@ def _step_factor(factor: Factor, grad: Tensor, used: Tensor, shape: PairShape, s
     move_weight(weight, direction, WeightRule(rule.lr, rule.keep, rule.stochastic), origin)
     for old, new in zip(kept, (weight, *moments), strict=True):
         old.copy_(torch.where(used, new, old))
+
+
+def _one_minus_power(beta: float, count: Tensor) -> Tensor:
+    """Accurate in fp32 too, where `1 - 0.999` keeps four digits."""
+    return -torch.expm1(count * (math.log(beta) if beta else -math.inf))
 
 
 def _by_rank(tensor: Tensor, shape: PairShape, side: int) -> Tensor:

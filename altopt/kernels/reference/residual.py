@@ -13,16 +13,16 @@ def measure_residual(jobs: Sequence[ResidualJob]) -> None:
         usable = inside.isfinite() & job.row_squares.isfinite()
         scale = torch.where(usable, job.direction.square().sum(dim=-1).sqrt() / (inside.sqrt() + NORM_EPS), 0.0)
         scale = torch.where(scale.isfinite(), scale, 0.0)
-        whole = torch.where(usable, job.row_squares, torch.inf).double()
-        outside = torch.where(usable, (job.row_squares - inside).clamp(min=0), 0.0).double()
+        whole = torch.where(usable, job.row_squares, torch.inf)
+        outside = torch.where(usable, (job.row_squares - inside).clamp(min=0), 0.0)
         job.row_scale.copy_(scale)
-        job.sums.copy_(torch.stack([scale.double().square() * outside, outside, whole], dim=-1).sum(dim=-2))
+        job.sums.copy_(torch.stack([scale.to(job.sums.dtype).square() * outside, outside, whole], dim=-1).sum(dim=-2))
 
 
 def fold_residual(jobs: Sequence[ResidualJob]) -> None:
     for job in jobs:
         norm, outside, whole = job.sums.sqrt().unbind(dim=-1)
-        ceiling = job.growth_limit * job.last_norm.double()
+        ceiling = job.growth_limit * job.last_norm.to(norm.dtype)
         limit = torch.where((ceiling > 0) & (norm > ceiling), ceiling / norm, 1.0)
         # A stored norm near zero would switch the residual off for good.
         limited = (norm * limit).float()

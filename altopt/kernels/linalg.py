@@ -1,0 +1,29 @@
+"""Factorisations on any device. Where torch has none for it, as on Apple's, NumPy does them on the host."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_log = logging.getLogger(__name__)
+
+
+def factorise(name: str, matrix: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    """`torch.linalg`'s "eigh", "qr" or "svd"."""
+    try:
+        return tuple(getattr(torch.linalg, name)(matrix, **options))
+    except NotImplementedError:
+        _log.info("torch has no %s on %s, so it runs on the host", name, matrix.device)
+        return tuple(from_host(factor, matrix) for factor in getattr(np.linalg, name)(on_host(matrix), **options))
+
+
+def on_host(tensor: Tensor) -> np.ndarray:
+    """In fp64."""
+    return tensor.float().numpy(force=True).astype(np.float64)
+
+
+def from_host(array: np.ndarray, like: Tensor) -> Tensor:
+    with np.errstate(over="ignore"):  # What overflows fp32 becomes infinite, as in torch.
+        return torch.from_numpy(array.astype(np.float32)).to(like)
