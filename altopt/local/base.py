@@ -13,6 +13,7 @@ from altopt.local.batch import Batch, read_batch
 from altopt.local.pieces import split_model
 from altopt.local.runtime import Runtime
 from altopt.local.stage import Stage
+from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.options import check_integer
 from altopt.optim.saved_state import check_format_version
 
@@ -62,6 +63,7 @@ class LocalMethod:
 
     def step(self, batch: Mapping[str, Tensor], labels: Tensor | None = None) -> float:
         """Train on `input_ids` and an optional `attention_mask`. Labels are shifted here, and -100 is ignored."""
+        refuse_graph_capture()
         checked = read_batch(self._pieces, batch, labels)
         self._follow_model()
         for stage in self._stages:

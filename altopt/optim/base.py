@@ -10,6 +10,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from altopt.kernels.backends import Backend, check_backend_name, select_backend
 from altopt.kernels.jobs.rules import StepNumbers
 from altopt.kernels.jobs.tensors import DTYPE_CODES, check_addressable, has_overlap
+from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.replay import Replay, Step
 from altopt.optim.shards import is_dtensor, local, shard_of
@@ -78,6 +79,7 @@ class KernelOptimizer(StatefulOptimizer):
     @torch._disable_dynamo  # The kernels take raw pointers, so there is nothing to trace.
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. Returns what `closure` returns."""
+        refuse_graph_capture()
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from altopt._warnings import warn
 from altopt.optim.backward_pass import call_when_backward_ends, never_traced
 from altopt.optim.base import KernelOptimizer, unwrapped
+from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.held_gradients import HeldGradients
 from altopt.optim.options import check_integer
 from altopt.optim.shards import is_dtensor
@@ -116,6 +117,7 @@ class BackwardStepper:
     def _on_gradient(self, position: int, param: Tensor) -> None:
         if param.grad is None:
             return
+        refuse_graph_capture()
         with self._lock:
             if not self._arrived or not self._pass_is_running():
                 _check_not_replicated(param)
