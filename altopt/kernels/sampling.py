@@ -57,7 +57,7 @@ def draw(
     return out
 
 
-def gather_rows(backend: Backend, rows: Rows, scale: Tensor) -> Tensor:
+def gather_rows(backend: Backend, rows: Rows, scale: Tensor | None) -> Tensor:
     """`diag(scale) · rows`, in the rows' dtype."""
     _check(backend, rows, scale)
     out = rows.matrix.new_empty(rows.height, rows.width)
@@ -66,16 +66,14 @@ def gather_rows(backend: Backend, rows: Rows, scale: Tensor) -> Tensor:
     return out
 
 
-def gathered_product(backend: Backend, left: Rows, right: Rows, scale: Tensor, drawn: Tensor) -> Tensor:
-    """`leftᵀ · diag(scale) · right`, in their dtype. `scale` is zero from position `drawn` on."""
-    _check(backend, left, scale)
-    _check(backend, right, scale)
+def gathered_product(backend: Backend, left: Rows, right: Rows, scale: Tensor) -> Tensor:
+    """`leftᵀ · diag(scale) · right`, in their dtype."""
     if left.matrix.dtype != right.matrix.dtype:
         raise TypeError(f"cannot multiply {left.matrix.dtype} by {right.matrix.dtype}")
-    check_tensor("the count of drawn rows", drawn, scale.device, (), torch.int64)
-    if not (left.height and left.width and right.width):
-        return left.matrix.new_zeros(left.width, right.width)
-    return backend.operation("sampling", "gathered_product")(left, right, scale, drawn)
+    # A kernel that gathered and scaled as it multiplied would feed the tensor cores from registers. On Hopper, the
+    # ptxas of Triton 3.6 reuses such registers while the product still reads them (triton-lang/triton, issue 11781).
+    scaled, plain = gather_rows(backend, left, scale), gather_rows(backend, right, None)
+    return torch.mm(scaled.T, plain, out=plain.new_empty(left.width, right.width))  # `out` keeps autocast away.
 
 
 def _check(backend: Backend, rows: Rows, scale: Tensor | None = None) -> None:

@@ -98,7 +98,7 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
             sources = draw.chosen if inputs.chosen is None else inputs.chosen.index_select(0, draw.chosen)
             left, right = Rows(grad, draw.chosen), Rows(inputs.matrix, sources)
             left, right = (right, left) if layer.transposed else (left, right)
-            return sampling.gathered_product(backend, left, right, draw.scale, draw.drawn)
+            return sampling.gathered_product(backend, left, right, draw.scale)
         q = draw.probabilities.to(widest_float(grad.device))
         variance = torch.where(q == 0, 0.0, (1 / q - 1) * (grad_norms.to(q.dtype) * input_norms).square()).sum()
 

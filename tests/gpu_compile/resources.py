@@ -4,9 +4,11 @@ import re
 import subprocess
 from typing import NamedTuple
 
-ARCHITECTURES = (80, 90)
+TRITON_ARCHITECTURES = (80, 90)
+CUDA_ARCHITECTURES = (75, 80, 90)
 SHARED_LIMIT = 99 * 1024
 """What a block can have on every GPU from sm_80 on; sm_86 and sm_89 offer the least."""
+SM_75_SHARED_LIMIT = 64 * 1024
 
 
 class Kernel(NamedTuple):
@@ -24,7 +26,8 @@ class Kernel(NamedTuple):
     def check(self, registers=255):
         assert self.stack_bytes == 0, f"{self} spills {self.stack_bytes} B"
         assert 0 < self.registers <= registers, f"{self}, over {registers} registers"
-        assert self.shared_bytes <= SHARED_LIMIT, f"{self}, over {SHARED_LIMIT} B"
+        limit = SM_75_SHARED_LIMIT if self.architecture == 75 else SHARED_LIMIT
+        assert self.shared_bytes <= limit, f"{self}, over {limit} B"
 
 
 def read_kernels(cuobjdump, binary):

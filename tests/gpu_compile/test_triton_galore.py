@@ -47,6 +47,13 @@ def test_the_bf16_step_uses_tensor_cores_and_wide_asynchronous_copies():
         assert not re.search(r"(LDG|STG)\.E\.[US](8|16)", kernel.sass), kernel
 
 
+def test_the_residuals_bf16_projection_fits_and_waits_for_each_product():
+    job = project_job(Arena(CPU), SHAPE, RANK, False, torch.bfloat16, squares=True)
+    kernels = compile_launches(lambda: project(TRITON, [job]))
+    (hopper,) = (kernel for kernel in kernels if kernel.name.startswith("_project") and kernel.architecture == 90)
+    assert set(re.findall(r"WARPGROUP\.DEPBAR\.LE gsb0, (\w+)", hopper.sass)) == {"0x0"}
+
+
 def test_the_other_kernels_fit_and_use_no_atomics():
     for kernel in compile_launches(heaviest_of_the_rest):
         assert not re.search(r"\b(ATOMG?|REDG?)\.", kernel.sass), kernel

@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from altopt.kernels.triton import operands
-from tests.gpu_compile.resources import ARCHITECTURES
+from tests.gpu_compile.resources import TRITON_ARCHITECTURES
 
 
 def record_launches(run):
@@ -37,7 +37,7 @@ def record_launches(run):
     return launches
 
 
-def _distinct_launches(run, architecture):
+def distinct_launches(run, architecture):
     with mock.patch.object(operands, "_generation", return_value=architecture // 10):
         launches = list({repr(launch): launch for launch in record_launches(run)}.values())
     assert launches, "no Triton kernel was launched"
@@ -46,20 +46,28 @@ def _distinct_launches(run, architecture):
 
 def compile_launches(run, registers=255):
     """A checked `resources.Kernel` for each architecture and distinct launch. Each costs seconds, so choose few."""
-    launches = {architecture: _distinct_launches(run, architecture) for architecture in ARCHITECTURES}
+    kernels = _compile("cubin", {each: distinct_launches(run, each) for each in TRITON_ARCHITECTURES})
+    for kernel in kernels:
+        kernel.check(registers)
+    return kernels
+
+
+def hopper_ttgir(launches):
+    """Each launch as Triton's GPU dialect for sm_90, which shows how loops are pipelined. Far cheaper than a cubin."""
+    return _compile("ttgir", {90: launches})
+
+
+def _compile(stage, launches):
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pickle")
         exchange.write_bytes(pickle.dumps(launches))
         # Another process, because the interpreter is chosen when Triton is imported.
         done = subprocess.run(
-            [sys.executable, "-m", "tests.gpu_compile.triton_compiler", exchange],
+            [sys.executable, "-m", "tests.gpu_compile.triton_compiler", stage, exchange],
             cwd=Path(__file__).parents[2],
             env={**environ, "TRITON_INTERPRET": "0"},
             capture_output=True,
             text=True,
         )
         assert done.returncode == 0, done.stderr[-6000:]
-        kernels = pickle.loads(exchange.read_bytes())
-    for kernel in kernels:
-        kernel.check(registers)
-    return kernels
+        return pickle.loads(exchange.read_bytes())

@@ -114,7 +114,7 @@ def test_gathered_product(variant, dtype, slots, drawn, widths):
         for width in widths
     )
     scale = ((1 + torch.rand(slots)) * (torch.arange(slots) < drawn)).to(variant.device)
-    product = sampling.gathered_product(variant.backend, left, right, scale, torch.tensor(drawn, device=variant.device))
+    product = sampling.gathered_product(variant.backend, left, right, scale)
     truth = (left.matrix[left.chosen].double().T * scale) @ right.matrix[right.chosen].double()
     assert product.dtype is dtype
     assert (product - truth).norm() <= DTYPES[dtype] * truth.norm()

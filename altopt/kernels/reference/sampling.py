@@ -1,4 +1,4 @@
-"""Row norms, a systematic draw in proportion to scores, and gathered products."""
+"""Row norms, a systematic draw in proportion to scores, and the scaled gather."""
 
 import torch
 from torch import Tensor
@@ -34,13 +34,8 @@ def draw(job: DrawJob) -> None:
     out.scale.copy_(torch.where(drawn, 1 / probabilities, 0.0)[out.chosen])
 
 
-def gather_rows(rows: Rows, scale: Tensor, out: Tensor) -> None:
-    out.copy_(_gathered(rows) * scale[:, None])
-
-
-def gathered_product(left: Rows, right: Rows, scale: Tensor, drawn: Tensor) -> Tensor:
-    scaled = (_gathered(left) * scale[:, None]).to(left.matrix.dtype)
-    return torch.mm(scaled.T, _gathered(right), out=scaled.new_empty(left.width, right.width))
+def gather_rows(rows: Rows, scale: Tensor | None, out: Tensor) -> None:
+    out.copy_(_gathered(rows) if scale is None else _gathered(rows) * scale[:, None])
 
 
 def _keep_probabilities(scores: Tensor, target: float | Tensor) -> Tensor:

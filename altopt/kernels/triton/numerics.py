@@ -56,3 +56,12 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     else:
         total = tl.dot(widen(a), widen(b), total, input_precision="tf32x3")
     return total
+
+
+@triton.jit
+def finished(total: tl.tensor) -> tl.tensor:
+    """The result of a `dot`, waited for. Hopper would let the product run on into the loop's next turn."""
+    if not _INTERPRETED:
+        # Triton waits before any use of the result. It cannot see through this one, and ptxas removes the move.
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, is_pure=True, pack=1)
+    return total

@@ -14,7 +14,7 @@ from altopt.kernels.jobs.adam import BLOCK_SIZE
 from altopt.kernels.jobs.projection import PROJECT_ADAM_RECORD, PROJECT_RECORD, ProjectAdamJob, ProjectJob
 from altopt.kernels.jobs.records import RecordFormat
 from altopt.kernels.triton.adam import add_adam, is_aligned, update_span
-from altopt.kernels.triton.numerics import dot, widen
+from altopt.kernels.triton.numerics import dot, finished, widen
 from altopt.kernels.triton.operands import (
     WIDE,
     Form,
@@ -198,6 +198,9 @@ def _multiply(
         basis += COLUMNS * basis_pitch
         columns -= COLUMNS
         if SQUARES:
+            # Triton gives a tile that also feeds a sum one buffer too few for a product that is still running, and
+            # would copy the next tile over it (triton-lang/triton, issue 6691).
+            total = finished(total)
             wide = widen(values)
             squares += tl.sum(wide * wide, axis=1)
     return total, squares
