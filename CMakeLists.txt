@@ -69,7 +69,7 @@ if(ALTOPT_CUDA AND cuda_sources)
   check_language(CUDA)
   if(CMAKE_CUDA_COMPILER)
     if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-      set(CMAKE_CUDA_ARCHITECTURES 80-real 90)  # Newer GPUs compile the sm_90 PTX when they load it.
+      set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # Newer GPUs compile the sm_90 PTX when they load it.
     endif()
     set(CMAKE_CUDA_STANDARD 17)
     set(CMAKE_CUDA_RUNTIME_LIBRARY Static)

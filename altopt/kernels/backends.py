@@ -17,6 +17,8 @@ from altopt.kernels.triton.driver import require_driver
 
 BACKENDS = ("triton", "cuda", "cpp", "reference")
 _COMPILED_FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
+_OLDEST_GPU = {"triton": (8, 0), "cuda": (7, 5)}
+"""Triton's products need bf16 and TF32 tensor cores; CMakeLists.txt builds the CUDA module from sm_75."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _load(name: str, device: torch.device) -> Backend:
         _require_triton(device)
         return Backend(name)
     library = libraries.cpu_library() if name == "cpp" else libraries.cuda_library()
-    _require_device(library.device_type, device)
+    _require_device(name, library.device_type, device)
     return Backend(name, library)
 
 
@@ -76,12 +78,14 @@ def _require_triton(device: torch.device) -> None:
     if importlib.util.find_spec("triton") is None:
         raise BackendUnavailableError("triton is not installed")
     if not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
-        _require_device("cuda", device)
+        _require_device("triton", "cuda", device)
         require_driver()
 
 
-def _require_device(needed: str, device: torch.device) -> None:
+def _require_device(name: str, needed: str, device: torch.device) -> None:
     if device.type != needed:
         raise BackendUnavailableError(f"it needs {needed} tensors, and these are on {device}")
-    if needed == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
-        raise BackendUnavailableError("it needs an NVIDIA GPU of compute capability 8.0 or later")
+    # ROCm's devices are "cuda" too, and their capabilities count AMD's generations.
+    if needed == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_GPU[name]):
+        major, minor = _OLDEST_GPU[name]
+        raise BackendUnavailableError(f"it needs an NVIDIA GPU of compute capability {major}.{minor} or later")

@@ -56,6 +56,22 @@ def test_slabs_of_rows_and_of_matrices(variant, left, layout, monkeypatch):
     check_products(variant, [(shape, 2, left, dtype, layout) for shape in shapes for dtype in (BF16, torch.float16)])
 
 
+@on("cuda")
+@each_side
+def test_a_card_without_bf16_products_multiplies_in_fp32(variant, left, monkeypatch):
+    multiply, input_dtypes = projection_cuda._multiply, set()
+
+    def watched(a, b, out):
+        input_dtypes.update((a.dtype, b.dtype))
+        multiply(a, b, out)
+
+    monkeypatch.setattr(projection_cuda, "_multiplies_bfloat16", lambda _: False)
+    monkeypatch.setattr(projection_cuda, "_multiply", watched)
+    monkeypatch.setattr(projection_cuda, "_SMALLEST_SLAB", 1000)
+    check_products(variant, [((45, 67), 5, left, BF16, layout) for layout in ("contiguous", "transposed")])
+    assert input_dtypes == {torch.float32}
+
+
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older versions have no meta kernel for this overload")
 def test_the_bf16_product_that_only_a_gpu_runs_is_a_valid_call():
     a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((1, 4, 5), (1, 5, 6)))

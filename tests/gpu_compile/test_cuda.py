@@ -1,4 +1,4 @@
-"""The CUDA kernels as the build compiled them: every one, for sm_80 and sm_90."""
+"""The CUDA kernels as the build compiled them: every one, for sm_75, sm_80 and sm_90."""
 
 import importlib.util
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from tests.gpu_compile.resources import ARCHITECTURES, read_kernels
+from tests.gpu_compile.resources import CUDA_ARCHITECTURES, read_kernels
 
 SOURCES = sorted(Path(__file__).parents[2].glob("csrc/cuda/*.cu"))
 
@@ -22,7 +22,7 @@ def kernels():
     return read_kernels(shutil.which("cuobjdump") or triton.knobs.nvidia.cuobjdump.path, module.origin)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", CUDA_ARCHITECTURES)
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
 def test_each_kernel_is_built_within_limits(kernels, source, architecture):
     names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source.read_text())
@@ -36,7 +36,7 @@ def test_each_kernel_is_built_within_limits(kernels, source, architecture):
 
 def test_adam_moves_sixteen_bytes_at_once(kernels):
     adam = [kernel for kernel in kernels if "11adam_kernel" in kernel.name]
-    assert len(adam) == len(ARCHITECTURES)
+    assert len(adam) == len(CUDA_ARCHITECTURES)
     for kernel in adam:
         assert re.search(r"LDG?\.E\.128", kernel.sass)
         assert re.search(r"STG?\.E\.128", kernel.sass)

@@ -1,5 +1,6 @@
 """GaLore's two products for the `cuda` backend: cuBLAS multiplies, in slabs, and CUDA kernels do the rest."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -84,7 +85,15 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
 
 
 def _input_dtype(matrices: Tensor) -> torch.dtype:
-    return torch.bfloat16 if matrices.dtype is torch.bfloat16 else torch.float32
+    """Products take bf16 inputs only beside bf16 matrices. fp16 is no substitute: gradients leave its range."""
+    is_bfloat16 = matrices.dtype is torch.bfloat16
+    return torch.bfloat16 if is_bfloat16 and _multiplies_bfloat16(matrices.device) else torch.float32
+
+
+@functools.cache
+def _multiplies_bfloat16(device: torch.device) -> bool:
+    """A T4 does not. The emulation on a CPU plays a GPU that does."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _stacked(matrices: Tensor) -> Tensor:
