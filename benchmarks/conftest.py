@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from benchmarks.side_by_side import SideBySide
+from tests.variants import activate
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    import tests.emulation.interpreter  # noqa: F401
 
 _REPORTS = pytest.StashKey[dict[str, list[str]]]()
 
@@ -32,6 +34,13 @@ def device(request, toy):
     return torch.device("cpu")
 
 
+@pytest.fixture(params=["triton", "cuda"])
+def backend(request, monkeypatch, device):
+    """The name of each GPU backend. A dry run has Triton's interpreter and the emulated CUDA kernels."""
+    for variant in activate(request.param, monkeypatch):
+        yield variant.name
+
+
 @pytest.fixture(autouse=True)
 def threads(request):
     """One, unless the benchmark has `pytest.mark.parametrize("threads", [1, 2], indirect=True)`."""
@@ -44,6 +53,7 @@ def threads(request):
 def side_by_side(request, benchmark, toy):
     figures = SideBySide(benchmark, toy)
     yield figures
+    request.node.user_properties.extend(figures.properties().items())
     request.config.stash.setdefault(_REPORTS, {})[request.node.name] = figures.report()
 
 

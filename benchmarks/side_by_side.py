@@ -76,6 +76,11 @@ class SideBySide:
             raise ValueError("a bar needs at_most or at_least")
         self.info["bars"][name] = {"value": value, "target": target, "met": at_least <= value <= at_most}
 
+    def properties(self) -> dict[str, object]:
+        """Every time, figure and bar under one label each, as `make gpu-check` reports them."""
+        times = {f"ms: {name}": 1e3 * seconds for name, seconds in self.info["seconds"].items()}
+        return times | self.info["figures"] | self.info["bars"]
+
     def report(self) -> list[str]:
         """The lines of the closing table."""
         times = self.info["seconds"]

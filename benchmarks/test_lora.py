@@ -35,9 +35,9 @@ def peft_step(model, **options):
     return lambda: (optimizer.step(), torch._foreach_copy_(grads, fresh))
 
 
-def time_steps(side_by_side, shapes, rank, device, backend="auto"):
+def time_steps(side_by_side, shapes, rank, device):
     contenders = {
-        "altopt": altopt.ScaledAdamW(altopt.lora_param_groups(adapters(shapes, rank, device)), backend=backend).step,
+        "altopt": altopt.ScaledAdamW(altopt.lora_param_groups(adapters(shapes, rank, device))).step,
         "fused AdamW": torch.optim.AdamW(adapters(shapes, rank, device).parameters(), fused=True).step,
         "PEFT": peft_step(adapters(shapes, rank, device)),
     }
@@ -138,10 +138,24 @@ def test_bar_same_update_as_peft(side_by_side, toy):
     side_by_side.bar("relative difference of 10 updates", difference, at_most=1e-3)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def time_llama_7b_step(side_by_side, toy, device, backend, peer, peer_step):
+    """Returns our time over the peer's. `peer_step(model)` returns its step."""
+    ours, theirs = (adapters([(64, 96)] if toy else LLAMA_7B * 32, 16, device) for _ in range(2))
+    optimizer = altopt.ScaledAdamW(altopt.lora_param_groups(ours), backend=backend)
+    side_by_side.time({"altopt": optimizer.step, peer: peer_step(theirs)}, warmup=1 if toy else 3, device=device)
+    return side_by_side.ratio("altopt", peer)
+
+
+@pytest.mark.gpu(stage="steps", family="lora")
 def test_bar_step_of_llama_7b_adapters(side_by_side, toy, device, backend):
-    shapes = [(64, 96)] if toy else LLAMA_7B * 32
-    ratio = time_steps(side_by_side, shapes, 16, device, backend if device.type == "cuda" else "auto")
+    def fused_step(model):
+        return torch.optim.AdamW(model.parameters(), fused=True).step
+
+    ratio = time_llama_7b_step(side_by_side, toy, device, backend, "fused AdamW", fused_step)
     side_by_side.bar("time / fused AdamW", ratio, at_most=2)
-    side_by_side.bar("times faster than PEFT", side_by_side.ratio("PEFT", "altopt"), at_least=20)
+
+
+@pytest.mark.gpu(family="lora")
+def test_bar_llama_7b_adapters_beside_peft(side_by_side, toy, device, backend):
+    ratio = time_llama_7b_step(side_by_side, toy, device, backend, "PEFT", peft_step)
+    side_by_side.bar("times faster than PEFT", 1 / ratio, at_least=20)

@@ -79,11 +79,10 @@ def test_bar_checkpointed_llama_step(side_by_side, toy):
     side_by_side.bar("step / checkpointed exact step", side_by_side.ratio("vcas", "exact"), at_most=0.65)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(family="vcas")
 @pytest.mark.parametrize("dropout", [0.1, 0.0])
-@pytest.mark.parametrize("backend", ["triton", "cuda"])
 def test_bar_bert_large_backward_on_gpu(side_by_side, toy, device, backend, dropout):
-    model = bert(1024, 24, dropout, toy).to(device, torch.bfloat16)
-    backend = backend if device.type == "cuda" else "auto"
+    with device:
+        model = bert(1024, 24, dropout, toy).bfloat16()
     measured = time_backward(side_by_side, model, (4, 8) if toy else (32, 512), 0.5, device, backend)
     side_by_side.bar("backward / exact", measured, at_most=0.6)

@@ -1,0 +1,143 @@
+"""Whole training steps of a Llama of 1.1 billion weights in bf16: their time, and the allocator's peak."""
+
+import functools
+import gc
+import statistics
+import time
+from typing import NamedTuple
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import altopt
+from benchmarks import gpu_workloads as work
+
+SIZES = {  # The real size, then the toy's.
+    "vocab_size": (32000, 64),
+    "hidden_size": (2048, 32),
+    "intermediate_size": (5632, 88),
+    "num_attention_heads": (32, 2),
+    "num_key_value_heads": (4, 2),
+    "num_hidden_layers": (22, 1),
+}
+RATE = 1e-4
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int | None
+    """None on a CPU, whose allocator keeps no count."""
+
+
+def llama(toy, device):
+    torch.manual_seed(0)
+    config = LlamaConfig(use_cache=False, **{name: sizes[toy] for name, sizes in SIZES.items()})
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+
+
+def tokens(toy, device):
+    """As frequent as words are (Zipf's law), which gives the gradients a decaying spectrum."""
+    rows, length = (2, 16) if toy else (4, 512)
+    frequencies = 1 / torch.arange(1.0, SIZES["vocab_size"][toy] + 1, device=device)
+    return torch.multinomial(frequencies, rows * length, replacement=True).view(rows, length)
+
+
+def add_adapters(model):
+    """In place. PEFT makes each adapter on the default device, before it moves it."""
+    with model.device:
+        return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+
+
+def fused_adamw(model):
+    return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=RATE, fused=True)
+
+
+def lora(model):
+    return fused_adamw(add_adapters(model))
+
+
+def galore(model, backend, toy, **keys):
+    return work.steady_galore(altopt.galore_param_groups(model, **work.galore_keys(toy, **keys)), backend, toy, lr=RATE)
+
+
+def galore_in_backward(model, backend, toy):
+    optimizer = galore(model, backend, toy, residual=True)
+    altopt.step_in_backward(optimizer)
+    return optimizer
+
+
+def adamw_8bit(model, backend, toy):
+    return work.adamw_8bit(model.parameters(), backend, toy, lr=RATE)
+
+
+def scaled_lora(model, backend, toy):
+    groups = altopt.lora_param_groups(add_adapters(model))
+    return altopt.ScaledAdamW(groups, lr=RATE, optimizer_reg=1e-2, backend=backend)
+
+
+def measure(build, toy, device, refresh=False):
+    """The cost of a step with the optimizer that `build(model)` returns. One model is on the device at a time."""
+    on_gpu = device.type == "cuda"
+    gc.collect()
+    left_over = torch.cuda.memory_allocated(device) if on_gpu else 0
+    model, ids = llama(toy, device), tokens(toy, device)
+    optimizer = build(model)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+
+    def step():
+        start = time.perf_counter()
+        loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item(), time.perf_counter() - start  # `item` waits for all that is queued, the optimizer too.
+
+    warmup = [step() for _ in range(1 if toy else 4)]
+    for group in optimizer.param_groups:
+        if refresh and group.get("rank"):
+            group["update_proj_gap"] = 1
+    losses, seconds = zip(*(step() for _ in range(1 if toy or refresh else 9)), strict=True)
+    assert losses[-1] < warmup[0][0], "it did not learn its one batch"
+    return Cost(statistics.median(seconds), torch.cuda.max_memory_allocated(device) - left_over if on_gpu else None)
+
+
+@functools.cache
+def baselines(toy, device):
+    return {"fused AdamW": measure(fused_adamw, toy, device), "LoRA": measure(lora, toy, device)}
+
+
+def record(record_property, costs):
+    for name, cost in costs.items():
+        record_property(f"ms: {name}", 1e3 * cost.seconds)
+        if cost.peak_bytes is not None:
+            record_property(f"peak GiB: {name}", cost.peak_bytes / 2**30)
+
+
+def case(name, family, method):
+    return pytest.param(method, id=name, marks=pytest.mark.gpu(stage="training", family=family))
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        case("residual", "galore", functools.partial(galore, residual=True)),
+        case("residual-in-backward", "galore", galore_in_backward),
+        case("galore", "galore", galore),
+        case("8bit-adamw", "galore", adamw_8bit),
+        case("scaled-lora", "lora", scaled_lora),
+    ],
+)
+def test_training_step(record_property, toy, device, backend, method):
+    record(record_property, baselines(toy, device))
+    record(record_property, {"altopt": measure(lambda model: method(model, backend, toy), toy, device)})
+
+
+@pytest.mark.gpu(stage="refresh", family="training")
+def test_training_step_that_refreshes(record_property, toy, device, backend):
+    """Every projected matrix, from its real gradient."""
+    cost = measure(lambda model: galore(model, backend, toy, residual=True), toy, device, refresh=True)
+    record(record_property, {"altopt": cost})
