@@ -1,14 +1,18 @@
 """The command line."""
 
 import argparse
+import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from altopt.cli.check import check
 from altopt.cli.compare import compare
 from altopt.cli.errors import UsageError
 from altopt.cli.plugins import methods_by_family
+from altopt.cli.task import DTYPES
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,8 +28,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
 
 
+class _OneLineParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"altopt: {message} (see {self.prog} --help)\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="altopt", description="Alternative ways to train PyTorch models.")
+    parser = _OneLineParser(prog="altopt", description="Alternative ways to train PyTorch models.")
     commands = parser.add_subparsers(title="commands", required=True)
     comparing = commands.add_parser(
         "compare",
@@ -41,6 +50,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="FILE", help="a text file (default: Python's language reference)")
     add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8, UTF-16 or UTF-32")
     add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
+    add("--lr", type=_rate, metavar="RATE", help="the peak learning rate of every method (default: each its own)")
+    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: a quarter of the model's width; 8)")
+    add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
+    lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU)"
+    add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
+    add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
+    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
+    add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")
     add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
@@ -49,16 +66,27 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _count(word: str) -> int:
-    if not word.isdecimal() or int(word) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number, at least 1, not {word!r}")
+def _count(word: str, least: int = 1) -> int:
+    if not word.strip().isdecimal() or int(word) < least:
+        raise argparse.ArgumentTypeError(f"must be a whole number, at least {least}, not {word!r}")
     return int(word)
 
 
+def _rate(word: str) -> float:
+    refusal = argparse.ArgumentTypeError(f"must be a number above 0, such as 2e-4, not {word!r}")
+    try:
+        rate = float(word)
+    except ValueError:
+        raise refusal from None
+    if not 0 < rate < math.inf:
+        raise refusal
+    return rate
+
+
 def _method_list() -> str:
-    lines = ["methods, by family (* runs only when named):"]
+    lines = ["methods, by family (* runs only when named; with --model, so do all but those marked +):"]
     for family, methods in methods_by_family().items():
         for index, method in enumerate(methods):
-            name = method.name + "*" * (not method.default)
+            name = method.name + "*" * (not method.default) + "+" * method.short_list
             lines.append(f"  {'' if index else family:8}{name:22}{method.summary}")
     return "\n".join(lines)

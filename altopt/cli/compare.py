@@ -3,21 +3,25 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from altopt.cli import report
 from altopt.cli.errors import UsageError, require_extra
+from altopt.cli.jobs import run_job
 from altopt.cli.methods.adamw import BASELINE
 from altopt.cli.plugins import Method, Section, methods_by_family
 from altopt.cli.task import Task, built_in_task, pretrained_task
 from altopt.cli.text import built_in_text, read_text
-from altopt.cli.training import Result, train
+from altopt.cli.training import Result
 
 
 def compare(options: argparse.Namespace) -> int:
-    methods = _chosen_methods(options.methods)
+    methods = _chosen_methods(options.methods, pretrained=options.model is not None)
+    if options.rank and not any(method.rank for method in methods):
+        raise UsageError("--rank is for GaLore and LoRA, and neither is among the methods")
     _check_outputs(options)
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -26,50 +30,48 @@ def compare(options: argparse.Namespace) -> int:
         raise UsageError("--encoding describes the file of --data, and none is given")
     source = str(options.data or "Python's language reference")
     text = read_text(options.data, options.encoding) if options.data else built_in_text()
-    if options.model:
-        task = pretrained_task(options.model, text, source, options.steps, device)
-    else:
-        task = built_in_task(text, source, options.steps, device)
-    run = report.Run.of(task, options.model, source)
+    task = (built_in_task if options.model is None else pretrained_task)(options, text, source, device)
+    run = report.Run.of(task, source)
     print(run.introduction(), end="\n\n", flush=True)
-    for result in _results(methods, task, run, curve=bool(options.plot or options.json)):
+    for result in _results(methods, task, curve=bool(options.plot or options.json)):
         run.results.append(result)
-        outcome = f"skipped: {result.error}" if result.error else f"held-out loss {result.loss:.3f}"
-        print(f"[{len(run.results)}/{len(methods)}] {result.method.name}: {outcome}", file=sys.stderr, flush=True)
+        print(f"[{len(run.results)}/{len(methods)}] {report.progress(result)}", file=sys.stderr, flush=True)
     print("\n" + run.table())
     if options.json:
         options.json.write_text(run.json() + "\n", encoding="utf-8")
     if options.plot and run.finished():
-        from altopt.cli.plot import save_plot
+        from altopt.cli.plot import draw
 
-        save_plot(run, options.plot)
+        draw(run).savefig(options.plot)
     if not run.finished():
         raise UsageError("none of these methods can train this model")
     return 0
 
 
-def _results(methods: list[Method], task: Task, run: report.Run, *, curve: bool) -> Iterator[Result]:
-    adapter_task = task if run.pretrained else None
+def _results(methods: list[Method], task: Task, *, curve: bool) -> Iterator[Result]:
+    baseline = None
     for method in methods:
-        if method.section is Section.ADAPTERS:
-            adapter_task = adapter_task or task.for_adapters(train(BASELINE, task, curve=False)[1])
-            yield train(method, adapter_task, curve=curve)[0]
-        elif method is BASELINE and adapter_task is None:
-            result, trained = train(method, task, curve=curve)
-            adapter_task = task.for_adapters(trained)
+        if task.pretrained or method.section is not Section.ADAPTERS:
+            result = run_job(method, task, curve=curve)
+            if method is BASELINE and task.lr is None:  # Adapters start from one model, whatever their rate.
+                baseline = result
             yield result
+            continue
+        baseline = baseline or run_job(BASELINE, replace(task, lr=None), curve=False)
+        if baseline.weights is None:
+            yield Result(method, error=f"AdamW could not train the model for it: {baseline.error}")
         else:
-            yield train(method, task, curve=curve)[0]
+            yield run_job(method, task.for_adapters(baseline.weights), curve=curve)
 
 
-def _chosen_methods(words: list[str] | None) -> list[Method]:
+def _chosen_methods(words: list[str] | None, *, pretrained: bool) -> list[Method]:
     """In the table's order. A family's name stands for all its methods."""
     families = methods_by_family()
     every = [
         method for section in Section for each in families.values() for method in each if method.section is section
     ]
     if words is None:
-        return [method for method in every if method.default]
+        return [method for method in every if (method.short_list if pretrained else method.default)]
     meanings = {"all": every} | families | {method.name: [method] for method in every}
     names = " ".join(words).replace(",", " ").split() or [""]
     for name in names:

@@ -1,15 +1,17 @@
 """The figure of `altopt compare --plot`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from altopt.cli.errors import UsageError
-from altopt.cli.plugins import Section
 from altopt.cli.report import Run
+from altopt.cli.training import Result
 
-_LINE_STYLES = {Section.FULL: "-", Section.LOCAL: "--", Section.ADAPTERS: ":"}
+_MARKERS = "osD^v<>pXP"
 
 
 def check_format(path: Path) -> None:
@@ -17,31 +19,43 @@ def check_format(path: Path) -> None:
         raise UsageError(f"cannot plot to {path}: end the name in .png, .svg or .pdf")
 
 
-def save_plot(run: Run, path: Path) -> None:
-    """A row for each task: the loss over the run, and the final loss against the optimizer's memory."""
+def draw(run: Run) -> Figure:
+    """A row for each task: the loss against the time of training, and the final loss against the peak memory."""
     by_task = {
         title: results
         for title, own in ((run.model, False), ("adapters on the trained model, writing backwards", True))
         if (results := [result for result in run.finished() if run.has_own_task(result.method.section) == own])
     }
-    figure = Figure(figsize=(12, 4 * len(by_task)), layout="constrained")
+    figure = Figure(figsize=(12, 4.5 * len(by_task)), dpi=120, layout="constrained")
     for (curves, memory), (title, results) in zip(
         figure.subplots(len(by_task), 2, squeeze=False), by_task.items(), strict=True
     ):
-        for index, result in enumerate(results):
-            # The loss before training would flatten the differences after it.
-            steps = list(result.curve)[len(result.curve) > 2 :]
-            color, marker = f"C{index % 10}", "os^Dv"[index % 5]
-            style = _LINE_STYLES[result.method.section]
-            curves.plot(steps, [result.curve[step] for step in steps], style, color=color, marker=marker, markersize=4)
-            megabytes = (result.state_bytes or 0) / 1e6
-            memory.plot(megabytes, result.loss, marker, color=color, markersize=8, alpha=0.8, label=result.method.name)
-        curves.set(xlabel="step", ylabel=f"held-out loss per {run.token}")
+        for result, style in zip(results, _styles(results), strict=True):
+            _, seconds, losses = zip(*result.curve, strict=True)
+            curves.plot(seconds, losses, **style)
+            megabytes = float("nan") if result.peak_bytes is None else result.peak_bytes / 1e6
+            memory.plot(megabytes, result.loss, label=result.method.name, **style)
+        curves.set(xlabel="training time (s)", ylabel=f"held-out loss per {run.token}")
         curves.set_title(title[0].upper() + title[1:] if not run.pretrained else title, loc="left", parse_math=False)
-        memory.set(xlabel="optimizer state (MB)", ylabel="final held-out loss")
+        memory.set(xlabel="peak memory (MB)", ylabel="final held-out loss")
         memory.set_title("Lower left is better", loc="left")
+        memory.margins(y=0.1)
         memory.set_xlim(0, 1.05 * memory.get_xlim()[1])
-        memory.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+        memory.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, labelspacing=1)
         for axes in (curves, memory):
             axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=120)
+    return figure
+
+
+def _styles(results: Sequence[Result]) -> list[dict[str, Any]]:
+    """Methods often train alike. Each line is thinner than those under it, and each marker is smaller and hollow."""
+    return [
+        {
+            "color": f"C{index % 10}",
+            "linewidth": 0.8 + above * min(1.0, 4.5 / len(results)),
+            "marker": _MARKERS[index % len(_MARKERS)],
+            "markersize": 5 + above * min(2.0, 10 / len(results)),
+            "markerfacecolor": "none",
+        }
+        for index, above in enumerate(reversed(range(len(results))))
+    ]

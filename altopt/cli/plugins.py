@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+_MAX_GRAD_NORM = 1.0
+_NO_LABEL = -100
+
 
 class Section(enum.Enum):
     """A part of the table. Its value is the heading."""
@@ -25,39 +28,42 @@ class Setup:
     """What a method is given to train."""
 
     model: nn.Module
-    """Its own fp32 copy, on the device, to change in place: a `TinyModel` or a Hugging Face causal LM."""
-    width: int
-    """The model's hidden size."""
+    """Its own copy, on the device, to change in place: a `TinyModel` or a Hugging Face causal LM."""
     lr: float
-    """The peak learning rate of AdamW on all of this model's weights."""
-    steps: int
+    """The peak learning rate: the user's, or the method's default."""
+    rank: int | None
+    """Likewise, for a method that has one."""
+    accumulate: int
+    """The batches in a step."""
+    checkpointing: bool
     draw: Callable[[], Tensor]
     """A spare batch of training tokens, for probes; the order of the steps' batches is not disturbed."""
 
     def loss(self, ids: Tensor) -> Tensor:
         """The mean cross-entropy of each next token in a batch."""
         output = self.model(ids)
-        logits = getattr(output, "logits", output)
-        return nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        logits = getattr(output, "logits", output).float()
+        labels = nn.functional.pad(ids[:, 1:], (0, 1), value=_NO_LABEL)  # Cutting the logits would copy them.
+        return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=_NO_LABEL)
 
 
 @dataclass(frozen=True)
 class Training:
     """A method that is ready to train."""
 
-    step: Callable[[Tensor], object]
-    """One whole step on a batch of tokens, which are their own labels."""
+    step: Callable[[Sequence[Tensor]], object]
+    """One whole step on `Setup.accumulate` batches of tokens, which are their own labels."""
     optimizers: Sequence[Optimizer]
     """All that `step` uses: their rates are scheduled, their `step` is timed, and their state is counted."""
-    backend: Callable[[], str | None] | None = None
-    """Asked after training; by default, the first optimizer's backend."""
 
 
 def backpropagation(setup: Setup, optimizer: Optimizer) -> Training:
-    """The ordinary step."""
+    """The ordinary step, as the Hugging Face Trainer takes it by default."""
 
-    def step(ids: Tensor) -> None:
-        setup.loss(ids).backward()
+    def step(batches: Sequence[Tensor]) -> None:
+        for ids in batches:
+            (setup.loss(ids) / len(batches)).backward()
+        nn.utils.clip_grad_norm_(setup.model.parameters(), _MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -65,8 +71,16 @@ def backpropagation(setup: Setup, optimizer: Optimizer) -> Training:
 
 
 @dataclass(frozen=True)
+class Rates:
+    """A method's default peak learning rates."""
+
+    built_in: float = 4e-3
+    pretrained: float = 2e-4
+
+
+@dataclass(frozen=True)
 class Method:
-    """A row of `altopt compare`."""
+    """A row of `altopt compare`. It is pickled for the process that trains it, so it holds no lambda."""
 
     name: str
     """For `--methods`."""
@@ -76,7 +90,12 @@ class Method:
     """A `ValueError` or `TypeError` from it is shown as the reason why the method cannot train this model."""
     section: Section = Section.FULL
     default: bool = True
-    """Whether it runs without being named."""
+    """Whether it trains the built-in model without being named."""
+    short_list: bool = False
+    """Whether it trains a pretrained model without being named."""
+    rates: Rates = Rates()
+    rank: int | Callable[[int], int] | None = None
+    """The default rank, or a function that gives it from the model's width. None for a method without one."""
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from altopt.cli.training import Result
 
 _WIDTH = 110
 _HEADINGS = (
-    ("", "", "held-out", "step", "optimizer", "state", ""),
-    ("method", "", "loss", "ms", "ms", "MB", "backend"),
+    ("", "", "held-out", "time", "peak", "step", "optimizer", "state", ""),
+    ("method", "", "loss", "s", "MB", "ms", "ms", "MB", "backend"),
 )
-_ALIGNMENT = "<<>>>><"
+_ALIGNMENT = "<<>>>>>><"
 
 
 @dataclass
@@ -29,22 +29,28 @@ class Run:
     steps: int
     batch_size: int
     sequence_length: int
+    accumulate: int
+    checkpointing: bool
+    dtype: str
     device: str
     results: list[Result] = field(default_factory=list)
 
     @classmethod
-    def of(cls, task: Task, model_name: str | None, source: str) -> "Run":
+    def of(cls, task: Task, source: str) -> "Run":
         threads = torch.get_num_threads()
         on_cpu = f"the CPU ({threads} thread{'s' * (threads > 1)})"
         return cls(
-            model=model_name or "a small transformer",
-            pretrained=model_name is not None,
-            weights=sum(param.numel() for param in task.model.parameters()),
+            model=task.pretrained or "a small transformer",
+            pretrained=task.pretrained is not None,
+            weights=task.size,
             data=source,
-            token=task.token,
+            token="token" if task.pretrained else "byte",
             steps=task.steps,
             batch_size=task.corpus.batch_size,
             sequence_length=task.corpus.train.shape[1],
+            accumulate=task.accumulate,
+            checkpointing=task.checkpointing,
+            dtype=str(task.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else on_cpu,
         )
 
@@ -56,10 +62,12 @@ class Run:
         return section is Section.ADAPTERS and not self.pretrained
 
     def introduction(self) -> str:
+        accumulation = f", {self.accumulate} to a step" * (self.accumulate > 1)
+        checkpointing = " with activation checkpointing" * self.checkpointing
         return textwrap.fill(
             f"{'Fine-tuning' if self.pretrained else 'Training'} {self.model} ({self.weights / 1e6:.1f} M weights) "
             f"on {self.data} with each method: {self.steps} steps on the same batches of {self.batch_size} x "
-            f"{self.sequence_length} {self.token}s, on {self.device}.",
+            f"{self.sequence_length} {self.token}s{accumulation}, in {self.dtype}{checkpointing}, on {self.device}.",
             _WIDTH,
         )
 
@@ -83,7 +91,7 @@ class Run:
         return "\n".join([*lines, textwrap.fill(self._legend(), _WIDTH)])
 
     def _heading(self, section: Section, results: list[Result]) -> str:
-        starts = [f" (loss at the start: {result.curve[0]:.3f})" for result in results if result.error is None]
+        starts = [f" (loss at the start: {result.curve[0].loss:.3f})" for result in results if result.error is None]
         heading = section.value + (starts[0] if starts else "")
         if self.has_own_task(section):
             heading += ". The model that AdamW trained learns to write backwards: compare these rows only to each other"
@@ -91,11 +99,12 @@ class Run:
 
     def _legend(self) -> str:
         return (
-            f"Loss is cross-entropy per {self.token} on unseen text; lower is better. Step is the mean time of a whole "
-            "training step, and optimizer is the part of it spent updating weights. State is the optimizer's memory; "
-            "activations, which local learning saves on, are not counted. "
+            f"Loss is cross-entropy per {self.token} on unseen text; lower is better. Time is that of all the steps, "
+            "and peak is the most memory that the job held: weights, gradients, activations and state. Step is the "
+            "mean after the first two, and optimizer is the part of it spent updating weights. State is the "
+            "optimizer's own memory. "
             "This is one short run with one seed and fixed rates, so small differences in loss mean little"
-            + ("." if self.pretrained else ", and at this size overhead dominates the times.")
+            + ("." if self.pretrained else ", and at this size overhead dominates time and peak.")
         )
 
     def json(self) -> str:
@@ -103,9 +112,17 @@ class Run:
         return json.dumps(settings | {"results": list(map(_record, self.results))}, indent=2)
 
 
+def progress(result: Result) -> str:
+    if result.error:
+        return f"{result.method.name}: skipped: {result.error}"
+    rank = f" and rank {result.rank}" if result.rank else ""
+    return f"{result.method.name}: held-out loss {result.loss:.3f}, at rate {result.lr:g}{rank}"
+
+
 def _cells(result: Result) -> tuple[str, ...]:
-    megabytes = None if result.state_bytes is None else result.state_bytes / 1e6
-    numbers = ((result.loss, 3), (result.step_ms, 1), (result.optimizer_ms, 2), (megabytes, 2))
+    peak, state = (None if size is None else size / 1e6 for size in (result.peak_bytes, result.state_bytes))
+    job = ((result.loss, 3), (result.seconds, 1), (peak, 0))
+    numbers = (*job, (result.step_ms, 1), (result.optimizer_ms, 2), (state, 2))
     shown = ("-" if number is None else f"{number:.{digits}f}" for number, digits in numbers)
     return result.method.name, result.method.summary, *shown, result.backend or "-"
 
@@ -114,9 +131,13 @@ def _record(result: Result) -> dict[str, object]:
     record: dict[str, object] = {"method": result.method.name, "section": result.method.section.name.lower()}
     if result.error:
         return record | {"error": result.error}
-    curve = [{"step": step, "loss": loss if math.isfinite(loss) else None} for step, loss in result.curve.items()]
+    curve = [point._asdict() | ({} if math.isfinite(point.loss) else {"loss": None}) for point in result.curve]
     return record | {
+        "lr": result.lr,
+        "rank": result.rank,
         "held_out_loss": curve[-1]["loss"],
+        "seconds": result.seconds,
+        "peak_bytes": result.peak_bytes,
         "step_ms": result.step_ms,
         "optimizer_ms": result.optimizer_ms,
         "state_bytes": result.state_bytes,

@@ -69,5 +69,8 @@ class Corpus:
     def backwards(self) -> "Corpus":
         return Corpus(self.train.flip(1), self.held_out.flip(1), self.batch_size)
 
+    def to(self, device: torch.device) -> "Corpus":
+        return Corpus(self.train.to(device), self.held_out.to(device), self.batch_size)
+
     def draw(self, generator: torch.Generator) -> Tensor:
         return self.train[torch.randint(len(self.train), (self.batch_size,), generator=generator)]

@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+WIDTH = 128
 
 
 class Attention(nn.Module):
@@ -43,8 +46,9 @@ class Block(nn.Module):
 class TinyModel(nn.Module):
     """A causal language model: token ids in, logits out."""
 
-    def __init__(self, vocabulary: int, context: int = 32, width: int = 128, blocks: int = 3, heads: int = 4) -> None:
+    def __init__(self, vocabulary: int, context: int = 32, width: int = WIDTH, blocks: int = 3, heads: int = 4) -> None:
         super().__init__()
+        self.checkpointing = False
         self.wte = nn.Embedding(vocabulary, width)
         self.wpe = nn.Embedding(context, width)
         self.drop = nn.Dropout(0.0)
@@ -58,5 +62,5 @@ class TinyModel(nn.Module):
         positions = torch.arange(input_ids.shape[1], device=input_ids.device)
         x = self.drop(self.wte(input_ids) + self.wpe(positions))
         for block in self.h:
-            x = block(x)
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpointing else block(x)
         return self.lm_head(self.ln_f(x))

@@ -5,18 +5,33 @@ import os
 import string
 import subprocess
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgb
 
-from altopt.cli import compare, main
-from altopt.cli.plugins import Method, Section, backpropagation, methods_by_family
+from altopt.cli import compare, jobs, main, plot
+from altopt.cli.plugins import Method, Section, Setup, backpropagation, methods_by_family
+from altopt.cli.report import Run
+from altopt.cli.tiny_model import TinyModel
+from altopt.cli.training import Point, Result
+from tests.cli import odd_methods
 
 EVERY_METHOD = [method for methods in methods_by_family().values() for method in methods]
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(run_apart, monkeypatch):
+    """Jobs share the tests' process, which is quicker. On a CPU they then have no peak."""
+    monkeypatch.setattr(jobs, "_in_new_process", jobs._train_unless_out_of_memory)
+    return run_apart
+
+
+@pytest.fixture
+def run_apart(tmp_path):
     def compared(*arguments):
         path = tmp_path / "results.json"
         assert main(["compare", "--json", str(path), *map(str, arguments)]) == 0
@@ -54,6 +69,7 @@ def test_every_method_learns_and_is_in_the_table(run, data, capsys):
     assert set(results) == {method.name for method in EVERY_METHOD}
     for name, record in results.items():
         assert record["held_out_loss"] < record["curve"][0]["loss"], name
+        assert record["seconds"] > 2e-3 * record["step_ms"], name
         assert record["step_ms"] > (record["optimizer_ms"] or 0), name
         (row,) = (line for line in table.splitlines() if line.startswith(f"  {name} "))
         assert f"{record['held_out_loss']:.3f}" in row
@@ -84,18 +100,20 @@ def test_a_result_does_not_depend_on_the_other_methods(run, data):
     alone = run("--methods", adapter, "--steps", 2, "--data", data, "--device", "cpu")
     together = run("--methods", f"{adapter},adamw", "galore-8bit", "--steps", 2, "--data", data, "--device", "cpu")
     assert list(together) == ["adamw", "galore-8bit", adapter]
-    assert together[adapter]["curve"] == alone[adapter]["curve"]
+    assert together[adapter]["held_out_loss"] == alone[adapter]["held_out_loss"]
 
 
-def test_a_method_that_refuses_or_diverges_leaves_the_others(run, data, monkeypatch, capsys, tmp_path):
-    def refuse(setup):
-        raise ValueError("it has no blocks")
+@pytest.fixture
+def only_methods(monkeypatch):
+    def offer(**prepares):
+        methods = [Method(name, "", prepare) for name, prepare in prepares.items()]
+        monkeypatch.setattr(compare, "methods_by_family", lambda: {"odd": methods, "adamw": [compare.BASELINE]})
 
-    def diverge(setup):
-        return backpropagation(setup, torch.optim.SGD(setup.model.parameters(), lr=math.inf))
+    return offer
 
-    families = {"adamw": [compare.BASELINE], "odd": [Method("refuses", "", refuse), Method("diverges", "", diverge)]}
-    monkeypatch.setattr(compare, "methods_by_family", lambda: families)
+
+def test_a_method_that_refuses_or_diverges_leaves_the_others(run, data, only_methods, capsys, tmp_path):
+    only_methods(refuses=odd_methods.refuse, diverges=odd_methods.diverge)
     results = run("--steps", 1, "--data", data, "--plot", tmp_path / "plot.png")
     assert results["refuses"]["error"] == "it has no blocks"
     assert results["diverges"]["held_out_loss"] is None
@@ -105,12 +123,108 @@ def test_a_method_that_refuses_or_diverges_leaves_the_others(run, data, monkeypa
     assert main(["compare", "--methods", "refuses"]) == 2
 
 
-def test_the_base_install_is_enough():
+@pytest.mark.gpu
+def test_a_method_that_runs_out_of_memory_is_a_row_that_says_so(run_apart, data, only_methods, capsys):
+    only_methods(greedy=partial(odd_methods.allocate, 2**60))
+    results = run_apart("--steps", 1, "--data", data)
+    assert results["greedy"]["error"] == "out of memory"
+    assert results["adamw"]["held_out_loss"] > 0
+    assert "skipped: out of memory" in capsys.readouterr().out
+
+
+def test_so_is_one_whose_process_dies(run_apart, data, only_methods):
+    only_methods(killed=odd_methods.get_killed, crashes=odd_methods.crash)
+    results = run_apart("--steps", 1, "--data", data, "--device", "cpu")
+    assert results["killed"]["error"].startswith("out of memory")
+    assert results["crashes"]["error"] == "its process failed with exit status 1"
+    assert results["adamw"]["held_out_loss"] > 0
+
+
+@pytest.mark.gpu
+def test_the_peak_is_each_jobs_own_and_sees_a_moment(run_apart, data, only_methods):
+    only_methods(large=partial(odd_methods.allocate, 500_000_000), small=partial(odd_methods.allocate, 200_000_000))
+    results = run_apart("--steps", 1, "--data", data, "--methods", "odd")
+    assert results["large"]["peak_bytes"] - results["small"]["peak_bytes"] == pytest.approx(300e6, rel=0.05)
+    assert 200e6 < results["small"]["peak_bytes"] < 300e6
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_options_reach_the_job(run, data, model_folder, pretrained):
+    def trained(*options):
+        model = ["--model", model_folder] * pretrained
+        return run("--methods", "galore-fp32", "--steps", 1, "--data", data, *model, *options)["galore-fp32"]
+
+    plain, bf16 = trained(), trained("--dtype", "BF16")
+    assert bf16["held_out_loss"] != plain["held_out_loss"] == pytest.approx(bf16["held_out_loss"], rel=0.05)
+    assert trained("--checkpointing")["held_out_loss"] == pytest.approx(plain["held_out_loss"], rel=1e-5)
+    slow = trained("--lr", "1e-9", "--rank", 2)
+    assert (slow["lr"], slow["rank"]) == (1e-9, 2)
+    assert slow["held_out_loss"] == pytest.approx(slow["curve"][0]["loss"], rel=1e-5)
+    assert slow["state_bytes"] < plain["state_bytes"]
+
+
+def test_checkpointing_and_accumulation_save_memory(run_apart, tmp_path):
+    def trained(*options):
+        return run_apart("--methods", "adamw", "--steps", 1, "--length", 64, *options)["adamw"]["peak_bytes"]
+
+    whole = trained("--batch", 32)
+    assert trained("--batch", 32, "--checkpointing") < 0.9 * whole
+    assert trained("--batch", 8, "--accumulate", 4) < 0.9 * whole
+    settings = json.loads((tmp_path / "results.json").read_text())
+    assert (settings["batch_size"], settings["sequence_length"], settings["accumulate"]) == (8, 64, 4)
+
+
+def test_a_step_takes_the_mean_gradient_of_its_batches_and_clips_it():
+    ids = torch.randint(20, (4, 8))
+
+    def update(batches, steepness):
+        torch.manual_seed(0)
+        model = TinyModel(20)
+        model.lm_head.weight.data *= steepness
+        before = torch.nn.utils.parameters_to_vector(model.parameters())
+        setup = Setup(model, 1.0, None, len(batches), False, None)
+        backpropagation(setup, torch.optim.SGD(model.parameters(), 1.0)).step(batches)
+        return (torch.nn.utils.parameters_to_vector(model.parameters()) - before).detach()
+
+    assert update([ids], 100).norm() == pytest.approx(1.0, rel=1e-3)
+    torch.testing.assert_close(update(ids.chunk(2), 1), update([ids], 1))
+
+
+def test_local_learning_refuses_what_it_would_ignore(run, data):
+    for option in ("--accumulate=2", "--checkpointing"):
+        results = run("--methods", "adamw", "forward-forward", "--steps", 1, "--data", data, option)
+        assert option.partition("=")[0] in results["forward-forward"]["error"]
+
+
+def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
+    results = run("--steps", 1, "--data", data, "--model", model_folder)
+    assert list(results) == ["adamw", "adamw-8bit", "galore-residual", "lora-adamw", "lora-scaled"]
+
+
+def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():
+    curve = [Point(0, 0.0, 4.0), Point(5, 1.5, 3.0), Point(10, 3.0, 2.5)]
+    results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in EVERY_METHOD if method.short_list]
+    figure = plot.draw(Run("model", True, 1, "text", "token", 10, 4, 64, 1, False, "float32", "CPU", results))
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    pixels = torch.tensor(np.array(canvas.buffer_rgba())[::-1, :, :3] / 255)
+    for axes, expected in zip(figure.axes, ([[0, 4], [1.5, 3], [3, 2.5]], [[7, 2.5]]), strict=True):
+        left, bottom, right, top = map(int, axes.bbox.extents)
+        assert len(axes.lines) == len(results)
+        for line in axes.lines:
+            assert line.get_xydata().tolist() == expected
+            distance = (pixels[bottom:top, left:right] - torch.tensor(to_rgb(line.get_color()))).abs().amax(dim=-1)
+            assert (distance < 0.1).sum() >= 4
+
+
+def test_the_base_install_is_enough(tmp_path):
     extras = ["transformers", "peft", "accelerate", "matplotlib", "triton", "bitsandbytes"]
-    code = f"import runpy, sys; sys.modules.update(dict.fromkeys({extras})); runpy.run_module('altopt')"
-    command = [sys.executable, "-c", code, "compare", "--steps", "1", "--device", "cpu"]
-    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}  # Beside other tests, more would spin waiting for a core.
-    done = subprocess.run(command, capture_output=True, text=True, check=False, env=one_thread)
+    # Python imports this as it starts, so the extras are missing in the jobs' processes too.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({extras}))")
+    command = [sys.executable, "-m", "altopt", "compare", "--steps", "1", "--device", "cpu"]
+    # Beside other tests, more threads would spin waiting for a core.
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout
     assert all(f"  {method.name} " in done.stdout for method in EVERY_METHOD if method.default)
@@ -154,6 +268,8 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, cause):
         ("--data text.txt --json text.txt", "would be overwritten"),
         ("--json missing/results.json", "cannot write"),
         ("--plot plot.txt", "end the name in .png"),
+        ("--methods adamw --rank 4", "--rank is for GaLore and LoRA"),
+        ("--data text.txt --batch 64", "at least 20,480"),
         ("--model .", "cannot load '.'"),
     ],
 )
@@ -169,8 +285,24 @@ def test_a_missing_extra_gets_one_line(tmp_path, monkeypatch, capsys, option, ex
     assert f"pip install 'altopt[{extra}]'" in refusal(capsys, option, tmp_path / "name.png")
 
 
-@pytest.mark.parametrize("steps", ["0", "-3", "1.5"])
-def test_steps_must_be_a_count(capsys, steps):
-    with pytest.raises(SystemExit, match="2"):
-        main(["compare", "--steps", steps])
-    assert "at least 1" in capsys.readouterr().err
+def test_a_length_beyond_the_models_gets_one_line(data, model_folder, capsys):
+    capsys.readouterr()
+    assert "more than the 16 positions" in refusal(capsys, "--model", model_folder, "--data", data, "--length", 17)
+
+
+@pytest.mark.parametrize(
+    ("option", "values", "cause"),
+    [
+        *((option, ["0", "-3", "1.5"], "at least 1") for option in ("--steps", "--rank", "--batch", "--accumulate")),
+        ("--length", ["1", "long"], "at least 2"),
+        ("--lr", ["0", "-1e-4", "nan", "inf", "0,001"], "a number above 0"),
+        ("--dtype", ["fp8", "float16"], "bfloat16"),
+    ],
+)
+def test_a_bad_value_gets_one_line(capsys, option, values, cause):
+    for value in values:
+        with pytest.raises(SystemExit, match="2"):
+            main(["compare", f"{option}={value}"])
+        (line,) = capsys.readouterr().err.splitlines()
+        assert option in line
+        assert cause in line

@@ -9,5 +9,5 @@ def _prepare(setup: Setup) -> Training:
     return backpropagation(setup, torch.optim.AdamW(setup.model.parameters(), setup.lr, weight_decay=0.0, fused=True))
 
 
-BASELINE = Method("adamw", "torch's fused AdamW, the baseline", _prepare)
+BASELINE = Method("adamw", "torch's fused AdamW, the baseline", _prepare, short_list=True)
 METHODS = [BASELINE]

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import altopt
-from altopt.cli.plugins import Method, Setup, Training, backpropagation
+from altopt.cli.plugins import Method, Rates, Setup, Training, backpropagation
 
 
 def _adamw_8bit(setup: Setup) -> Training:
@@ -12,16 +12,25 @@ def _adamw_8bit(setup: Setup) -> Training:
 
 
 def _galore(class_name: str, setup: Setup, **options: Any) -> Training:
-    # A scale of 1 lets GaLore share AdamW's rate; a short run needs frequent refreshes.
-    groups = altopt.galore_param_groups(setup.model, rank=setup.width // 4, update_proj_gap=50, scale=1.0, **options)
+    assert setup.rank is not None
+    # With a scale of 1 the projected weights move at the given rate; a short run needs frequent refreshes.
+    groups = altopt.galore_param_groups(setup.model, setup.rank, update_proj_gap=50, scale=1.0, **options)
     return backpropagation(setup, getattr(altopt, class_name)(groups, setup.lr, weight_decay=0.0))
 
 
+def _quarter(width: int) -> int:
+    return max(1, width // 4)
+
+
+_projected = partial(Method, rates=Rates(pretrained=4e-4), rank=_quarter)
 METHODS = [
-    Method("adamw-8bit", "AdamW with 8-bit moments", _adamw_8bit),
-    Method("galore-fp32", "AdamW's moments at rank = width/4", partial(_galore, "GaLoreAdamW")),
-    Method("galore-8bit", "the same, in 8 bits", partial(_galore, "GaLoreAdamW8bit")),
-    Method(
-        "galore-residual", "8-bit GaLore with full-rank updates", partial(_galore, "GaLoreAdamW8bit", residual=True)
+    Method("adamw-8bit", "AdamW with 8-bit moments", _adamw_8bit, short_list=True),
+    _projected("galore-fp32", "AdamW's moments at a low rank", partial(_galore, "GaLoreAdamW")),
+    _projected("galore-8bit", "the same, in 8 bits", partial(_galore, "GaLoreAdamW8bit")),
+    _projected(
+        "galore-residual",
+        "8-bit GaLore with full-rank updates",
+        partial(_galore, "GaLoreAdamW8bit", residual=True),
+        short_list=True,
     ),
 ]

@@ -1,6 +1,7 @@
 """AdamW on sampled gradients."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
@@ -20,10 +21,10 @@ def _vcas(setup: Setup, ratio: float | None = None) -> Training:
         return plain
     steps = itertools.count()
 
-    def step(ids: Tensor) -> None:
+    def step(batches: Sequence[Tensor]) -> None:
         if next(steps) % args.cal_var_freq == 0:
             scheme.adapt(setup.loss, (setup.draw() for _ in range(args.cal_var_m)))
-        plain.step(ids)
+        plain.step(batches)
 
     return Training(step, plain.optimizers)
 
