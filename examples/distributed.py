@@ -45,7 +45,7 @@ def main() -> None:
         for module in [*blocks, model]:
             fully_shard(module, mesh=mesh)
 
-    optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=32, update_proj_gap=10), lr=1e-2)
+    optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=32, update_proj_gap=10, scale=1), lr=4e-3)
     if args.ddp:
         model = nn.parallel.DistributedDataParallel(model)
         altopt.low_rank_all_reduce(model, optimizer)

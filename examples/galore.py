@@ -17,7 +17,7 @@ model = AutoModelForCausalLM.from_pretrained(name).to(device).train()
 tokens = torch.tensor(AutoTokenizer.from_pretrained(name)("\n".join(topics.values()), verbose=False).input_ids)
 windows = tokens.unfold(0, 64, 64)
 
-optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=64, residual=True), lr=3e-4)
+optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=64, scale=1, residual=True), lr=2e-4)
 print(optimizer.memory_report())
 
 torch.manual_seed(0)

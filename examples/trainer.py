@@ -19,7 +19,7 @@ with tempfile.TemporaryDirectory() as folder:
         max_steps=40,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
-        learning_rate=1e-2,
+        learning_rate=4e-3,
         weight_decay=0.01,
         max_grad_norm=0,  # Clipping by the global norm needs all gradients at once.
         logging_steps=10,
@@ -29,7 +29,7 @@ with tempfile.TemporaryDirectory() as folder:
         LlamaForCausalLM(config),
         args,
         train_dataset=dataset,
-        optimizer_cls_and_kwargs=altopt.hf.optimizer("galore_adamw_8bit", args, rank=32),
+        optimizer_cls_and_kwargs=altopt.hf.optimizer("galore_adamw_8bit", args, rank=32, scale=1),
         callbacks=[altopt.hf.StepInBackward()],
     )
     print(trainer.create_optimizer().memory_report())

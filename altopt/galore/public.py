@@ -11,7 +11,7 @@ class AdamW8bit(GaLore):
 
     >>> import altopt, torch
     >>> model = torch.nn.TransformerEncoderLayer(64, 4, 256)
-    >>> optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=16), lr=1e-3)
+    >>> optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=16, scale=1), lr=1e-3)
     >>> model(torch.randn(8, 2, 64)).square().mean().backward()
     >>> optimizer.step()
 
