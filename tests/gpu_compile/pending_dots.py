@@ -106,7 +106,7 @@ class _Walk:
         elif operation == "ttng.warp_group_dot_wait":
             left = int(re.search(r"pendings = (\d+)", rest)[1])
             self.pending = self.pending[-left:] if left else []
-        elif "memdesc" in rest and operation != "ttg.local_load":
+        elif (tiles or "memdesc" in rest) and operation != "ttg.local_load":
             raise NotImplementedError(f"cannot follow {operation}{rest}")
         return None
 
