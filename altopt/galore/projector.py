@@ -7,10 +7,10 @@ from torch import Tensor
 
 from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.rules import NO_PARAMETER, Origin, WeightRule
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob
+from altopt.kernels.update import NO_PARAMETER, Origin, WeightRule
 from altopt.kernels.precision import full_precision
-from altopt.kernels.projection import project, project_back
+from altopt.kernels.projection.spec import project, project_back
 
 _ADD = WeightRule(lr=-1.0, keep=1.0, stochastic=False)
 _NO_ORIGIN = Origin(NO_PARAMETER, 0)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from altopt.galore.projector import Projector, write_back
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.projection import ProjectAdamJob
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, NO_LIMIT, ResidualJob, negligible_share
-from altopt.kernels.jobs.rules import Origin, WeightRule
+from altopt.kernels.adam.spec import AdamJob
+from altopt.kernels.projection.spec import ProjectAdamJob
+from altopt.kernels.residual.spec import GROWTH_LIMIT, NO_LIMIT, ResidualJob, negligible_share
+from altopt.kernels.update import Origin, WeightRule
 from altopt.kernels.precision import widest_float
-from altopt.kernels.projection import project, project_adam, project_back
-from altopt.kernels.residual import fold_residual, measure_residual
+from altopt.kernels.projection.spec import project, project_adam, project_back
+from altopt.kernels.residual.spec import fold_residual, measure_residual
 from altopt.optim.adam_batch import is_direct, run_adam
 from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
 from altopt.optim.nonfinite import SkipWatch

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.projection import ProjectJob
+from altopt.kernels.projection.spec import ProjectJob
 from altopt.kernels.linalg import factorise
 from altopt.kernels.precision import widest_float
-from altopt.kernels.projection import project
+from altopt.kernels.projection.spec import project
 
 _EXTRA_COLUMNS = 16
 _POWER_ITERATIONS = range(2, 7)

@@ -1,1 +1,1 @@
-"""Operations on tensors and numbers: one module for each family, over four interchangeable backends. Private."""
+"""Operations on tensors and numbers, a folder for each family, and the plans that run them. Private."""

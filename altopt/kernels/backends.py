@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError, Library
 from altopt.kernels.triton.driver import require_driver
 
+_log = logging.getLogger(__name__)
+
 BACKENDS = ("triton", "cuda", "cpp", "reference")
 _COMPILED_FASTEST_FIRST = {"cuda": ("triton", "cuda"), "cpu": ("cpp",)}
 _OLDEST_GPU = {"triton": (8, 0), "cuda": (7, 5)}
@@ -23,19 +26,35 @@ _OLDEST_GPU = {"triton": (8, 0), "cuda": (7, 5)}
 
 @dataclass(frozen=True)
 class Backend:
-    """One implementation of every operation."""
+    """A way to run operations on one kind of device."""
 
     name: str
     library: Library | None = None
-    _operations: dict[tuple[str, str], Callable[..., Any]] = field(default_factory=dict, compare=False, repr=False)
+    _found: dict[tuple[str, str], Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def operation(self, family: str, name: str) -> Callable[..., Any]:
-        """The function `name` in this backend's module `family`; native ones take their library first."""
-        if (family, name) not in self._operations:
-            package = "native" if self.library else self.name
-            function = getattr(importlib.import_module(f"altopt.kernels.{package}.{family}"), name)
-            self._operations[family, name] = functools.partial(function, self.library) if self.library else function
-        return self._operations[family, name]
+    def implementation(self, family: str, name: str) -> tuple["Backend", Callable[..., Any]]:
+        """The function for an operation, and its backend: this one or, if that lacks it, the next that can run."""
+        if (family, name) not in self._found:
+            function = self._own(family, name)
+            self._found[family, name] = (self, function) if function else self._next().implementation(family, name)
+        return self._found[family, name]
+
+    def _own(self, family: str, name: str) -> Callable[..., Any] | None:
+        """A native function takes its library first. Its module's `BACKENDS` says which libraries have the kernels."""
+        path = f"altopt.kernels.{family}.{'native' if self.library else self.name}"
+        if self.name == "reference":
+            return getattr(importlib.import_module(path), name)
+        module = importlib.import_module(path) if importlib.util.find_spec(path) else None
+        if not hasattr(module, name) or self.name not in getattr(module, "BACKENDS", (self.name,)):
+            _log.info("the %s backend has no %s, and takes the next one's", self.name, name)
+            return None
+        return functools.partial(getattr(module, name), self.library) if self.library else getattr(module, name)
+
+    def _next(self) -> "Backend":
+        try:
+            return Backend("cuda", libraries.cuda_library()) if self.name == "triton" else Backend("reference")
+        except BackendUnavailableError:
+            return Backend("reference")
 
 
 def check_backend_name(name: str) -> None:

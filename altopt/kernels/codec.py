@@ -1,29 +1,50 @@
-"""Converting stored moments between 8 bits and fp32, outside a step. Rounding is to nearest, on any device.
+"""8-bit moments. This is the oracle, and csrc/common/codec.h follows it.
 
-`start` is the index of the first value in the whole tensor: a shard may begin inside a block.
+Each block of values is scaled so that its largest magnitude lands on the top code. The code of a scaled `x` is the
+exponent and the top four mantissa bits of the float `1 + |x|`, less those of 1. So code 0 is the value 0, codes are
+evenly spaced near it, and further out each is 3 to 6% above the one before. A signed code has the sign in its top bit.
 """
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.jobs.adam import BLOCK_SIZE
-from altopt.kernels.reference.codec import decode, encode, encode_scaled
+BLOCK_SIZE = 256
+TOP = {True: 247.0, False: 63487.0}
+"""The scaled value of the top code, for a signed moment and an unsigned one."""
+SMALLEST_ABSMAX = 2.0**-110
+"""Keeps the factor that scales a block finite."""
+ONE_BITS = 0x3F800000
+DROPPED_BITS = 19
+NEAREST = 0x8000
+"""The noise that rounds to the nearest code."""
 
 
-def quantize(values: Tensor, start: int = 0, *, signed: bool) -> tuple[Tensor, Tensor]:
-    """The codes, and the absolute maximum of each block that the values reach into."""
-    lead = start % BLOCK_SIZE if values.numel() else 0
-    codes, absmax = encode(torch.nn.functional.pad(values.flatten(), (lead, 0)), signed=signed)
-    return codes[lead:].clone().view(values.shape), absmax
+def block_count(size: int, block: int = BLOCK_SIZE) -> int:
+    return -(-size // block)
 
 
-def dequantize(codes: Tensor, absmax: Tensor, start: int = 0, *, signed: bool) -> Tensor:
-    lead = start % BLOCK_SIZE if codes.numel() else 0
-    return decode(torch.nn.functional.pad(codes.flatten(), (lead, 0)), absmax, signed=signed)[lead:].view(codes.shape)
+def decode(codes: Tensor, absmax: Tensor, *, signed: bool) -> Tensor:
+    levels = (codes & 0x7F if signed else codes).int()
+    magnitudes = ((levels << DROPPED_BITS) + ONE_BITS).view(torch.float32) - 1
+    values = magnitudes / TOP[signed] * by_element(absmax, codes)
+    return torch.where(codes > 0x7F, -values, values) if signed else values
 
 
-def rescale_block(codes: Tensor, absmax: Tensor, larger_absmax: Tensor, *, signed: bool) -> Tensor:
-    """The codes of (part of) one block, under a larger absolute maximum."""
-    fractions = decode(codes, torch.ones_like(absmax), signed=signed)
-    shrink = torch.where(larger_absmax > 0, absmax / larger_absmax, 1.0)
-    return encode_scaled(fractions * shrink, 0.5, signed=signed, positive=fractions > 0)
+def encode(values: Tensor, noise: Tensor | int = NEAREST, *, signed: bool) -> tuple[Tensor, Tensor]:
+    """The codes, and each block's absolute maximum. 16 bits of uniform `noise` round without bias."""
+    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % BLOCK_SIZE)).view(-1, BLOCK_SIZE)
+    absmax = blocks.abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
+    return encode_under(values, absmax, noise, signed=signed), absmax
+
+
+def encode_under(values: Tensor, absmax: Tensor, noise: Tensor | int = NEAREST, *, signed: bool) -> Tensor:
+    scaled = values.abs() / by_element(absmax, values) * TOP[signed]
+    levels = ((1 + scaled).view(torch.int32) - ONE_BITS + (noise << DROPPED_BITS - 16)) >> DROPPED_BITS
+    if signed:
+        return (levels + 0x80 * (values < 0)).to(torch.uint8)
+    # A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
+    return torch.maximum(levels, values > 0).to(torch.uint8)
+
+
+def by_element(absmax: Tensor, like: Tensor, block: int = BLOCK_SIZE) -> Tensor:
+    return absmax.repeat_interleave(block)[: like.numel()].view(like.shape)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
+from altopt.kernels.codec import BLOCK_SIZE, block_count
+
 _SMALLEST_SLAB = 1 << 18
 """In elements. Below it, the calls would cost more than the memory saved is worth."""
 
@@ -11,6 +13,12 @@ _SMALLEST_SLAB = 1 << 18
 def slab_size(tensors: Iterable[Tensor], parts: int = 32) -> int:
     """In elements: one of so many parts of the largest tensor."""
     return max(_SMALLEST_SLAB, max(tensor.numel() for tensor in tensors) // parts)
+
+
+def flat_slabs(count: int, size: int) -> list[slice]:
+    """Runs of about `size` of `count` elements, in whole blocks of 8-bit moments."""
+    size = block_count(size) * BLOCK_SIZE
+    return [slice(first, min(first + size, count)) for first in range(0, count, size)]
 
 
 def matrix_slabs(shape: Sequence[int], size: int) -> Iterator[tuple[slice, slice]]:
@@ -27,4 +35,4 @@ def matrix_slabs(shape: Sequence[int], size: int) -> Iterator[tuple[slice, slice
 
 def stacked(matrices: Tensor) -> Tensor:
     """A matrix as a stack of one."""
-    return matrices.detach() if matrices.ndim == 3 else matrices.detach().unsqueeze(0)
+    return matrices if matrices.ndim == 3 else matrices.unsqueeze(0)

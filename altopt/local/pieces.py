@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from altopt._models import unwrapped_model
-from altopt.kernels.jobs.tensors import DTYPE_CODES
+from altopt.kernels.tensors import DTYPE_CODES
 from altopt.optim.shards import is_dtensor
 
 Block = Callable[[Tensor], Tensor]

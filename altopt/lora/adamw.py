@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
-from altopt.kernels.jobs.lora import FactorRule
+from altopt.kernels.lora.spec import FactorRule
 from altopt.lora.base import AdapterOptimizer
 from altopt.lora.scaled import ScaledOptimizer
 from altopt.optim.options import check_betas, check_flag, check_number

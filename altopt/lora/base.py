@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.lora import Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.jobs.rules import StepNumbers
-from altopt.kernels.lora import step_pairs
+from altopt.kernels.lora.spec import Factor, FactorRule, PairJob, PairShape
+from altopt.kernels.update import StepNumbers
+from altopt.kernels.lora.spec import step_pairs
 from altopt.lora import pairing
 from altopt.lora.gathering import step_gathered
 from altopt.lora.pairing import Pair

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from altopt.kernels.jobs.lora import MAX_RANK
+from altopt.kernels.lora.spec import MAX_RANK
 from altopt.optim.backward_pass import backward_is_running
 from altopt.optim.options import check_flag, check_integer, check_number
 

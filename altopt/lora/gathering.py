@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.lora import Factor, PairJob
-from altopt.kernels.lora import step_pairs
+from altopt.kernels.lora.spec import Factor, PairJob
+from altopt.kernels.lora.spec import step_pairs
 from altopt.optim.collectives import Share, gather
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.shards import Shard, shard_of

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from altopt._warnings import warn
-from altopt.kernels.jobs.lora import MAX_RANK, PairShape
+from altopt.kernels.lora.spec import MAX_RANK, PairShape
 from altopt.optim.slots import Slot
 
 Groups = Sequence[dict[str, Any]]

@@ -1,165 +1,108 @@
-"""AdamW on 8-bit or fp32 moments."""
+"""AdamW on 8-bit or fp32 moments. Other rules use its moments, coefficients and jobs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, StepNumbers, WeightRule, adam_rule
-from altopt.optim import moments
-from altopt.optim.adam_batch import run_adam
-from altopt.optim.base import KernelOptimizer
+from altopt.kernels.adam.spec import AdamJob, Coefficients
+from altopt.kernels.moments.spec import Moments
+from altopt.kernels.plan import Plan
+from altopt.kernels.update import Move
+from altopt.optim.formats.base import Float32
+from altopt.optim.formats.eight_bit import EightBit
+from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.options import check_betas, check_choice, check_flag, check_integer, check_number
-from altopt.optim.percentile import HISTORY, clipping_scale
-from altopt.optim.saved_state import restored_state
-from altopt.optim.shards import local, own_elements, own_shape, shard_of
-from altopt.optim.slots import Field, Layout, Slot
+from altopt.optim.percentile import HISTORY, plan_clipping
+from altopt.optim.rule import Operands, Rule, move_numbers
+from altopt.optim.slots import Group, Slot
+from altopt.optim.staging import plan_adam
+from altopt.optim.state import Count, Field, Layout, Moment
+
+STORAGE_DEFAULTS = {"state_bits": 32, "min_8bit_size": 4096, "percentile_clipping": 100, "is_paged": False}
 
 
-class AdamW(KernelOptimizer):
-    """The unprojected update, which GaLore extends and the local methods step their blocks with."""
+def bias_correction(step: Any, beta1: float, beta2: float) -> tuple[Any, Any]:
+    """The factor of `M / √V`, and what `√V` is too small by. `step` is a number, or a tensor of them."""
+    root = (1 - beta2**step) ** 0.5
+    return root / (1 - beta1**step), root
+
+
+def storage_option(group: Group, key: str) -> Any:
+    return group.get(key, STORAGE_DEFAULTS[key])
+
+
+class AdamWRule(Rule):
+    options = {  # noqa: RUF012
+        **Rule.options,
+        "betas": check_betas,
+        "eps": check_number,
+        "correct_bias": check_flag,
+        "state_bits": partial(check_choice, choices=(8, 32)),
+        "min_8bit_size": partial(check_integer, low=0),
+        "percentile_clipping": partial(check_integer, low=1, high=100),
+        "is_paged": check_flag,
+    }
+    scheduled = (*Rule.scheduled, "betas", "eps")
+    kept = tuple(STORAGE_DEFAULTS)
+
+    def __init__(self, torch_eps: bool = True, reads_lr_ratio: bool = False) -> None:
+        """With `torch_eps`, `eps` is added to the bias-corrected `√V`; without, to `√V`, as in galore-torch."""
+        self._torch_eps, self._reads_lr_ratio = torch_eps, reads_lr_ratio
+
+    def layout(self, slot: Slot, shape: tuple[int, ...] | None = None) -> Layout:
+        """`shape` is that of the moments, if it is not the parameter's."""
+        shape = tuple(slot.param.shape) if shape is None else shape
+        bits, smallest, percentile, paged = (storage_option(slot.group, key) for key in STORAGE_DEFAULTS)
+        format = EightBit if bits == 8 and math.prod(shape) >= smallest else Float32
+        paged = paged and not slot.param.is_cpu
+        return {
+            "step": Count(),
+            "exp_avg": Moment(shape, format(signed=True), paged),
+            "exp_avg_sq": Moment(shape, format(signed=False), paged),
+            "grad_norms": Field((HISTORY,), optional=True) if percentile < 100 else None,
+        }
+
+    def numbers(self, group: Group, step: int) -> dict[str, float]:
+        beta1, beta2 = map(float, group["betas"])
+        correction, root = bias_correction(step, beta1, beta2) if group["correct_bias"] else (1.0, 1.0)
+        eps = float(group["eps"]) * (root if self._torch_eps else 1.0)
+        ratio = float(group.get("lr_ratio", 1.0)) if self._reads_lr_ratio else 1.0
+        return {"beta1": beta1, "beta2": beta2, "eps": eps, "correction": correction, **move_numbers(group, ratio)}
+
+    def plan(self, plan: Plan, parameters: Sequence[Operands]) -> None:
+        jobs = [adam_job(plan, each, each.grad, each.weight, each.move, each.seed.offset) for each in parameters]
+        plan_adam(plan, jobs, [each.name for each in parameters])
+
+
+def adam_job(plan: Plan, of: Operands, grad: Tensor, target: Tensor, move: Move | None, offset: int) -> AdamJob:
+    """`offset` is that of this process's part of the moments. Clipping is added to the plan, so `grad` must be ready."""
+    scale = plan_clipping(plan, of, grad) if "grad_norms" in of.state else None
+    return AdamJob(grad, target, moments_of(of), coefficients_of(of), of.seed._replace(offset=offset), move, scale)
+
+
+def moments_of(parameter: Operands) -> Moments:
+    state = parameter.state
+    return Moments(state["exp_avg"], state["exp_avg_sq"], state.get("exp_avg_absmax"), state.get("exp_avg_sq_absmax"))
+
+
+def coefficients_of(parameter: Operands) -> Coefficients:
+    return Coefficients._make(map(parameter.numbers.__getitem__, Coefficients._fields))
+
+
+class AdamW(RuleOptimizer):
+    """What the local methods step their blocks with."""
 
     _algorithm = "adamw"
-    _kept_keys: ClassVar[tuple[str, ...]] = ("state_bits", "min_8bit_size", "is_paged", "percentile_clipping")
-    _torch_eps: ClassVar[bool] = True
-    """Whether `eps` is added after the bias correction of `√V`, as torch does, or before, as galore-torch does."""
 
     def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        *,
-        correct_bias: bool = True,
-        state_bits: int = 32,
-        min_8bit_size: int = 4096,
-        percentile_clipping: int = 100,
-        is_paged: bool = False,
-        stochastic_rounding: bool = True,
-        backend: str = "auto",
+        self, params: ParamsT, lr: float, *, weight_decay: float = 1e-2, state_bits: int = 32, backend: str = "auto"
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "correct_bias": correct_bias,
-            "state_bits": state_bits,
-            "min_8bit_size": min_8bit_size,
-            "percentile_clipping": percentile_clipping,
-            "is_paged": is_paged,
-            "stochastic_rounding": stochastic_rounding,
-        }
-        super().__init__(params, defaults, backend)
+        adam = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay, "correct_bias": True}
+        super().__init__(params, adam | STORAGE_DEFAULTS | {"state_bits": state_bits, "stochastic_rounding": True}, backend)
 
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_betas(group["betas"])
-        check_number("eps", group["eps"])
-        check_choice("state_bits", group["state_bits"], (8, 32))
-        check_integer("min_8bit_size", group["min_8bit_size"], 0)
-        check_integer("percentile_clipping", group["percentile_clipping"], 1, 100)
-        check_flag("correct_bias", group["correct_bias"])
-        check_flag("is_paged", group["is_paged"])
-        if group.get("amsgrad") or group.get("maximize"):
-            raise ValueError("amsgrad and maximize are not offered")
-
-    def _check_slot(self, slot: Slot) -> None:
-        super()._check_slot(slot)
-        if (state := self.state.get(slot.param)) and not self._fits(slot, state):
-            raise ValueError(f"{slot.name} changed its shape, rank, proj_type or residual after its first step")
-        if state and state["exp_avg"].device != slot.param.device and not state["exp_avg"].is_pinned():
-            raise ValueError(
-                f"{slot.name} moved to {slot.param.device} after its first step; "
-                "optimizer.load_state_dict(optimizer.state_dict()) moves its state too"
-            )
-
-    def _fits(self, slot: Slot, state: dict[str, Any]) -> bool:
-        return state["exp_avg"].shape == own_shape(shard_of(slot.param), self._moment_shape(slot))
-
-    def _moment_shape(self, slot: Slot) -> tuple[int, ...]:
-        return tuple(slot.param.shape)
-
-    def _wants_8_bits(self, slot: Slot) -> bool:
-        return slot.group["state_bits"] == 8 and math.prod(self._moment_shape(slot)) >= slot.group["min_8bit_size"]
-
-    def _layout(self, slot: Slot) -> Layout:
-        return self._layout_for(slot, self._wants_8_bits(slot), slot.group["percentile_clipping"] < 100)
-
-    def _layout_for(self, slot: Slot, quantized: bool, clipped: bool) -> Layout:
-        layout: Layout = {"step": 0, **moments.moment_layout(self._moment_shape(slot), quantized)}
-        if clipped:
-            layout["grad_norms"] = Field((HISTORY,))
-        return layout
-
-    def _update(self, slots: Sequence[Slot], backend: Backend) -> None:
-        groups = {id(slot.group): slot.group for slot in slots}
-        moves, work = {key: self._move(group) for key, group in groups.items()}, []
-        for slot in slots:
-            self._state(slot)["step"] += 1
-            work.append((slot, self._adam_job(slot, local(slot.grad), local(slot.param), moves[id(slot.group)])))
-        run_adam(backend, work, self._skips)
-
-    def _step_numbers(self, slot: Slot, step: int) -> StepNumbers:
-        return StepNumbers(step, *self._rule(slot.group, step), *self._move(slot.group, self._scale(slot))[:2])
-
-    def _scale(self, slot: Slot) -> float:
-        """Of the learning rate, but not of the decay."""
-        return 1.0
-
-    def _rule(self, group: dict[str, Any], step: int) -> AdamRule:
-        beta1, beta2 = group["betas"]
-        return adam_rule(step, float(beta1), float(beta2), float(group["eps"]), group["correct_bias"], self._torch_eps)
-
-    @staticmethod
-    def _move(group: dict[str, Any], scale: float = 1.0) -> WeightRule:
-        lr = float(group["lr"])
-        return WeightRule(lr * scale, 1 - lr * float(group["weight_decay"]), bool(group["stochastic_rounding"]))
-
-    def _adam_job(self, slot: Slot, grad: Tensor, target: Tensor, move: WeightRule | None) -> AdamJob:
-        """The job for this process's part of the moments; the step has been counted already."""
-        group, state, shard = slot.group, self.state[slot.param], shard_of(slot.param)
-        step, scale = state["step"], None
-        if group["percentile_clipping"] < 100:
-            if "grad_norms" not in state:  # Switched on in the middle of a run.
-                state["grad_norms"] = torch.zeros(HISTORY, dtype=torch.float32, device=grad.device)
-            scale = clipping_scale(grad, shard, state["grad_norms"], step, group["percentile_clipping"])
-        origin = Origin(slot.position, step, own_elements(shard, self._moment_shape(slot)).start if shard else 0)
-        return AdamJob(grad, target, moments.moments_in(state), self._rule(group, step), origin, move, scale)
-
-    def _new_state(self, slot: Slot) -> dict[str, Any]:
-        return self._settled(slot, super()._new_state(slot))
-
-    def _check_saved(self, slot: Slot, saved: Mapping[str, Any]) -> None:
-        if self._wants_8_bits(slot) and not moments.is_quantized(saved):
-            raise ValueError(
-                f"{slot.name} was saved with 8-bit moments, but they arrive without their scales. "
-                "torch.distributed.checkpoint cannot change their width: load with the width that they were saved in"
-            )
-
-    def _restored(self, slot: Slot, saved: Mapping[str, Any]) -> dict[str, Any]:
-        layout = self._layout_for(slot, moments.is_quantized(saved), "grad_norms" in saved)
-        return self._settled(slot, restored_state(slot, layout, saved))
-
-    def _settled(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
-        """State in the saved layout, brought to this process's blocks and the group's width and memory."""
-        elements = own_elements(shard_of(slot.param), self._moment_shape(slot))
-        moments.keep_own_blocks(state, elements)
-        moments.set_width(state, self._wants_8_bits(slot), elements.start)
-        if slot.group["is_paged"] and not slot.param.is_cpu:
-            state |= {key: state[key].cpu().pin_memory() for key in moments.MOMENT_KEYS if key in state}
-        return state
-
-    def _saved(self, slot: Slot, state: dict[str, Any]) -> dict[str, Any]:
-        if slot.group["is_paged"] and not slot.param.is_cpu:
-            torch.accelerator.synchronize(slot.param.device)  # The last step's moments may still be on their way.
-        if moments.is_quantized(state) and (shard := shard_of(slot.param)):
-            state = moments.with_whole_blocks(state, shard, self._moment_shape(slot), slot.param.device)
-        return super()._saved(slot, state)
+    def _make_rules(self) -> list[Rule]:
+        return [AdamWRule()]

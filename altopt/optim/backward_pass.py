@@ -1,18 +1,10 @@
-"""Running inside the user's `backward()`: whether it runs, when it ends, and staying out of its compiler."""
+"""Finding out when the user's `backward()` ends."""
 
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-never_traced = torch._disable_dynamo
-"""Marks code that autograd calls. `torch.compile` would trace it when `backward()` is called from a compiled function,
-and a traced graph may free a tensor whose address a kernel holds."""
-
-
-def backward_is_running() -> bool:
-    return torch._C._current_graph_task_id() != -1
+from altopt import _compat
 
 
 def call_when_backward_ends(callback: Callable[[], None]) -> Callable[[], bool]:
@@ -28,11 +20,11 @@ class _Watch:
         self._callback = callback
 
     def queue(self) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._at_end)
+        _compat.queue_for_end_of_backward(self._at_end)
 
     def _at_end(self) -> None:
         # Reentrant checkpointing runs inner passes from a node of the outer one; carry on from the node after it.
-        outer_node = torch._C._current_autograd_node()
+        outer_node = _compat.running_node()
         successors = [node for node, _ in outer_node.next_functions if node is not None] if outer_node else []
         if successors:
             self._hook = successors[0].register_prehook(self._in_outer_pass)

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from altopt import _compat
+from altopt.kernels.plan import Plan
 from altopt.optim.shards import Shard
 
 
@@ -18,45 +20,53 @@ class Share(NamedTuple):
     whole_height: int
 
 
-def gather(shard: Shard, shares: Sequence[Share]) -> list[Tensor]:
-    """A new copy of each whole tensor. It sends bytes, so the dtypes may differ."""
-    row_sizes = [math.prod(rows.shape[1:]) for rows, _ in shares]
-    sizes = [shard.chunk(height) * size * rows.itemsize for (rows, height), size in zip(shares, row_sizes, strict=True)]
-    missing = [size - rows.nbytes for (rows, _), size in zip(shares, sizes, strict=True)]
-    padding = torch.zeros(max(missing), dtype=torch.uint8, device=shares[0].rows.device)
-    pieces = []
-    for (rows, _), count in zip(shares, missing, strict=True):
-        pieces += [rows.contiguous().view(-1).view(torch.uint8)] if rows.numel() else []
-        pieces += [padding[:count]] if count else []
-    sent = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-    received = sent.new_empty(shard.world, len(sent))
+def gather(plan: Plan, shard: Shard, shares: Sequence[Share]) -> list[Tensor]:
+    """Plan a copy of each whole tensor in scratch. It sends bytes, so the dtypes may differ."""
+    wholes = [plan.scratch((shard.world * shard.chunk(height), *rows.shape[1:]), rows.dtype) for rows, height in shares]
+    joined = [whole.view(shard.world, -1).view(torch.uint8) for whole in wholes]
+    with plan.scope():
+        buffer = plan.scratch((1 + shard.world, sum(each.shape[1] for each in joined)), torch.uint8)
+        plan.call(_gather, shard, [share.rows for share in shares], buffer[0], buffer[1:], joined)
+    return [whole[: share.whole_height] for whole, share in zip(wholes, shares, strict=True)]
+
+
+def _gather(shard: Shard, own: Sequence[Tensor], sent: Tensor, received: Tensor, joined: list[Tensor]) -> None:
+    sizes, pieces = [each.shape[1] for each in joined], []
+    for rows, size in zip(own, sizes, strict=True):
+        pieces += [rows.view(-1).view(torch.uint8)] if rows.numel() else []
+        pieces += [received[0, : size - rows.nbytes]] if size > rows.nbytes else []  # Any bytes will do as padding.
+    torch.cat(pieces, out=sent)
     dist.all_gather(list(received), sent, group=shard.group)
-    joined = [received]
-    if len(shares) > 1:
-        joined = [sent.new_empty(shard.world, size) for size in sizes]
-        torch.split_with_sizes_copy(received, sizes, dim=1, out=joined)
-    return [
-        whole.view(-1).view(rows.dtype)[: height * size].view(height, *rows.shape[1:])
-        for (rows, height), size, whole in zip(shares, row_sizes, joined, strict=True)
-    ]
+    torch.split_with_sizes_copy(received, sizes, dim=1, out=joined)
 
 
-def sum_own_rows(shard: Shard, tensors: Sequence[Tensor]) -> None:
-    """Replace this process's rows of each tensor by their sum over all processes."""
-    outgoing = [_packed(shard._replace(rank=rank), tensors) for rank in range(shard.world)]
-    summed = torch.empty_like(outgoing[0])
-    dist.reduce_scatter(summed, outgoing, group=shard.group)
-    _unpack(shard, summed, tensors)
+def gather_now(shard: Shard, share: Share) -> Tensor:
+    """A new copy of one whole tensor, outside a plan."""
+    own = share.rows.new_zeros(shard.chunk(share.whole_height), *share.rows.shape[1:])
+    own[: len(share.rows)] = share.rows
+    whole = own.new_empty(shard.world, *own.shape)
+    dist.all_gather(list(whole), own, group=shard.group)
+    return whole.flatten(0, 1)[: share.whole_height]
 
 
-def share_own_rows(shard: Shard, tensors: Sequence[Tensor]) -> None:
-    """Fill in the other processes' rows of each tensor."""
-    own = _packed(shard, tensors)
-    incoming = [torch.empty_like(own) for _ in range(shard.world)]
-    dist.all_gather(incoming, own, group=shard.group)
-    for rank, packed in enumerate(incoming):
-        if rank != shard.rank:
-            _unpack(shard._replace(rank=rank), packed, tensors)
+def sum_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
+    """Plan to replace this process's rows of each fp32 tensor by their sum over all processes."""
+    with plan.scope():
+        own, *by_rank = _buffers(plan, shard, tensors)
+        rows, places = _places(shard, tensors, dict(enumerate(by_rank)))
+        plan.call(_compat.copy_each, places, rows)
+        plan.call(_reduce_scatter, shard, own, by_rank)
+        plan.call(_compat.copy_each, *_places(shard, tensors, {shard.rank: own}))
+
+
+def share_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
+    """Plan to fill in the other processes' rows of each fp32 tensor."""
+    with plan.scope():
+        own, *by_rank = _buffers(plan, shard, tensors)
+        rows, places = _places(shard, tensors, {shard.rank: own})
+        plan.call(_compat.copy_each, places, rows)
+        plan.call(_all_gather, shard, own, by_rank)
+        plan.call(_compat.copy_each, *_places(shard, tensors, dict(enumerate(by_rank))))
 
 
 def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divisor: int = 1) -> None:
@@ -67,23 +77,28 @@ def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divi
         tensor.copy_(total.view(tensor.shape))
 
 
-def _places(shard: Shard, packed: Tensor, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The shard's rows of each tensor, flat, and where they lie in `packed`."""
-    rows = [tensor[shard.rows(len(tensor))].view(-1) for tensor in tensors]
-    rooms = packed.split(_room_sizes(shard, tensors))
-    return rows, [room[: len(part)] for room, part in zip(rooms, rows, strict=True)]
+def _reduce_scatter(shard: Shard, own: Tensor, by_rank: list[Tensor]) -> None:
+    dist.reduce_scatter(own, by_rank, group=shard.group)
 
 
-def _room_sizes(shard: Shard, tensors: Sequence[Tensor]) -> list[int]:
+def _all_gather(shard: Shard, own: Tensor, by_rank: list[Tensor]) -> None:
+    dist.all_gather(by_rank, own, group=shard.group)
+
+
+def _buffers(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """One for this process's message, and one for each rank's."""
+    return list(plan.scratch((1 + shard.world, sum(_share_sizes(shard, tensors)))))
+
+
+def _share_sizes(shard: Shard, tensors: Sequence[Tensor]) -> list[int]:
     return [shard.chunk(len(tensor)) * math.prod(tensor.shape[1:]) for tensor in tensors]
 
 
-def _packed(shard: Shard, tensors: Sequence[Tensor]) -> Tensor:
-    packed = tensors[0].new_zeros(sum(_room_sizes(shard, tensors)))
-    rows, places = _places(shard, packed, tensors)
-    torch._foreach_copy_(places, rows)
-    return packed
-
-
-def _unpack(shard: Shard, packed: Tensor, tensors: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(*_places(shard, packed, tensors))
+def _places(shard: Shard, tensors: Sequence[Tensor], buffers: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The rows that these ranks have of each tensor, flat, and where those lie in the ranks' buffers."""
+    rows, places = [], []
+    for rank, buffer in buffers.items():
+        for tensor, room in zip(tensors, buffer.split(_share_sizes(shard, tensors)), strict=True):
+            rows.append(tensor[shard._replace(rank=rank).rows(len(tensor))].view(-1))
+            places.append(room[: len(rows[-1])])
+    return rows, places

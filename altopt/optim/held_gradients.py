@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from altopt.optim.base import KernelOptimizer
+from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.shards import local
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Slot, check_slot
 
 
 class HeldGradients:
-    def __init__(self, optimizer: KernelOptimizer) -> None:
+    def __init__(self, optimizer: RuleOptimizer) -> None:
         self._optimizer = optimizer
         self._sums: dict[int, tuple[Tensor, bool]] = {}
         """By position: the sum so far, and whether it is low-rank."""
@@ -21,15 +21,16 @@ class HeldGradients:
 
     def hold(self, slot: Slot) -> None:
         """Add the slot's gradient to its sum, and free it."""
-        self._optimizer._check_slot(slot)
+        check_slot(slot)
         total, low_rank = self._sums.get(slot.position, (None, True))
-        part = self._optimizer._low_rank_gradient(slot) if low_rank else None
+        rule, state = self._optimizer._rule_of(slot), self._optimizer.state.get(slot.param, {})
+        part = rule.low_rank_gradient(slot, state, self._optimizer._backend_choice) if low_rank else None
         if part is None and total is not None and low_rank:
             raise RuntimeError(f"the projection of {slot.name} changed in the middle of an accumulation window")
         low_rank = part is not None
         if part is None:
             part = local(slot.grad)
-            if self._optimizer._is_projected(slot):  # The window ends in a refresh, which needs the whole gradient.
+            if rule.projects:  # The window ends in a refresh, which needs the whole gradient.
                 part = part.cpu()
         self._sums[slot.position] = (part if total is None else total.add_(part), low_rank)
         slot.param.grad = None

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt._warnings import warn
-from altopt.optim.backward_pass import call_when_backward_ends, never_traced
-from altopt.optim.base import KernelOptimizer, unwrapped
+from altopt.optim.backward_pass import call_when_backward_ends
+from altopt import _compat
+from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.held_gradients import HeldGradients
 from altopt.optim.options import check_integer
 from altopt.optim.shards import is_dtensor
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Slot, check_slot
 
 
 def step_in_backward(
@@ -35,7 +36,7 @@ def step_in_backward(
     A later call on the same parameters replaces this one. `handle.remove()` ends it, as does leaving `with handle:`.
     """
     inner = unwrapped(optimizer)
-    if not isinstance(inner, KernelOptimizer):
+    if not isinstance(inner, RuleOptimizer):
         raise TypeError(f"step_in_backward needs one of altopt's optimizers, not {type(inner).__name__}")
     check_integer("accumulation_steps", accumulation_steps, 1)
     if max_grad_norm:
@@ -49,12 +50,12 @@ def step_in_backward(
             "a GradScaler must see all gradients before any weight moves, so it cannot be combined with stepping "
             "during backward; train in bf16, which needs none"
         )
-    if accumulation_steps > 1:
-        inner._check_low_rank_gradients("accumulation while stepping during backward")
+    for rule in inner._rules if accumulation_steps > 1 else ():
+        rule.check_low_rank_gradients(inner.param_groups, "accumulation while stepping during backward")
     for slot in inner._slots():
         if slot.param.requires_grad:
             _check_not_replicated(slot.param)
-            inner._check_slot(slot)
+            check_slot(slot)
     return BackwardStepper(inner, accumulation_steps)
 
 
@@ -69,7 +70,7 @@ def _check_not_replicated(param: Tensor) -> None:
 class BackwardStepper:
     """The handle that `step_in_backward` returns."""
 
-    def __init__(self, optimizer: KernelOptimizer, accumulation_steps: int) -> None:
+    def __init__(self, optimizer: RuleOptimizer, accumulation_steps: int) -> None:
         self._optimizer = optimizer
         self._accumulation_steps = accumulation_steps
         self._held = HeldGradients(optimizer)
@@ -80,7 +81,7 @@ class BackwardStepper:
         self._pass_is_running: Callable[[], bool] = lambda: False
         self._slots = [slot._replace(grad=None) for slot in optimizer._slots()]
         trainable = {slot.position for slot in self._slots if slot.param.requires_grad}
-        self._units = {position: unit for unit in optimizer._stepped_together() for position in unit}
+        self._units = {position: unit for unit in _stepped_together(optimizer) for position in unit}
         self._awaited = {position: trainable.intersection(unit) for position, unit in self._units.items()}
         for earlier in {stepper for slot in self._slots for stepper in _steppers_on(slot.param)}:
             earlier.remove()
@@ -112,7 +113,7 @@ class BackwardStepper:
         slot = self._slots[position]
         return slot._replace(grad=slot.param.grad)
 
-    @never_traced
+    @_compat.never_traced
     @torch.no_grad()
     def _on_gradient(self, position: int, param: Tensor) -> None:
         if param.grad is None:
@@ -139,7 +140,7 @@ class BackwardStepper:
         self._stepped.clear()
         self._pass_is_running = call_when_backward_ends(self._end_pass)
 
-    @never_traced
+    @_compat.never_traced
     def _end_pass(self) -> None:
         with self._lock:
             self._arrived.clear()
@@ -161,7 +162,7 @@ class BackwardStepper:
             )
         waiting = {slot.position for slot in slots if slot.grad is not None or slot.position in self._held}
         # One at a time, since gradients held on the host come back to the device.
-        for unit in self._optimizer._stepped_together() if waiting else ():
+        for unit in _stepped_together(self._optimizer) if waiting else ():
             if not waiting.isdisjoint(unit):
                 self._step(slots[position] for position in unit)
                 for position in unit:
@@ -170,10 +171,17 @@ class BackwardStepper:
     def _step(self, slots: Iterable[Slot]) -> None:
         released = [self._held.release(slot) for slot in slots]
         self._optimizer._step_slots([slot for slot in released if slot.grad is not None])
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Or schedulers warn that it never stepped.
+        _compat.mark_as_stepped(self._optimizer)
+
+
+def _stepped_together(optimizer: RuleOptimizer) -> list[tuple[int, ...]]:
+    """The positions of the parameters that train, in the sets that step together."""
+    optimizer._survey()
+    units = optimizer._units([slot for slot in optimizer._slots() if slot.param.requires_grad or slot.grad is not None])
+    return [tuple(slot.position for slot in unit.slots) for unit in units]
 
 
 def _steppers_on(param: Tensor) -> list[BackwardStepper]:
-    hooks = (getattr(param, "_post_accumulate_grad_hooks", None) or {}).values()
+    hooks = _compat.gradient_hooks(param)
     owners = [getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, functools.partial)]
     return [owner for owner in owners if isinstance(owner, BackwardStepper)]

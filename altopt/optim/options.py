@@ -3,10 +3,35 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+
+Check = Callable[[str, Any], None]
+"""Takes an option's name and value, and raises `ValueError` if the value will not do."""
+NOT_OFFERED = ("amsgrad", "capturable", "differentiable")
+TORCH_KEYWORDS = ("maximize", "foreach", "fused", *NOT_OFFERED)
+
+
+def options_from_torch(optimizer: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The group options among torch's keywords. `foreach` and `fused` are hints: every step is both."""
+    for key, value in keywords.items():
+        if key not in TORCH_KEYWORDS:
+            raise TypeError(f"{optimizer}() got an unexpected keyword argument {key!r}")
+        if key in NOT_OFFERED:
+            check_unset(key, value)
+    return {"maximize": keywords.get("maximize", False)}
+
+
+def check_unset(name: str, value: Any) -> None:
+    if value:
+        raise ValueError(f"{name}=True is not offered")
+
+
+def check_finite(name: str, value: Any) -> None:
+    check_number(name, value, -sys.float_info.max)
 
 
 def check_number(name: str, value: Any, low: float = 0.0, below: float = math.inf) -> None:
@@ -14,8 +39,8 @@ def check_number(name: str, value: Any, low: float = 0.0, below: float = math.in
         return
     is_number = isinstance(value, numbers.Real) or (isinstance(value, Tensor) and value.numel() == 1)
     if not is_number or isinstance(value, bool) or not low <= value < below:
-        bound = "" if below == math.inf else f" and below {below:g}"
-        raise ValueError(f"{name} must be a finite number, at least {low:g}{bound}, not {value!r}")
+        bounds = f", at least {low:g}" * (low >= 0) + f" and below {below:g}" * (below < math.inf)
+        raise ValueError(f"{name} must be a finite number{bounds}, not {value!r}")
 
 
 def check_integer(name: str, value: Any, low: int, high: float = math.inf) -> None:
@@ -35,11 +60,11 @@ def check_flag(name: str, value: Any) -> None:
     check_choice(name, value, (True, False))
 
 
-def check_betas(betas: Any) -> None:
+def check_betas(name: str, betas: Any) -> None:
     if not isinstance(betas, Collection) or isinstance(betas, str) or len(betas) != 2:
-        raise ValueError(f"betas must be two numbers, not {betas!r}")
+        raise ValueError(f"{name} must be two numbers, not {betas!r}")
     for index, beta in enumerate(betas):
-        check_number(f"betas[{index}]", beta, below=1.0)
+        check_number(f"{name}[{index}]", beta, below=1.0)
 
 
 def misspelt_keys(keys: Iterable[Any], known: Collection[str]) -> dict[str, str]:

@@ -3,19 +3,30 @@
 import torch
 from torch import Tensor
 
-from altopt.optim.adam_batch import slab_rows
-from altopt.optim.shards import Shard
+from altopt.kernels.plan import Plan
+from altopt.optim.rule import Operands
+from altopt.optim.shards import Shard, shard_of
+from altopt.optim.staging import slab_rows
 
 HISTORY = 100
 
 
-def clipping_scale(grad: Tensor, shard: Shard | None, history: Tensor, step: int, percentile: int) -> Tensor:
-    """Record the gradient's norm, and return the factor that brings it down to the percentile of those recorded.
+def plan_clipping(plan: Plan, parameter: Operands, grad: Tensor) -> Tensor:
+    """Record the gradient's norm. Returns the factor that brings it down to the percentile of those recorded."""
+    slot, scale, grad = parameter.slot, plan.scratch(()), grad if grad.ndim else grad.view(1)
+    options = shard_of(slot.param), parameter.seed.step, slot.group["percentile_clipping"]
+    with plan.scope():
+        slab = plan.scratch((max(1, min(len(grad), slab_rows(grad))), *grad.shape[1:]))
+        plan.call(_clip, grad, slab, parameter.state["grad_norms"], scale, *options, temporary_bytes=1 << 16)
+    return scale
 
-    Zeros in `history` are empty places: counting them would scale the first gradients to nothing.
-    """
-    slabs = torch.atleast_1d(grad).split(slab_rows(grad))
-    square = torch.stack([slab.float().square().nan_to_num_(0.0, 0.0).sum() for slab in slabs]).sum()
+
+def _clip(
+    grad: Tensor, slab: Tensor, history: Tensor, scale: Tensor, shard: Shard | None, step: int, percentile: int
+) -> None:
+    """Zeros in `history` are empty places: counting them would scale the first gradients to nothing."""
+    squares = [slab[: len(rows)].copy_(rows).square_().nan_to_num_(0.0, 0.0).sum() for rows in grad.split(len(slab))]
+    square = torch.stack(squares).sum()
     if shard:
         torch.distributed.all_reduce(square, group=shard.group)
     norm = square.sqrt().nan_to_num(posinf=torch.finfo(torch.float32).max ** 0.5)
@@ -23,4 +34,4 @@ def clipping_scale(grad: Tensor, shard: Shard | None, history: Tensor, step: int
     recorded = history.count_nonzero()
     place = (HISTORY - recorded + recorded * percentile // 100).clamp(max=HISTORY - 1)
     limit = history.sort().values.gather(0, place.view(1)).view(())
-    return torch.where(norm > limit, limit / norm, 1.0)
+    scale.copy_(torch.where(norm > limit, limit / norm, 1.0))

@@ -1,92 +1,112 @@
-"""Checking a state dict against an optimizer before any of it is taken in."""
+"""One parameter's state on its way into a checkpoint, and out of one of any format version."""
 
 import copy
+import logging
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from altopt.optim.shards import is_dtensor, local, shard_of
-from altopt.optim.slots import Field, Layout, Slot
+from altopt.optim.formats.base import Float32
+from altopt.optim.formats.eight_bit import eight_bit_of_version
+from altopt.optim.formats.stored import SCALES, Stored, blocks_of
+from altopt.optim.shards import is_dtensor, local, own_elements, shard_of, split_like
+from altopt.optim.slots import Slot
+from altopt.optim.state import (
+    Count,
+    Field,
+    Layout,
+    Moment,
+    State,
+    as_count,
+    described,
+    fields_of,
+    keys_of,
+    placed,
+    settled,
+)
 
-FORMAT_VERSION = 1
-_NEVER_NEGATIVE = ("step", "_sq", "_absmax", "_norm", "_norms")
+_log = logging.getLogger(__name__)
 
 
-def plain(value: Any) -> Any:
-    """`value` with Python's scalars for NumPy's, which sweeps and schedulers leave and `weights_only` refuses."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+def saved_state(slot: Slot, layout: Layout, state: State) -> State:
+    """Split tensors become DTensors, so that they can be resharded."""
+    moments = {key: entry for key, entry in layout.items() if isinstance(entry, Moment)}
+    if any(moment.paged for moment in moments.values()):
+        torch.accelerator.synchronize(slot.param.device)  # The last step's moments may still be on their way.
+    try:
+        saved = settled(slot, layout, state)
+    except (TypeError, ValueError) as reason:  # Losing the checkpoint would be worse. A step or a load raises it.
+        _log.warning("a state is saved that no longer fits its parameter: %s", reason)
+        return dict(state)
+    if shard := shard_of(slot.param):
+        for key, moment in moments.items():
+            start = own_elements(shard, moment.shape).start
+            own = Stored(moment.format, saved[key], saved.get(key + SCALES, torch.empty(0)), start)
+            saved |= own.with_whole_scales(shard, math.prod(moment.shape), slot.param.device).as_state(key)
+        split = {key: field for key, field in fields_of(layout).items() if field.split}
+        saved |= {key: split_like(slot.param, saved[key], field.shape) for key, field in split.items()}
+    return saved
 
 
-def check_format_version(version: Any, readable: int, subject: object = "the state") -> None:
-    if version != readable:
-        raise ValueError(f"{subject} has format version {version}, this altopt reads {readable}: upgrade it")
-
-
-def saved_groups(state_dict: Any, live_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The saved groups, if the state dict is altopt's, of this algorithm, and over as many parameters."""
-    groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
-    if not isinstance(groups, list | tuple) or not isinstance(state_dict.get("state"), Mapping):
-        raise ValueError("this is not an optimizer's state dict: it needs the keys 'state' and 'param_groups'")
-    for saved in groups:
-        version = saved.get("format_version")
-        if version is None:
+def check_scales_arrived(slot: Slot, layout_when_saved: Layout, saved: Mapping[str, Any]) -> None:
+    for key, entry in layout_when_saved.items():
+        needs_scales = isinstance(entry, Moment) and entry.format.block and isinstance(saved.get(key), Tensor)
+        if needs_scales and key + SCALES not in saved:
             raise ValueError(
-                "this state was not saved by altopt; altopt.load_foreign_state converts that of "
-                "torch.optim.AdamW, bitsandbytes and galore-torch"
+                f"{slot.name} was saved with 8-bit moments, but they arrive without their scales. "
+                "torch.distributed.checkpoint cannot change their width: load with the width that they were saved in"
             )
-        check_format_version(version, FORMAT_VERSION)
-        if saved.get("algorithm") != live_groups[0]["algorithm"]:
-            raise ValueError(f"the state is for {saved.get('algorithm')!r}, not {live_groups[0]['algorithm']!r}")
-    saved_sizes, live_sizes = ([len(group.get("params", ())) for group in each] for each in (groups, live_groups))
-    if saved_sizes != live_sizes:
-        raise ValueError(f"the state has groups of {saved_sizes} parameters, the optimizer of {live_sizes}")
-    if strays := set(state_dict["state"]) - {key for saved in groups for key in saved["params"]}:
-        raise ValueError(f"the state has entries for parameters that are in no group: {sorted(strays, key=str)}")
-    return list(groups)
 
 
-def merged_group(
-    live: dict[str, Any], saved: dict[str, Any], matching: Collection[str], kept: Collection[str]
-) -> dict[str, Any]:
-    """The live group with the saved options, but for those in `kept`. Those in `matching` must agree."""
-    for key in matching:
-        if saved.get(key) != live.get(key):
-            raise ValueError(f"the state was saved with {key}={saved.get(key)!r}, the optimizer has {live.get(key)!r}")
-    untouched = {"params", "param_names", *kept}
-    return live | {key: copy.deepcopy(value) for key, value in saved.items() if key not in untouched}
+def restored_state(
+    slot: Slot, layout: Layout, saved: Mapping[str, Any], version: int, user_keys: Collection[str]
+) -> State:
+    """A checked copy of this process's part of `saved`. A moment may come as a `Stored`, in any format."""
+    needed = {key for key, entry in layout.items() if entry is not None and not entry.optional}
+    if not needed <= set(saved) <= {*keys_of(layout), *user_keys}:
+        raise ValueError(f"the saved state of {slot.name} has the keys {sorted(saved)}, not {sorted(needed)}")
+    state = {key: copy.deepcopy(saved[key]) for key in saved.keys() - keys_of(layout)}
+    for key, entry in layout.items():
+        if key in saved and isinstance(entry, Count):
+            state[key] = as_count(f"the saved {key} of {slot.name}", saved[key])
+        elif key in saved and isinstance(entry, Field):
+            state[key] = _own_part(slot, key, entry, saved[key]).to(slot.param.device, copy=True)
+        elif isinstance(entry, Moment):
+            state |= placed(slot, entry, _own_moment(slot, key, entry, saved, version), copy=True).as_state(key)
+    return settled(slot, layout, state)
 
 
-def restored_state(slot: Slot, layout: Layout, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A checked copy of this process's part of `saved`, on the parameter's device."""
-    if set(saved) != set(layout):
-        raise ValueError(f"the saved state of {slot.name} has the keys {sorted(saved)}, not {sorted(layout)}")
-    state: dict[str, Any] = {}
-    for key, expected in layout.items():
-        value = saved[key]
-        if isinstance(expected, Field):
-            state[key] = _restored_tensor(slot, key, expected, value)
-        elif isinstance(value, int) and value >= 0:
-            state[key] = value
-        else:
-            raise ValueError(f"the saved {key} of {slot.name} is {value!r}, not a count")
-    return state
+def _own_moment(slot: Slot, key: str, moment: Moment, saved: Mapping[str, Any], version: int) -> Stored:
+    """This is where an older version's codes are told from today's."""
+    signed = moment.format.signed
+    if isinstance(given := saved[key], Stored):
+        format, saved = given.format, given.as_state(key)
+    else:
+        format = eight_bit_of_version(version, signed) if key + SCALES in saved else Float32(signed)
+    fields = moment.fields(key, format)
+    if isinstance(given, Stored):
+        fields[key] = fields[key]._replace(dtype=given.values.dtype)
+    values, *scales = (_own_part(slot, name, field, saved[name]) for name, field in fields.items())
+    elements = own_elements(shard_of(slot.param), moment.shape)
+    blocks = blocks_of(format, elements)
+    return Stored(format, values, scales[0][blocks.start : blocks.stop] if scales else torch.empty(0), elements.start)
 
 
-def _restored_tensor(slot: Slot, key: str, field: Field, value: Any) -> Tensor:
+def _own_part(slot: Slot, key: str, field: Field, value: Any) -> Tensor:
+    subject = f"the saved {key} of {slot.name}"
     if not isinstance(value, Tensor) or value.shape != field.shape or value.dtype != field.dtype:
-        found = f"{value.dtype} of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-        raise ValueError(f"the saved {key} of {slot.name} is {found}, not {field.dtype} of shape {field.shape}")
-    part, shard = local(value), shard_of(slot.param)
+        raise ValueError(f"{subject} is {described(value)}, not {field.dtype} of shape {field.shape}")
+    part, shard = local(value).detach(), shard_of(slot.param)
     if field.split and shard and not is_dtensor(value):
         part = part[shard.rows(field.shape[0])]
-    if part.shape != field.local_shape(slot.param):
-        raise ValueError(f"the saved {key} of {slot.name} is sharded another way; use torch.distributed.checkpoint")
-    if part.is_floating_point() and not part.isfinite().all():
-        raise ValueError(f"the saved {key} of {slot.name} is not finite")
-    if key.endswith(_NEVER_NEGATIVE) and (part < 0).any():
-        raise ValueError(f"the saved {key} of {slot.name} has negative entries")
-    return part.detach().to(slot.param.device, copy=True).contiguous()
+    if part.shape != field.own_shape(slot.param):
+        raise ValueError(f"{subject} is sharded another way; use torch.distributed.checkpoint")
+    least, most = map(float, part.aminmax()) if part.numel() else (0, 0)  # `isfinite` would take memory.
+    if not math.isfinite(least) or not math.isfinite(most):
+        raise ValueError(f"{subject} is not finite")
+    if least < 0 and not field.signed:
+        raise ValueError(f"{subject} has negative entries")
+    return part

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from altopt.kernels.jobs.tensors import PLAIN_TYPES
+from altopt import _compat
+from altopt.kernels.tensors import PLAIN_TYPES
 
 
 class Shard(NamedTuple):
@@ -36,7 +37,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    return tensor if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor) else tensor._local_tensor
+    return tensor if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor) else _compat.local_part(tensor)
 
 
 def shard_of(param: Any) -> Shard | None:

@@ -1,6 +1,6 @@
-"""A parameter in its optimizer, and the description of the state it keeps."""
+"""A parameter together with its place in an optimizer, and what it must be for a kernel to step it."""
 
-import math
+from collections.abc import Sequence
 from itertools import count, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -8,20 +8,42 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from altopt.optim.shards import is_dtensor, own_shape, shard_of
+from altopt import _compat
+from altopt.kernels.tensors import DTYPE_CODES, check_addressable, has_overlap
+from altopt.optim.shards import is_dtensor, local, shard_of
+
+Group = dict[str, Any]
+
+
+class Location(NamedTuple):
+    """Where a parameter is in `param_groups`. It is no reference to it: Accelerate replaces the parameters."""
+
+    position: int
+    """The index among all the optimizer's parameters."""
+    group_number: int
+    index_in_group: int
+
+    def slot(self, groups: Sequence[Group]) -> "Slot":
+        """With no gradient."""
+        group = groups[self.group_number]
+        return Slot(group["params"][self.index_in_group], None, group, *self)
 
 
 class Slot(NamedTuple):
-    """Made anew for each step: Accelerate replaces the parameters inside `param_groups`."""
+    """Made anew for each step."""
 
     param: Tensor
     grad: Tensor | None
-    group: dict[str, Any]
+    group: Group
     position: int
-    """The index among all the optimizer's parameters."""
+    group_number: int
     index_in_group: int
     low_rank: bool = False
     """Whether `grad` is projected already."""
+
+    @property
+    def location(self) -> Location:
+        return Location(self.position, self.group_number, self.index_in_group)
 
     @property
     def name(self) -> str:
@@ -31,37 +53,40 @@ class Slot(NamedTuple):
         return f"parameter {label} (shape {tuple(self.param.shape)})"
 
 
-class Field(NamedTuple):
-    """A state tensor, which starts as zeros. Its shape is that of the whole tensor, however it is sharded."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype = torch.float32
-    split: bool = False
-    """Where the parameter is sharded, so is this tensor's first dimension; otherwise every process has all of it."""
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def local_shape(self, param: Tensor) -> tuple[int, ...]:
-        return own_shape(shard_of(param) if self.split else None, self.shape)
+def slots_of(groups: Sequence[Group], first_group: int = 0) -> list[Slot]:
+    slots: list[Slot] = []
+    skipped = sum(len(group["params"]) for group in groups[:first_group])
+    for number, group in enumerate(groups[first_group:], first_group):
+        grads, positions = map(attrgetter("grad"), group["params"]), count(skipped + len(slots))
+        fields = zip(group["params"], grads, repeat(group), positions, repeat(number), count(), repeat(False))
+        slots += map(tuple.__new__, repeat(Slot), fields)  # In a third of the time of `Slot(...)`.
+    return slots
 
 
-Layout = dict[str, Field | int]
-"""A parameter's state keys: tensors, and counts with their initial values. Distributed checkpoints take no other."""
+def check_slot(slot: Slot) -> None:
+    param, grad = slot.param, slot.grad
+    if grad is not None and grad.layout is not torch.strided:
+        raise ValueError(f"{slot.name} has a sparse gradient; altopt needs dense ones (sparse=False)")
+    if param.dtype not in DTYPE_CODES or (grad is not None and grad.dtype not in DTYPE_CODES):
+        found = param.dtype if param.dtype not in DTYPE_CODES or grad is None else grad.dtype
+        raise TypeError(f"{slot.name} or its gradient is {found}; altopt steps float32, bfloat16 and float16")
+    check_placement(slot)
+    if has_overlap(local(param)):
+        raise ValueError(f"{slot.name} has elements that share memory; clone it")
+    if grad is not None and (grad.device != param.device or (not slot.low_rank and _misfits(grad, param))):
+        raise ValueError(f"{slot.name} on {param.device} has a gradient of shape {tuple(grad.shape)} on {grad.device}")
+    check_addressable(slot.name, local(param))
+    if grad is not None:
+        check_addressable(f"the gradient of {slot.name}", local(grad))
 
 
-def group_slots(group: dict[str, Any], start: int) -> list[Slot]:
-    params = group["params"]
-    fields = zip(params, map(attrgetter("grad"), params), repeat(group), count(start), count(), repeat(False))
-    return list(
-        map(tuple.__new__, repeat(Slot), fields)
-    )  # A third of the time of `Slot(...)`, for thousands of adapters.
+def _misfits(grad: Tensor, param: Tensor) -> bool:
+    return local(grad).shape != local(param).shape
 
 
 def check_placement(slot: Slot) -> None:
     param = slot.param
-    if any(hasattr(param, mark) for mark in ("_fsdp_flattened", "_is_flat_param", "ds_id")):
+    if not vars(param).keys().isdisjoint(_compat.FLATTENED_MARKS):
         raise ValueError(f"{slot.name} was flattened by FSDP1 or ZeRO; altopt works with DDP and FSDP2 (fully_shard)")
     try:
         shard_of(param)

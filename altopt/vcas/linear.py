@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from altopt.kernels import sampling
-from altopt.kernels.jobs.sampling import Rows
+from altopt.kernels.sampling import spec as sampling
+from altopt.kernels.sampling.spec import Rows
 from altopt.kernels.precision import widest_float
 from altopt.optim.backward_pass import never_traced
 from altopt.vcas.compact import Compact

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from altopt.kernels.sampling import slots_for
+from altopt.kernels.sampling.spec import slots_for
 from altopt.vcas.probe import Probe
 from altopt.vcas.sampler import Sampler
 

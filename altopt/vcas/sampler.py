@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from altopt._warnings import warn
-from altopt.kernels import sampling
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend, select_backend
-from altopt.kernels.jobs.sampling import CERTAIN, Draw, Rows
+from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
 from altopt.vcas.selection import Selection
 
 _RANK_STRIDE = 0x9E3779B1  # Replicas share a generator state, so that one checkpoint serves all, yet draw differently.

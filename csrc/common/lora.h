@@ -1,4 +1,4 @@
-// The records and rules of the LoRA step. altopt/kernels/jobs/lora.py packs them and says what the fields mean.
+// The records and rules of the LoRA step. altopt/kernels/lora/spec.py says what the fields mean.
 #pragma once
 
 #include "common/random.h"
@@ -16,18 +16,20 @@ struct FactorRecord {
   void* weight;
   const void* grad;  // Null if the factor is frozen.
   float *m, *v;      // Null for SGD.
-  int64_t* steps;    // For packed experts, in place of origin.step.
-  int64_t length;    // The long side: `in` for A, `out` for B.
+  int64_t* steps;    // For packed experts, in place of seed.step.
+  const float* corrections;  // For packed experts, in place of adam.correction. May be null.
+  int64_t length;            // The long side: `in` for A, `out` for B.
   int64_t weight_dtype, grad_dtype;
-  Origin origin;
-  double beta1, beta2, eps, lr, keep;
-  int64_t correct_bias, stochastic;
+  Seed seed;
+  Coefficients adam;
+  Move move;
 
-  ALTOPT_INLINE int64_t step_of(int64_t expert) const { return steps ? steps[expert] : origin.step; }
+  ALTOPT_INLINE int64_t step_of(int64_t expert) const { return steps ? steps[expert] : seed.step; }
 
-  ALTOPT_INLINE AdamRule rule_at(int64_t step) const {
-    const double correction = correct_bias ? sqrt(1 - pow(beta2, double(step))) / (1 - pow(beta1, double(step))) : 1;
-    return {float(1 - beta1), float(1 - beta2), float(eps), float(correction)};
+  ALTOPT_INLINE Gains gains_of(int64_t expert) const {
+    Gains gains = adam.gains();
+    if (corrections) gains.correction = corrections[expert];
+    return gains;
   }
 };
 
@@ -55,14 +57,6 @@ ALTOPT_INLINE bool is_sound_pivot(double pivot, double diagonal) { return pivot 
 
 ALTOPT_INLINE double raised_damping(double damping, double largest) {
   return damping + kRescueDamping * (largest > 0 ? largest : 1);
-}
-
-// SGD's counterpart of `adam_direction`.
-template <class Real, class Mask>
-ALTOPT_INLINE Real sgd_direction(Real grad, Mask& usable) {
-  const auto finite = grad * grad <= kLargestFloat;
-  usable &= finite;
-  return finite ? grad : Real{};
 }
 
 }  // namespace altopt

@@ -1,7 +1,7 @@
 // How Python reaches a kernel: by name, with a table of records that it has checked and packed.
 //
 // A record is a struct of 8-byte fields only (pointers, int64_t, double), so it has no padding and Triton reads the
-// same table. Each one mirrors a `RecordFormat` in altopt/kernels/jobs/.
+// same table. A test holds each to its `Record` in altopt/kernels/, field by field.
 #pragma once
 
 #include <cstddef>

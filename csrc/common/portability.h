@@ -14,7 +14,6 @@
 namespace altopt {
 
 constexpr float kLargestFloat = 3.402823466e+38f;
-constexpr float kSmallestNormal = 1.175494351e-38f;
 
 template <class To, class From>
 ALTOPT_INLINE To bit_cast(From from) {

@@ -1,4 +1,4 @@
-// Counter-based random bits; altopt/kernels/reference/random.py is the oracle.
+// Counter-based random bits; altopt/kernels/random.py is the oracle.
 // `Word` is uint32_t, or a vector of them.
 #pragma once
 
@@ -27,15 +27,7 @@ ALTOPT_INLINE Word random_bits(uint32_t key, Word element) {
   return mix_bits(element * kGolden + key);
 }
 
-constexpr uint32_t kFirstMomentStride = 0x9E37u, kSecondMomentStride = 0x6A09u;
-
 // For the block of 256 that begins with `element`.
 ALTOPT_INLINE uint32_t block_bits(uint32_t key, uint32_t element) { return random_bits(key, element >> 8); }
-
-// `bits` are those of the block, and `element` counts as for `random_bits`.
-template <bool First, class Word>
-ALTOPT_INLINE Word moment_noise(uint32_t bits, Word element) {
-  return (First ? element * kFirstMomentStride + bits : element * kSecondMomentStride + (bits >> 16)) & 0xFFFFu;
-}
 
 }  // namespace altopt

@@ -1,19 +1,44 @@
-// The records of the Adam and GaLore operations. altopt/kernels/jobs/ packs them and says what the fields mean.
+// The records of the Adam, SGD and GaLore operations. Each altopt/kernels/*/spec.py says what its fields mean.
 #pragma once
 
 #include "common/update.h"
 
 namespace altopt {
 
-constexpr int kBlockSize = 256;  // 8-bit moments share one absolute maximum in blocks of this many.
-
-struct Origin {
+struct Seed {
   int64_t position, step, offset;
 };
 
-struct WeightRule {
+struct Move {
   double lr, keep;
   int64_t stochastic;
+};
+
+struct Coefficients {
+  double beta1, beta2, eps, correction;
+
+  ALTOPT_INLINE Gains gains() const { return {float(1 - beta1), float(1 - beta2), float(eps), float(correction)}; }
+};
+
+struct Moments {
+  void *m, *v;
+  float *m_absmax, *v_absmax;
+};
+
+struct ConvertRecord {
+  Moments moments;
+  float *m, *v;
+  int64_t size;
+  Seed seed;
+};
+
+struct SgdRecord {
+  const void* direction;
+  void* weight;
+  int32_t* skipped;
+  int64_t size, direction_dtype, weight_dtype;
+  Seed seed;
+  Move move;
 };
 
 struct AdamRecord {
@@ -25,11 +50,9 @@ struct AdamRecord {
   int32_t* skipped;
   int64_t size, grad_dtype, target_dtype;
   int64_t moves_weight;  // Else `target` is fp32 and receives the direction.
-  Origin origin;
-  double beta1, beta2, eps, correction;
-  WeightRule move;
-
-  ALTOPT_INLINE AdamRule rule() const { return {float(1 - beta1), float(1 - beta2), float(eps), float(correction)}; }
+  Seed seed;
+  Coefficients adam;
+  Move move;
 };
 
 // A stack of matrices, oriented so that the projection shortens each row.
@@ -50,11 +73,6 @@ struct ProjectRecord {
   ProjectionShape shape;
 };
 
-struct ProjectAdamRecord {
-  ProjectRecord project;
-  AdamRecord adam;
-};
-
 struct ProjectBackRecord {
   Matrices weight;
   Matrices grad;  // With `row_scale`, null unless there is a residual.
@@ -63,8 +81,19 @@ struct ProjectBackRecord {
   const float* row_scale;
   ProjectionShape shape;
   int64_t left;  // The element at (row, column) is the weight's (column, row).
-  Origin origin;
-  WeightRule move;
+  Seed seed;
+  Move move;
+};
+
+// A slab of a back-projection on the `cuda` backend. Rows run along the weight's memory.
+struct SlabRecord {
+  Matrices weight;
+  Matrices grad, scale;  // Null unless there is a residual. One of the scale's strides is 0.
+  const float* update;   // Contiguous.
+  int64_t stack, rows, columns;
+  int64_t row_step, column_step;  // The strides of the row-major index, on which random bits depend.
+  Seed seed;
+  Move move;
 };
 
 struct ResidualRecord {

@@ -1,11 +1,11 @@
-// The limit on the growth of GaLore's residual; altopt/kernels/reference/residual.py is the oracle.
+// The limit on the growth of GaLore's residual; altopt/kernels/residual/reference.py is the oracle.
 #pragma once
 
 #include "common/records.h"
 
 namespace altopt {
 
-// As in altopt/kernels/jobs/residual.py.
+// As in altopt/kernels/residual/spec.py.
 constexpr float kNormEps = 1e-8f;
 
 // Returns the factor on one matrix's residual, and advances its last norm.

@@ -1,4 +1,4 @@
-// The records and arithmetic of a sampled backward pass. altopt/kernels/jobs/sampling.py says what the fields mean.
+// The records and arithmetic of a sampled backward pass. altopt/kernels/sampling/spec.py says what the fields mean.
 #pragma once
 
 #include "common/storage.h"

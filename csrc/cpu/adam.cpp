@@ -4,15 +4,12 @@
 #include "common/operation.h"
 #include "common/records.h"
 #include "cpu/codec.h"
-#include "cpu/parallel.h"
 #include "cpu/random_lanes.h"
 #include "cpu/tasks.h"
 
 namespace altopt {
 namespace {
 
-constexpr int kVectors = kBlockSize / kLanes;
-constexpr int64_t kTaskSize = 128 * kBlockSize;
 constexpr int kPrefetchDistance = 2 * kBlockSize;
 
 // Takes a job's vectors in order, from the gradient to the target.
@@ -20,17 +17,17 @@ template <class Grad, class Target, bool MovesWeight>
 class Stepper {
  public:
   ALTOPT_INLINE Stepper(const AdamRecord& job, int64_t first)
-      : rule_(job.rule()),
+      : gains_(job.adam.gains()),
         lr_(job.move.lr),
         keep_(job.move.keep),
         stochastic_(job.move.stochastic),
         grad_(static_cast<const Grad*>(job.grad)),
         target_(static_cast<Target*>(job.target)),
-        noise_(stream_key(job.origin.position, job.origin.step, kWeightRounding),
-               lane_indices() + uint32_t(job.origin.offset + first), kLanes) {}
+        noise_(stream_key(job.seed.position, job.seed.step, kWeightRounding),
+               lane_indices() + uint32_t(job.seed.offset + first), kLanes) {}
 
   ALTOPT_INLINE void step(int64_t at, Floats& m, Floats& v) {
-    const Floats direction = adam_direction(load(grad_ + at), m, v, rule_, usable_);
+    const Floats direction = adam_direction(load(grad_ + at), m, v, gains_, usable_);
     if constexpr (MovesWeight) {
       store_weight(target_ + at, moved_weight(load(target_ + at), direction, lr_, keep_), stochastic_, noise_.next());
     } else {
@@ -47,7 +44,7 @@ class Stepper {
   ALTOPT_INLINE bool all_usable() const { return all_lanes(usable_); }
 
  private:
-  const AdamRule rule_;
+  const Gains gains_;
   const float lr_, keep_;
   const bool stochastic_;
   const Grad* const grad_;
@@ -59,24 +56,20 @@ class Stepper {
 // One block's moments in fp32, on their way back to 8 bits.
 struct WideMoments {
   Floats m[kVectors], v[kVectors];
-  float m_scale, v_scale;
-  MomentNoise<true> m_noise;
-  MomentNoise<false> v_noise;
 };
 
 // Leaves the block's new absolute maxima in the job, and its new moments in `wide`.
 template <class Stepper>
-ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, uint32_t key, Stepper& stepper,
-                                   WideMoments& wide) {
+ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, Stepper& stepper, WideMoments& wide) {
   const uint8_t *ms = static_cast<const uint8_t*>(job.m), *vs = static_cast<const uint8_t*>(job.v);
   const float m_absmax = job.m_absmax[start / kBlockSize], v_absmax = job.v_absmax[start / kBlockSize];
-  Floats largest_m = broadcast(kSmallestNormal), largest_v = largest_m;  // The floor keeps the reciprocal finite.
+  Floats largest_m = broadcast(kSmallestAbsmax), largest_v = largest_m;
 #pragma GCC unroll 1
   for (int vector = 0; vector < kVectors; vector += 4) {
     const int64_t first = start + vector * kLanes;
     Floats m[4], v[4];
-    ALTOPT_EACH(4, at) v[at] = decode<false>(vs + first + at * kLanes) * v_absmax;
-    ALTOPT_EACH(4, at) m[at] = decode<true>(ms + first + at * kLanes) * m_absmax;
+    ALTOPT_EACH(4, at) v[at] = decode<false>(vs + first + at * kLanes, v_absmax);
+    ALTOPT_EACH(4, at) m[at] = decode<true>(ms + first + at * kLanes, m_absmax);
     ALTOPT_EACH(4, at) {
       stepper.step(first + at * kLanes, m[at], v[at]);
       largest_m = larger_magnitude(wide.m[vector + at] = m[at], largest_m);
@@ -86,20 +79,14 @@ ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, uint32_
     prefetch<1>(ms, first + kPrefetchDistance);
     prefetch<1>(vs, first + kPrefetchDistance);
   }
-  wide.m_scale = kCodecFactor / (job.m_absmax[start / kBlockSize] = largest_lane(largest_m));
-  wide.v_scale = kCodecFactor / (job.v_absmax[start / kBlockSize] = largest_lane(largest_v));
-  const uint32_t element = job.origin.offset + start, bits = block_bits(key, element);
-  wide.m_noise = {bits, element};
-  wide.v_noise = {bits, element};
+  job.m_absmax[start / kBlockSize] = largest_lane(largest_m);
+  job.v_absmax[start / kBlockSize] = largest_lane(largest_v);
 }
 
-template <bool Signed>
-ALTOPT_INLINE void encode_block(void* codes, int64_t start, const Floats* values, float scale,
-                                MomentNoise<Signed> noise) {
-#pragma GCC unroll 1
-  for (int vector = 0; vector < kVectors; vector += 4) {
-    encode<Signed>(static_cast<uint8_t*>(codes) + start + vector * kLanes, values + vector, scale, noise);
-  }
+ALTOPT_INLINE void encode(const AdamRecord& job, int64_t start, uint32_t key, const WideMoments& wide) {
+  const uint32_t bits = block_bits(key, job.seed.offset + start);
+  encode_block<true>(static_cast<uint8_t*>(job.m) + start, wide.m, job.m_absmax[start / kBlockSize], bits);
+  encode_block<false>(static_cast<uint8_t*>(job.v) + start, wide.v, job.v_absmax[start / kBlockSize], bits);
 }
 
 // Steps whole blocks, and says whether every entry was usable.
@@ -108,15 +95,12 @@ bool update_blocks(const AdamRecord& record, Range range) {
   const AdamRecord job = record;  // Else each store of a byte might have changed it.
   Stepper<Grad, Target, MovesWeight> stepper(job, range.begin);
   if constexpr (EightBit) {
-    const uint32_t key = stream_key(job.origin.position, job.origin.step, kMomentRounding);
+    const uint32_t key = stream_key(job.seed.position, job.seed.step, kMomentRounding);
     WideMoments both[2];
     // Encoding runs a block behind, so that it need not wait for its scales.
     for (int64_t start = range.begin, turn = 0; start <= range.end(); start += kBlockSize, turn ^= 1) {
-      if (start < range.end()) decode_and_step(job, start, key, stepper, both[turn]);
-      if (start == range.begin) continue;
-      const WideMoments& wide = both[turn ^ 1];
-      encode_block(job.m, start - kBlockSize, wide.m, wide.m_scale, wide.m_noise);
-      encode_block(job.v, start - kBlockSize, wide.v, wide.v_scale, wide.v_noise);
+      if (start < range.end()) decode_and_step(job, start, stepper, both[turn]);
+      if (start > range.begin) encode(job, start - kBlockSize, key, both[turn ^ 1]);
     }
   } else {
     float *const ms = static_cast<float*>(job.m), *const vs = static_cast<float*>(job.v);
@@ -157,32 +141,15 @@ AdamRecord job_from(AdamRecord job, int64_t start) {
     job.m_absmax += start / kBlockSize;
     job.v_absmax += start / kBlockSize;
   }
-  job.origin.offset += start;
+  job.seed.offset += start;
   return job;
 }
 
-// The end of a tensor, padded to a whole block.
-class PaddedBlock {
- public:
-  PaddedBlock(const void* from, int64_t count, size_t element_size, uint8_t padding = 0) : size_(count * element_size) {
-    memcpy(bytes, from, size_);
-    memset(bytes + size_, padding, kBlockSize * element_size - size_);
-  }
-
-  void write_back(void* to) const { memcpy(to, bytes, size_); }
-
-  alignas(64) char bytes[kBlockSize * sizeof(float)];
-
- private:
-  size_t size_;
-};
-
 bool update_partial_block(const AdamRecord& job, int64_t count, BlockUpdate update) {
-  const bool eight_bit = job.m_absmax;
-  const size_t moment_size = eight_bit ? 1 : sizeof(float);
+  const size_t moment_size = job.m_absmax ? 1 : sizeof(float);
   PaddedBlock grad(job.grad, count, element_size(job.grad_dtype));
   PaddedBlock target(job.target, count, element_size(job.target_dtype));
-  PaddedBlock m(job.m, count, moment_size, eight_bit ? kSignedZero : 0), v(job.v, count, moment_size);
+  PaddedBlock m(job.m, count, moment_size), v(job.v, count, moment_size);
   AdamRecord padded = job;
   padded.grad = grad.bytes;
   padded.target = target.bytes;
@@ -225,17 +192,7 @@ void update_task(const AdamRecord& job, Range range) {
   }
 }
 
-void adam_update(const Call<AdamRecord>& call) {
-  std::vector<std::pair<const AdamRecord*, Range>> tasks;
-  int64_t elements = 0;
-  for (const AdamRecord* job = call.records; job < call.records + call.count; ++job) {
-    const Pieces pieces(job->size, kTaskSize, kBlockSize);
-    for (int64_t piece = 0; piece < pieces.count(); ++piece) tasks.emplace_back(job, pieces[piece]);
-    elements += job->size;
-  }
-  parallel_for(tasks.size(), useful_threads(call.threads, elements),
-               [&](int64_t index) { update_task(*tasks[index].first, tasks[index].second); });
-}
+void adam_update(const Call<AdamRecord>& call) { for_each_range(call, update_task); }
 
 ALTOPT_OPERATION(adam_update, AdamRecord);
 

@@ -8,49 +8,41 @@ namespace altopt {
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
-constexpr float kByteBias = 0x1p23f;
-
-// Each byte plus `kByteBias`, which takes no conversion: it is the low byte of that float.
-ALTOPT_INLINE Floats load_biased_bytes(const uint8_t* from) {
-  const Words bias = Words(broadcast(kByteBias));
+// Each byte in a lane of its own, extended by its sign or by zeros.
+template <bool Signed>
+ALTOPT_INLINE Words load_bytes(const uint8_t* from) {
 #if defined(__AVX512F__)
-  return Floats(Words(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_raw<__m128i>(from))) | bias);
+  const __m128i bytes = load_raw<__m128i>(from);
+  return Words(Signed ? _mm512_maskz_cvtepi8_epi32(0xFFFF, bytes) : _mm512_maskz_cvtepu8_epi32(0xFFFF, bytes));
 #elif defined(__AVX2__)
-  return Floats(Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_raw<int64_t>(from)))) | bias);
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return Words(Signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
-  return Floats(Words{from[0], from[1], from[2], from[3]} | bias);
+  Words lanes{};
+  ALTOPT_EACH(4, at) lanes[at] = Signed ? uint32_t(int8_t(from[at])) : from[at];
+  return lanes;
 #endif
 }
 
-// The next two make a byte of each lane of four vectors, in an order that only `store_packed` knows.
-
-// The high half of each lane, which must be below 256.
-ALTOPT_INLINE Bytes packed_high_halves(const Words (&x)[4]) {
+// The bits of each lane of four vectors, as an integer that is clamped to a byte, in the order of `store_packed`.
+template <bool Signed, class Vector>
+ALTOPT_INLINE SignedBytes packed_saturated(const Vector* x) {
 #if defined(__AVX512F__)
-  const __m512i order = _mm512_set_epi16(63, 61, 59, 57, 31, 29, 27, 25, 55, 53, 51, 49, 23, 21, 19, 17,  //
-                                         47, 45, 43, 41, 15, 13, 11, 9, 39, 37, 35, 33, 7, 5, 3, 1);
-  return Bytes(_mm512_packus_epi16(_mm512_permutex2var_epi16(__m512i(x[0]), order, __m512i(x[1])),
-                                   _mm512_permutex2var_epi16(__m512i(x[2]), order, __m512i(x[3]))));
+  const __m512i low = _mm512_packs_epi32(__m512i(x[0]), __m512i(x[1]));
+  const __m512i high = _mm512_packs_epi32(__m512i(x[2]), __m512i(x[3]));
+  return SignedBytes(Signed ? _mm512_packs_epi16(low, high) : _mm512_packus_epi16(low, high));
 #elif defined(__AVX2__)
-  return Bytes(_mm256_packus_epi16(_mm256_packs_epi32(__m256i(x[0] >> 16), __m256i(x[1] >> 16)),
-                                   _mm256_packs_epi32(__m256i(x[2] >> 16), __m256i(x[3] >> 16))));
+  const __m256i low = _mm256_packs_epi32(__m256i(x[0]), __m256i(x[1]));
+  const __m256i high = _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]));
+  return SignedBytes(Signed ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high));
 #else
-  return Bytes(x[0] >> 16 | (x[1] >> 16) << 8 | (x[2] >> 16) << 16 | (x[3] >> 16) << 24);
-#endif
-}
-
-// Negative, zero or positive, as the bits of each lane are.
-ALTOPT_INLINE SignedBytes packed_signs(const Floats* x) {
-#if defined(__AVX512F__)
-  return SignedBytes(_mm512_packs_epi16(_mm512_packs_epi32(__m512i(x[0]), __m512i(x[1])),
-                                        _mm512_packs_epi32(__m512i(x[2]), __m512i(x[3]))));
-#elif defined(__AVX2__)
-  return SignedBytes(_mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
-                                        _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3]))));
-#else
-  Words signs{};
-  ALTOPT_EACH(4, at) signs |= ((Words(Ints(x[at]) < 0) & 0x80u) | (Words(Ints(x[at]) > 0) & 1u)) << 8 * at;
-  return SignedBytes(signs);
+  const Ints least = Ints{} + (Signed ? -128 : 0), most = least + 255;
+  Words bytes{};
+  ALTOPT_EACH(4, at) {
+    const Ints lanes = Ints(x[at]);
+    bytes |= (Words(lanes < least ? least : lanes > most ? most : lanes) & 0xFFu) << 8 * at;
+  }
+  return SignedBytes(bytes);
 #endif
 }
 

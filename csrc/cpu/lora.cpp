@@ -9,7 +9,6 @@
 namespace altopt {
 namespace {
 
-constexpr int64_t kLoneChunk = 1 << 16;  // A tensor on its own is split into tasks of this many elements.
 // Up to this bound on the condition number, fp32 products are right to about 1e-6, at twice the speed of fp64.
 constexpr double kLargestFp32Condition = 128;
 
@@ -74,12 +73,12 @@ bool has_gradient(const FactorRecord& factor, ExpertSpan span, Workspace& work) 
 
 // Returns whether every entry of `grad` was usable.
 template <class Weight, bool Adam>
-bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const float* grad, Prefetcher& ahead) {
-  const AdamRule rule = factor.rule_at(step);
-  const uint32_t key = stream_key(factor.origin.position, step, kWeightRounding);
-  const Words elements = uint32_t(factor.origin.offset + span.start) + lane_indices() * uint32_t(span.spacing);
-  const float lr = factor.lr, keep = factor.keep;
-  const bool stochastic = factor.stochastic;
+bool update(const FactorRecord& factor, ExpertSpan span, int64_t expert, const float* grad, Prefetcher& ahead) {
+  const Gains gains = factor.gains_of(expert);
+  const uint32_t key = stream_key(factor.seed.position, factor.step_of(expert), kWeightRounding);
+  const Words elements = uint32_t(factor.seed.offset + span.start) + lane_indices() * uint32_t(span.spacing);
+  const float lr = factor.move.lr, keep = factor.move.keep;
+  const bool stochastic = factor.move.stochastic;
   Weight* const weights = static_cast<Weight*>(factor.weight);
   float *const ms = factor.m, *const vs = factor.v;
   Ints usable = ~Ints{};
@@ -88,7 +87,7 @@ bool update(const FactorRecord& factor, ExpertSpan span, int64_t step, const flo
     Floats direction;
     if constexpr (Adam) {
       Floats m = load(m_at), v = load(v_at);
-      direction = adam_direction(gradient, m, v, rule, usable);
+      direction = adam_direction(gradient, m, v, gains, usable);
       store(m_at, m);
       store(v_at, v);
     } else {
@@ -147,7 +146,7 @@ void step_factor(const PairRecord& pair, int side, int64_t expert, ExpertSpan sp
   if (inverse.fp64) grad = solve(pair, side, inverse.fp64, grad, work.fp64, work.solved, ahead);
   with_dtype(factor.weight_dtype, [&](auto type) {
     const auto run = factor.m ? update<decltype(type), true> : update<decltype(type), false>;
-    const bool usable = run(factor, span, factor.step_of(expert), grad, ahead);
+    const bool usable = run(factor, span, expert, grad, ahead);
     if (!usable) __atomic_store_n(pair.skipped + side, 1, __ATOMIC_RELAXED);
   });
 }
@@ -217,31 +216,23 @@ void step_expert(const PairRecord& pair, int64_t expert, Workspace& work, Prefet
   step_factor(pair, kSideB, expert, b, for_b, work, ahead);
 }
 
-bool is_lone(const PairRecord& pair) { return pair.experts == 1 && !pair.factors[kSideB].weight; }
-
 void step_pairs(const Call<PairRecord>& call) {
   std::vector<std::pair<const PairRecord*, int64_t>> tasks;
   for (const PairRecord* pair = call.records; pair < call.records + call.count; ++pair) {
-    const int64_t parts = is_lone(*pair) ? ceil_div(pair->span(kSideA, 0).size, kLoneChunk) : pair->experts;
-    for (int64_t part = 0; part < parts; ++part) tasks.emplace_back(pair, part);
+    for (int64_t expert = 0; expert < pair->experts; ++expert) tasks.emplace_back(pair, expert);
   }
   // A thread takes a run of tasks, so that it can fetch each one while it works on the one before.
   const int64_t count = tasks.size(), run = std::max<int64_t>(count / (8 * call.threads), 1);
   parallel_for(ceil_div(count, run), call.threads, [&](int64_t index) {
     thread_local Workspace work;
     for (int64_t task = index * run, end = std::min(task + run, count); task < end; ++task) {
-      const auto [pair, part] = tasks[task];
+      const auto [pair, own_expert] = tasks[task];
       Prefetcher ahead(pair->rank);
-      if (is_lone(*pair)) {
-        const int64_t first = part * kLoneChunk, size = std::min(kLoneChunk, pair->span(kSideA, 0).size - first);
-        step_factor(*pair, kSideA, 0, {first, 1, size}, {}, work, ahead);
-        continue;
-      }
-      if (task + 1 < end && !is_lone(*tasks[task + 1].first)) {
+      if (task + 1 < end) {
         const auto [next, expert] = tasks[task + 1];
         for (int side : {kSideA, kSideB}) fetch_ahead(next->factors[side], next->span(side, expert), ahead);
       }
-      step_expert(*pair, part, work, ahead);
+      step_expert(*pair, own_expert, work, ahead);
     }
   });
 }

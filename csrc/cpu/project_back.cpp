@@ -14,7 +14,7 @@ struct Update {
   const float* scale;  // Null without a residual.
   bool scales_columns;
   uint32_t key, first_element, element_row_stride, element_column_stride;  // Of the random bits.
-  WeightRule move;
+  Move move;
 
   Update(const ProjectBackRecord& job, int64_t matrix) {
     const auto [stack, rows, columns, rank] = job.shape;
@@ -23,8 +23,8 @@ struct Update {
     down = MatrixView::of_contiguous_stack(job.direction, matrix, rows, rank);
     across = MatrixView::of_contiguous_stack(job.basis, matrix, columns, rank);
     scale = job.row_scale ? job.row_scale + matrix * rows : nullptr;
-    key = stream_key(job.origin.position, job.origin.step, kWeightRounding);
-    first_element = job.origin.offset + matrix * rows * columns;
+    key = stream_key(job.seed.position, job.seed.step, kWeightRounding);
+    first_element = job.seed.offset + matrix * rows * columns;
     element_row_stride = job.left ? 1 : columns;
     element_column_stride = job.left ? rows : 1;
     move = job.move;

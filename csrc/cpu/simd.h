@@ -77,7 +77,7 @@ ALTOPT_INLINE Floats square_root(Floats x) {
 
 ALTOPT_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7FFFFFFFu); }
 
-// Both give `y` where either is a NaN.
+// `y` where either is a NaN.
 ALTOPT_INLINE Floats larger(Floats x, Floats y) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xFFFF, x, y);
@@ -89,17 +89,6 @@ ALTOPT_INLINE Floats larger(Floats x, Floats y) {
   return x > y ? x : y;
 #endif
 }
-ALTOPT_INLINE Floats smaller(Floats x, Floats y) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_min_ps(0xFFFF, x, y);
-#elif defined(__AVX2__)
-  return _mm256_min_ps(x, y);
-#elif defined(__SSE2__)
-  return _mm_min_ps(x, y);
-#else
-  return x < y ? x : y;
-#endif
-}
 
 // The larger of |x| and `y`, which is not negative. Neither is a NaN.
 ALTOPT_INLINE Floats larger_magnitude(Floats x, Floats y) {
@@ -107,22 +96,6 @@ ALTOPT_INLINE Floats larger_magnitude(Floats x, Floats y) {
   return _mm512_maskz_range_ps(0xFFFF, x, y, 0b1011);
 #else
   return larger(absolute(x), y);
-#endif
-}
-
-ALTOPT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-ALTOPT_INLINE Ints truncated(Floats x) { return __builtin_convertvector(x, Ints); }
-
-// `table[index % 8]` in each lane.
-ALTOPT_INLINE Floats look_up(const float (&table)[8], Ints index) {
-#if defined(__AVX512F__)
-  const __m512 twice = _mm512_maskz_broadcast_f32x8(0xFFFF, load_raw<__m256>(table));
-  return _mm512_maskz_permutexvar_ps(0xFFFF, __m512i(index), twice);
-#elif defined(__AVX2__)
-  return _mm256_permutevar8x32_ps(load_raw<__m256>(table), __m256i(index));
-#else
-  index &= 7;
-  return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 #endif
 }
 

@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/portability.h"
+#include "common/codec.h"
+#include "common/operation.h"
+#include "cpu/parallel.h"
 
 namespace altopt {
 
@@ -34,5 +36,19 @@ class Pieces {
 
 // Waking a thread costs more than it saves on fewer elements than this.
 inline int useful_threads(int threads, int64_t elements) { return elements < 32768 ? 1 : threads; }
+
+// Calls `body(job, range)` on all the elements of all jobs, in ranges that start on a block's edge.
+template <class Record, class Body>
+void for_each_range(const Call<Record>& call, const Body& body) {
+  std::vector<std::pair<const Record*, Range>> tasks;
+  int64_t elements = 0;
+  for (const Record* job = call.records; job < call.records + call.count; ++job) {
+    const Pieces pieces(job->size, 128 * kBlockSize, kBlockSize);
+    for (int64_t piece = 0; piece < pieces.count(); ++piece) tasks.emplace_back(job, pieces[piece]);
+    elements += job->size;
+  }
+  parallel_for(tasks.size(), useful_threads(call.threads, elements),
+               [&](int64_t index) { body(*tasks[index].first, tasks[index].second); });
+}
 
 }  // namespace altopt

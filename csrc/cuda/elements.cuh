@@ -20,18 +20,18 @@ __device__ __forceinline__ Run<float, N> load_widened(const void* data, int64_t 
   return values;
 }
 
-// A `WeightRule`, ready to apply.
+// A `Move`, ready to apply.
 struct WeightMove {
   float lr, keep;
   bool stochastic;
   uint32_t key, offset;
 
-  __device__ WeightMove(const WeightRule& rule, const Origin& origin)
+  __device__ WeightMove(const Move& rule, const Seed& seed)
       : lr(float(rule.lr)),
         keep(float(rule.keep)),
         stochastic(rule.stochastic),
-        key(stream_key(origin.position, origin.step, kWeightRounding)),
-        offset(uint32_t(origin.offset)) {}
+        key(stream_key(seed.position, seed.step, kWeightRounding)),
+        offset(uint32_t(seed.offset)) {}
 
   // Moves, rounds and stores `weights`. The i-th has the row-major index `index + i * index_stride` in its job.
   template <int N>

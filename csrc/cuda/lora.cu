@@ -19,7 +19,7 @@ static_assert(kGramTile * kGramTile == kThreads && kMaxRank <= kThreads);
 ALTOPT_INLINE int gram_splits(int rank) { return rank > 64 ? 1 : 8 / ((rank + 15) / 16); }
 ALTOPT_INLINE int tile_columns(int rank) { return kUpdateTile / rank / 16 * 16; }
 
-// One expert's working memory; see `PairJob.scratch_size` in altopt/kernels/jobs/lora.py.
+// One expert's working memory; see `PairJob.scratch_size` in altopt/kernels/lora/spec.py.
 struct Scratch {
   double* start;
   int entries;
@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, 2) inverse_kernel(const PairRecord* 
 __global__ void __launch_bounds__(kThreads, 2) update_kernel(const PairRecord* __restrict__ pairs, int side) {
   __shared__ double tile[kUpdateTile + kMaxRank];
   __shared__ FactorRecord factor;  // Here the compiler knows that no store to a tensor changes it.
-  __shared__ AdamRule rule;
+  __shared__ Gains gains;
   __shared__ uint32_t key;
   const PairRecord& pair = pairs[blockIdx.x];
   const int items = int(update_items(pair, side));
@@ -229,8 +229,8 @@ __global__ void __launch_bounds__(kThreads, 2) update_kernel(const PairRecord* _
     const int part = int(ceil_div(columns, kColumnsPerThread));
     stage_tile(factor.grad, factor.grad_dtype, matrix, side, matrix.at(0, first), rank, columns, tile, pitch);
     if (threadIdx.x == 0) {
-      rule = factor.rule_at(factor.step_of(expert));
-      key = stream_key(factor.origin.position, factor.step_of(expert), kWeightRounding);
+      gains = factor.gains_of(expert);
+      key = stream_key(factor.seed.position, factor.step_of(expert), kWeightRounding);
     }
     __syncthreads();
     const double* inverse = scratch.inverse(side);
@@ -258,12 +258,13 @@ __global__ void __launch_bounds__(kThreads, 2) update_kernel(const PairRecord* _
         if (column + i * part >= columns) continue;
         const int64_t at = start + i * stride;
         const float grad = float(sums[i]);
-        const float direction = factor.m ? adam_direction(grad, m[i], v[i], rule, usable) : sgd_direction(grad, usable);
+        const float direction =
+            factor.m ? adam_direction(grad, m[i], v[i], gains, usable) : sgd_direction(grad, usable);
         if (factor.m) factor.m[at] = m[i], factor.v[at] = v[i];
-        const float moved = moved_weight(weight[i], direction, float(factor.lr), float(factor.keep));
-        const uint32_t noise = random_bits(key, uint32_t(factor.origin.offset + at));
+        const float moved = moved_weight(weight[i], direction, float(factor.move.lr), float(factor.move.keep));
+        const uint32_t noise = random_bits(key, uint32_t(factor.seed.offset + at));
         with_dtype(factor.weight_dtype, [&](auto type) {
-          store_weight(static_cast<decltype(type)*>(factor.weight) + at, moved, factor.stochastic, noise);
+          store_weight(static_cast<decltype(type)*>(factor.weight) + at, moved, factor.move.stochastic, noise);
         });
       }
     }

@@ -5,17 +5,6 @@
 namespace altopt {
 namespace {
 
-// Mirrors `_SLAB_RECORD` in altopt/kernels/native/projection_cuda.py. Rows run along the weight's memory.
-struct SlabRecord {
-  Matrices weight;
-  Matrices grad, scale;  // Null unless there is a residual. One of the scale's strides is 0.
-  const float* update;   // Contiguous.
-  int64_t stack, rows, columns;
-  int64_t row_step, column_step;  // The strides of the row-major index, on which random bits depend.
-  Origin origin;
-  WeightRule move;
-};
-
 constexpr int kThreads = 256;
 constexpr int kRun = 8;
 
@@ -41,7 +30,7 @@ __global__ void __launch_bounds__(kThreads) move_slab_kernel(const SlabRecord jo
     for (int i = 0; i < kRun; ++i) update.at[i] += scale.at[i] != 0 ? scale.at[i] * grad.at[i] : 0.0f;
   }
   const int64_t index = matrix * job.rows * job.columns + row * job.row_step + column * job.column_step;
-  WeightMove(job.move, job.origin)
+  WeightMove(job.move, job.seed)
       .store(job.weight.data, job.weight.dtype, offset_in(job.weight, matrix, row, column), available,
              job.weight.column_stride, weights, update, uint32_t(index), uint32_t(job.column_step));
 }

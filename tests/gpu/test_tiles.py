@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from altopt.kernels.jobs.rules import Origin
+from altopt.kernels.update import Seed
 from altopt.kernels.native import projection_cuda
-from altopt.kernels.projection import project, project_adam, project_back
+from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.kernels.arena import Arena, beside_oracle
 from tests.kernels.cases import assert_adam_agrees, back_job, project_adam_job, project_job
 from tests.variants import on
@@ -21,7 +21,7 @@ def check_products(variant, cases):
         return [project_job(arena, *case, squares=True) for case in cases]
 
     def moves(arena):
-        plain = [back_job(arena, *case, origin=Origin(1, 2, 2**32 - 999)) for case in cases]
+        plain = [back_job(arena, *case, seed=Seed(1, 2, 2**32 - 999)) for case in cases]
         return plain + [back_job(arena, *case, residual=case[3:]) for case in cases]
 
     for job, expected in beside_oracle(variant, project, projections):

@@ -10,9 +10,9 @@ import torch
 
 import altopt
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.lora import MAX_RANK, Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora import step_pairs
-from altopt.kernels.projection import project, project_adam, project_back
+from altopt.kernels.lora.spec import MAX_RANK, Factor, FactorRule, PairJob, PairShape
+from altopt.kernels.lora.spec import step_pairs
+from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.gpu_compile import specimens
 from tests.gpu_compile.pending_dots import find_hazards
 from tests.gpu_compile.triton_compiler import name_of

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import altopt
-from altopt.kernels.adam import adam_update
+from altopt.kernels.adam.spec import adam_update
 from altopt.kernels.backends import Backend
-from altopt.kernels.projection import project, project_adam, project_back
+from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.gpu_compile.triton_launches import compile_launches, record_launches
 from tests.kernels.arena import CPU, Arena
 from tests.kernels.cases import adam_job, back_job, measure_and_fold, project_adam_job, project_job, residual_job

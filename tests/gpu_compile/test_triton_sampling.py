@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from altopt.kernels import sampling
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.sampling import Rows
+from altopt.kernels.sampling.spec import Rows
 
 pytest.importorskip("triton")
 from tests.gpu_compile.triton_launches import compile_launches

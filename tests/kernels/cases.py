@@ -2,17 +2,17 @@
 
 import torch
 
-from altopt.kernels.jobs.adam import AdamJob, Moments
-from altopt.kernels.jobs.projection import ProjectAdamJob, ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.residual import ResidualJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule
-from altopt.kernels.reference.codec import decode, encode
-from altopt.kernels.residual import fold_residual, measure_residual
+from altopt.kernels.adam.spec import AdamJob, Moments
+from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
+from altopt.kernels.residual.spec import ResidualJob
+from altopt.kernels.update import Coefficients, Seed, Move
+from altopt.kernels.codec import decode, encode
+from altopt.kernels.residual.spec import fold_residual, measure_residual
 from tests.kernels.arena import assert_within, last_place, representable
 
-RULE = AdamRule(0.9, 0.999, 1e-8, 0.7)
-ORIGIN = Origin(position=3, step=17)
-MOVE = WeightRule(2**-10, 1 - 2**-6, True)  # Exact in fp32 on whole numbers.
+RULE = Coefficients(0.9, 0.999, 1e-8, 0.7)
+SEED = Seed(position=3, step=17)
+MOVE = Move(2**-10, 1 - 2**-6, True)  # Exact in fp32 on whole numbers.
 _FEW_DENORMALS = 2.0**-147
 
 
@@ -40,7 +40,7 @@ def adam_job(arena, size, bits=8, dtype=torch.float32, grad_dtype=None, *, magni
     grad = representable(arena.normal(size) * scale, grad_dtype or dtype)
     for index, value in spoil:
         grad[index] = value
-    fields = {"rule": RULE, "origin": ORIGIN, "move": MOVE} | fields
+    fields = {"rule": RULE, "seed": SEED, "move": MOVE} | fields
     if "grad_scale" in fields:
         fields["grad_scale"] = arena.place(torch.tensor(fields["grad_scale"]), read_only=True)
     target = arena.place((0.02 * arena.normal(size)).to(dtype)) if fields["move"] else arena.output(size)
@@ -104,10 +104,10 @@ def project_job(arena, shape, rank, left, dtype=torch.float32, layout="contiguou
     )
 
 
-def project_adam_job(arena, *arguments, bits=8, origin=ORIGIN):
+def project_adam_job(arena, *arguments, bits=8, seed=SEED):
     project = project_job(arena, *arguments)
     moments = random_moments(arena, torch.full(project.low_rank.shape, 100.0), bits)
-    return ProjectAdamJob(project, AdamJob(project.low_rank, project.low_rank, moments, RULE, origin))
+    return ProjectAdamJob(project, AdamJob(project.low_rank, project.low_rank, moments, RULE, seed))
 
 
 def back_job(
@@ -126,7 +126,7 @@ def back_job(
     if residual:
         fields["grad"] = arena.place(representable(draw(8, scale, *shape), residual[0]), residual[1], read_only=True)
         fields["row_scale"] = arena.place(draw(3, 10, *stack, rows).abs(), read_only=True)
-    return ProjectBackJob(weight, left, basis, direction, **{"move": MOVE, "origin": ORIGIN} | fields)
+    return ProjectBackJob(weight, left, basis, direction, **{"move": MOVE, "seed": SEED} | fields)
 
 
 def _product_error(dtype):

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import altopt
-from altopt.kernels.adam import adam_update
+from altopt.kernels.adam.spec import adam_update
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.rules import Origin, WeightRule, adam_rule
-from altopt.kernels.projection import project, project_back
+from altopt.kernels.adam.spec import AdamJob
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob
+from altopt.kernels.update import Seed, Move, adam_rule
+from altopt.kernels.projection.spec import project, project_back
 from tests.kernels.arena import CPU, Arena
-from tests.kernels.cases import MOVE, ORIGIN, stored_moments
+from tests.kernels.cases import MOVE, SEED, stored_moments
 from tests.variants import HAS_GPU, on
 
 HEIGHT, WIDTH, BAND = 2**16 + 64, 2**15, 16
@@ -42,8 +42,8 @@ def test_adamw8bit(variant):
 
     rule = adam_rule(1, 0.9, 0.999, 1e-8, correct_bias=True, torch_eps=True)
     for band, expected in zip(BANDS, before, strict=True):
-        moments, origin = stored_moments(Arena(CPU), zeros, zeros, 8), Origin(0, 1, band.start * WIDTH)
-        job = AdamJob(weight.grad[band].cpu(), expected, moments, rule, origin, WeightRule(0.3, 1.0, True))
+        moments, seed = stored_moments(Arena(CPU), zeros, zeros, 8), Seed(0, 1, band.start * WIDTH)
+        job = AdamJob(weight.grad[band].cpu(), expected, moments, rule, seed, Move(0.3, 1.0, True))
         adam_update(ORACLE, [job])
         state = optimizer.state[weight]
         for found, wanted in [(weight, expected), (state["exp_avg"], moments.m), (state["exp_avg_sq"], moments.v)]:
@@ -62,16 +62,16 @@ def test_projection(variant, left):
     low_rank, wanted = arena.output(rows, rank), torch.zeros(rows, rank)
     project(variant.backend, [ProjectJob(grad, left, arena.place(basis), low_rank)])
     factors = arena.place(basis), arena.place(direction)
-    project_back(variant.backend, [ProjectBackJob(weight, left, *factors, MOVE, ORIGIN, grad, arena.place(scale))])
+    project_back(variant.backend, [ProjectBackJob(weight, left, *factors, MOVE, SEED, grad, arena.place(scale))])
 
     for band, expected in zip(BANDS, before, strict=True):
-        part, origin = grad[band].cpu(), ORIGIN._replace(offset=band.start * WIDTH)
+        part, seed = grad[band].cpu(), SEED._replace(offset=band.start * WIDTH)
         if left:
             wanted += part.float().T @ basis[band]
-            job = ProjectBackJob(expected, left, basis[band], direction, MOVE, origin, part, scale)
+            job = ProjectBackJob(expected, left, basis[band], direction, MOVE, seed, part, scale)
         else:
             wanted[band] = part.float() @ basis
-            job = ProjectBackJob(expected, left, basis, direction[band], MOVE, origin, part, scale[band])
+            job = ProjectBackJob(expected, left, basis, direction[band], MOVE, seed, part, scale[band])
         project_back(ORACLE, [job])
         assert torch.equal(weight[band].cpu(), expected)
     assert torch.equal(low_rank.cpu(), wanted)

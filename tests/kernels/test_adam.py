@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.adam import adam_update
-from altopt.kernels.jobs.adam import AdamJob
-from altopt.kernels.jobs.rules import AdamRule, Origin, WeightRule, adam_rule
+from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.adam.spec import AdamJob
+from altopt.kernels.update import Coefficients, Seed, Move, adam_rule
 from tests.kernels.arena import DTYPES, Arena, beside_oracle
-from tests.kernels.cases import MOVE, ORIGIN, RULE, adam_job, assert_adam_agrees, moment_values, stored_moments
+from tests.kernels.cases import MOVE, SEED, RULE, adam_job, assert_adam_agrees, moment_values, stored_moments
 from tests.variants import compiled
 
 SIZES = (0, 1, 7, 255, 256, 257, 1000, 4099)
@@ -49,9 +49,9 @@ def test_one_call_mixes_dtypes_widths_and_rules(variant, misaligned):
                 arena,
                 300 + 8 * index,
                 *kind,
-                rule=AdamRule(0.5 + index / 40, 0.9 + index / 200, 1e-6, 1 / (1 + index)),
-                move=WeightRule(1e-3 * (1 + index), 1 - index / 100, stochastic=index % 3 != 0),
-                origin=Origin(index, 100 - index),
+                rule=Coefficients(0.5 + index / 40, 0.9 + index / 200, 1e-6, 1 / (1 + index)),
+                move=Move(1e-3 * (1 + index), 1 - index / 100, stochastic=index % 3 != 0),
+                seed=Seed(index, 100 - index),
             )
             for index, kind in enumerate(kinds)
         ]
@@ -71,9 +71,9 @@ def test_only_empty_tensors(variant):
 
 
 @compiled
-@pytest.mark.parametrize("origin", [Origin(0, 1), Origin(70_000, 2**31 + 5, 768), Origin(1, 2, 2**32 - 300)], ids=str)
-def test_draws_the_oracles_random_bits(variant, origin):
-    check(variant, lambda arena: [adam_job(arena, 1500, 8, torch.bfloat16, origin=origin)])
+@pytest.mark.parametrize("seed", [Seed(0, 1), Seed(70_000, 2**31 + 5, 768), Seed(1, 2, 2**32 - 300)], ids=str)
+def test_draws_the_oracles_random_bits(variant, seed):
+    check(variant, lambda arena: [adam_job(arena, 1500, 8, torch.bfloat16, seed=seed)])
 
 
 @compiled
@@ -113,7 +113,7 @@ def test_an_unusable_entry_keeps_its_moments_and_is_flagged(variant, bits, bad):
 def test_zero_over_zero_is_no_move(variant, bits):
     arena, zeros = Arena(variant.device), torch.zeros(300)
     moments = stored_moments(arena, zeros, zeros, bits)
-    job = AdamJob(arena.place(zeros), arena.output(300), moments, RULE._replace(eps=0.0), ORIGIN)
+    job = AdamJob(arena.place(zeros), arena.output(300), moments, RULE._replace(eps=0.0), SEED)
     assert adam_update(variant.backend, [job]).tolist() == [0]
     assert not any(values.any() for values in (job.target, *moment_values(moments)))
 
@@ -133,7 +133,7 @@ def test_follows_torch_adamw(variant):
         theirs.grad = 0.01 * arena.normal(300)
         optimizer.step()
         rule = adam_rule(step, 0.9, 0.999, 1e-3, correct_bias=True, torch_eps=True)
-        job = AdamJob(arena.place(theirs.grad), ours, moments, rule, Origin(0, step), WeightRule(0.01, 1.0, False))
+        job = AdamJob(arena.place(theirs.grad), ours, moments, rule, Seed(0, step), Move(0.01, 1.0, False))
         adam_update(variant.backend, [job])
     torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-6, atol=1e-7)
 
@@ -142,7 +142,7 @@ def _moved(variant, weights, move):
     """`weights` after a step along a direction of exactly one."""
     arena, ones = Arena(variant.device), torch.ones(weights.shape)
     moments = stored_moments(arena, ones, ones, 32)
-    job = AdamJob(arena.place(ones), arena.place(weights), moments, AdamRule(0.9, 0.9, 0.0, 1.0), ORIGIN, move)
+    job = AdamJob(arena.place(ones), arena.place(weights), moments, Coefficients(0.9, 0.9, 0.0, 1.0), SEED, move)
     adam_update(variant.backend, [job])
     return job.target.cpu().double()
 
@@ -150,13 +150,13 @@ def _moved(variant, weights, move):
 def test_bf16_moves_without_bias_by_less_than_its_spacing(variant):
     weights = torch.full((16_384,), 1.5, dtype=torch.bfloat16)
     lr = 2**-7 / 10
-    assert (1.5 - _moved(variant, weights, WeightRule(lr, 1.0, True)).mean()) / lr == pytest.approx(1, abs=0.08)
-    assert (_moved(variant, weights[:256], WeightRule(lr, 1.0, False)) == 1.5).all()
+    assert (1.5 - _moved(variant, weights, Move(lr, 1.0, True)).mean()) / lr == pytest.approx(1, abs=0.08)
+    assert (_moved(variant, weights[:256], Move(lr, 1.0, False)) == 1.5).all()
 
 
 def test_fp16_saturates(variant):
     weights = torch.full((20,), -65504.0, dtype=torch.float16)
-    assert (_moved(variant, weights, WeightRule(1000.0, 1.0, False)) == -65504).all()
+    assert (_moved(variant, weights, Move(1000.0, 1.0, False)) == -65504).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)

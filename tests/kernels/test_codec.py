@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from altopt.kernels.adam import adam_update
-from altopt.kernels.jobs.adam import BLOCK_SIZE, AdamJob, Moments
-from altopt.kernels.jobs.rules import AdamRule, Origin
-from altopt.kernels.reference.codec import code_map
-from altopt.kernels.reference.random import moment_noise
+from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.adam.spec import BLOCK_SIZE, AdamJob, Moments
+from altopt.kernels.update import Coefficients, Seed
+from altopt.kernels.codec import code_map
+from altopt.kernels.random import moment_noise
 from tests.kernels.arena import CPU, Arena, beside_oracle
-from tests.kernels.cases import ORIGIN, assert_adam_agrees, moment_values, stored_moments
+from tests.kernels.cases import SEED, assert_adam_agrees, moment_values, stored_moments
 from tests.variants import compiled
 
-FORGETFUL = AdamRule(0.0, 0.0, 0.0, 1.0)
+FORGETFUL = Coefficients(0.0, 0.0, 0.0, 1.0)
 
 
 def encoding_job(arena, values):
@@ -21,7 +21,7 @@ def encoding_job(arena, values):
     grad = torch.cat([blocks, torch.ones(len(blocks), 1)], dim=1)
     zeros = torch.zeros_like(grad)
     return AdamJob(
-        arena.place(grad), arena.output(*grad.shape), stored_moments(arena, zeros, zeros, 8), FORGETFUL, ORIGIN
+        arena.place(grad), arena.output(*grad.shape), stored_moments(arena, zeros, zeros, 8), FORGETFUL, SEED
     )
 
 
@@ -41,7 +41,7 @@ def test_every_code_decodes_to_its_value_and_encodes_to_itself(variant):
     arena, codes = Arena(variant.device), torch.arange(256, dtype=torch.uint8)
     moments = Moments(*map(arena.place, (codes, codes, torch.tensor([3.0]), torch.tensor([5.0]))))
     m, v = moment_values(moments)
-    job = AdamJob(arena.place(torch.zeros(256)), arena.output(256), moments, AdamRule(1.0, 1.0, 1e-3, 1.0), ORIGIN)
+    job = AdamJob(arena.place(torch.zeros(256)), arena.output(256), moments, Coefficients(1.0, 1.0, 1e-3, 1.0), SEED)
     adam_update(variant.backend, [job])
     torch.testing.assert_close(job.target.cpu(), m / (v.sqrt() + 1e-3), rtol=1e-6, atol=0)
     assert moments.m.tolist() == moments.v.tolist() == codes.tolist()
@@ -71,7 +71,7 @@ def test_rounding_is_unbiased(variant, value):
 def test_each_element_is_rounded_without_bias_over_the_steps():
     """The elements of a block share one hash."""
     like = torch.empty(2 * BLOCK_SIZE)
-    steps = [torch.stack(moment_noise(like, Origin(3, step))) for step in range(1, 2001)]
+    steps = [torch.stack(moment_noise(like, Seed(3, step))) for step in range(1, 2001)]
     noise = (torch.stack(steps) + 0.5) / 65536 - 0.5
     spread = (12 * len(noise)) ** -0.5
     assert noise.mean(0).abs().max() < 5 * spread

@@ -5,9 +5,9 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from altopt.kernels.adam import adam_update
-from altopt.kernels.projection import project, project_adam, project_back
-from altopt.kernels.residual import fold_residual, measure_residual
+from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.projection.spec import project, project_adam, project_back
+from altopt.kernels.residual.spec import fold_residual, measure_residual
 from tests.kernels import cases
 from tests.kernels.arena import CPU, Arena
 

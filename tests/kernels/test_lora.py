@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import altopt
-from altopt.kernels.jobs.lora import Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora import step_pairs
+from altopt.kernels.lora.spec import Factor, FactorRule, PairJob, PairShape
+from altopt.kernels.lora.spec import step_pairs
 from tests.lora.oracle import Oracle, copies, error, give_gradients, make_pair, same
 from tests.variants import compiled, each_backend, on
 

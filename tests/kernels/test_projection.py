@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.jobs.rules import Origin, WeightRule
-from altopt.kernels.projection import project, project_adam, project_back
+from altopt.kernels.update import Seed, Move
+from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.kernels.arena import DTYPES, LAYOUTS, Arena, beside_oracle
 from tests.kernels.cases import (
     MOVE,
@@ -122,10 +122,10 @@ def test_matrices_larger_than_a_block(variant, left, dtype):
 @compiled
 @each_side
 def test_draws_the_oracles_random_bits(variant, left):
-    origins = [Origin(0, 1), Origin(70_000, 2**31 + 5, 768), Origin(1, 2, 2**32 - 300)]
+    origins = [Seed(0, 1), Seed(70_000, 2**31 + 5, 768), Seed(1, 2, 2**32 - 300)]
     case = ((2, 20, 33), 16, left, torch.bfloat16)
-    check_fused(variant, lambda arena: [project_adam_job(arena, *case, origin=origin) for origin in origins])
-    check_back(variant, lambda arena: [back_job(arena, *case, origin=origin) for origin in origins])
+    check_fused(variant, lambda arena: [project_adam_job(arena, *case, seed=seed) for seed in origins])
+    check_back(variant, lambda arena: [back_job(arena, *case, seed=seed) for seed in origins])
 
 
 @compiled
@@ -136,7 +136,7 @@ def test_rounds_to_nearest_when_asked(variant):
 
 @compiled
 def test_fp16_saturates(variant):
-    huge = WeightRule(2.0**14, 1.0, False)
+    huge = Move(2.0**14, 1.0, False)
     check_back(variant, lambda arena: [back_job(arena, (35, 48), 9, False, torch.float16, move=huge)])
 
 

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from altopt.kernels.adam import adam_update
-from altopt.kernels.jobs.rules import Origin
-from altopt.kernels.projection import project, project_adam, project_back
+from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.update import Seed
+from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.kernels import cases
 from tests.kernels.arena import DTYPES, LAYOUTS, beside_oracle
 from tests.variants import compiled
@@ -14,7 +14,7 @@ dtypes = st.sampled_from(list(DTYPES.values()))
 layouts = st.sampled_from(LAYOUTS)
 widths = st.sampled_from([8, 32])
 magnitudes = st.integers(-30, 30).map(lambda exponent: 10.0**exponent)
-origins = st.builds(Origin, st.integers(0, 10_000), st.integers(1, 10**6), st.integers(0, 2**33))
+origins = st.builds(Seed, st.integers(0, 10_000), st.integers(1, 10**6), st.integers(0, 2**33))
 arenas = st.fixed_dictionaries({"seed": st.integers(0, 2**31), "misaligned": st.booleans()})
 sides = st.integers(1, 90)
 shapes = st.tuples(sides, sides) | st.tuples(st.integers(1, 3), sides, sides)
@@ -22,12 +22,12 @@ projections = st.tuples(shapes, st.integers(1, 70), st.booleans(), dtypes, layou
 
 
 @compiled
-@given(kind=st.tuples(st.integers(0, 1500), widths, dtypes, dtypes), magnitude=magnitudes, origin=origins, arena=arenas)
-def test_adam(variant, kind, magnitude, origin, arena):
+@given(kind=st.tuples(st.integers(0, 1500), widths, dtypes, dtypes), magnitude=magnitudes, seed=origins, arena=arenas)
+def test_adam(variant, kind, magnitude, seed, arena):
     def build(place):
         return [
-            cases.adam_job(place, *kind, magnitude=magnitude, origin=origin),
-            cases.adam_job(place, *kind[:2], magnitude=magnitude, origin=origin, move=None),
+            cases.adam_job(place, *kind, magnitude=magnitude, seed=seed),
+            cases.adam_job(place, *kind[:2], magnitude=magnitude, seed=seed, move=None),
         ]
 
     for pair in beside_oracle(variant, adam_update, build, **arena):
@@ -44,10 +44,10 @@ def test_project(variant, kind, magnitude, squares, arena):
 
 
 @compiled
-@given(kind=projections, bits=widths, origin=origins, arena=arenas)
-def test_project_adam(variant, kind, bits, origin, arena):
+@given(kind=projections, bits=widths, seed=origins, arena=arenas)
+def test_project_adam(variant, kind, bits, seed, arena):
     def build(place):
-        return [cases.project_adam_job(place, *kind, bits=bits, origin=origin)]
+        return [cases.project_adam_job(place, *kind, bits=bits, seed=seed)]
 
     [(job, expected)] = beside_oracle(variant, project_adam, build, **arena)
     cases.assert_adam_agrees(job.adam, expected.adam)

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.jobs.projection import ProjectBackJob, ProjectJob
-from altopt.kernels.jobs.residual import GROWTH_LIMIT, ResidualJob
-from altopt.kernels.jobs.rules import WeightRule
-from altopt.kernels.projection import project, project_back
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob
+from altopt.kernels.residual.spec import GROWTH_LIMIT, ResidualJob
+from altopt.kernels.update import Move
+from altopt.kernels.projection.spec import project, project_back
 from tests.kernels.arena import Arena, beside_oracle
-from tests.kernels.cases import ORIGIN, assert_residual_agrees, measure_and_fold, residual_job
+from tests.kernels.cases import SEED, assert_residual_agrees, measure_and_fold, residual_job
 from tests.variants import compiled
 
 SHAPES = [(0, 4), (0, 3, 4), (1, 1), (37, 31), (64, 16), (5, 130), (600, 3), (3, 21, 8)]
@@ -49,8 +49,8 @@ def test_the_three_steps_add_up_to_the_formula(variant, left):
     job = ResidualJob(arena.output(30, 4), arena.place(direction), *by_row, sums, arena.place(last_norm))
     project(variant.backend, [ProjectJob(placed_grad, left, placed_basis, job.low_rank, job.row_squares)])
     measure_and_fold(variant.backend, [job])
-    move = WeightRule(1.0, 1.0, False)
-    back = ProjectBackJob(weight, left, placed_basis, job.direction, move, ORIGIN, placed_grad, job.row_scale)
+    move = Move(1.0, 1.0, False)
+    back = ProjectBackJob(weight, left, placed_basis, job.direction, move, SEED, placed_grad, job.row_scale)
     project_back(variant.backend, [back])
     torch.testing.assert_close(-weight.cpu(), update.T if left else update, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(job.last_norm.cpu(), GROWTH_LIMIT * last_norm, rtol=1e-6, atol=0)

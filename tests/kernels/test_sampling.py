@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 
-from altopt.kernels import sampling
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend
-from altopt.kernels.jobs.sampling import CERTAIN, Rows
+from altopt.kernels.sampling.spec import CERTAIN, Rows
 from tests.variants import compiled, each_backend
 
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from altopt.kernels.adam import adam_update
-from altopt.kernels.projection import project, project_back
+from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.projection.spec import project, project_back
 from tests.kernels import cases
 from tests.kernels.arena import CPU, Arena
 from tests.variants import on

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
-from altopt.kernels import sampling
+from altopt.kernels.sampling import spec as sampling
 from tests.variants import each_backend, on
 from tests.vcas import models
 from tests.vcas.models import WIDTH, checkpointed, own, under_autocast, with_lora

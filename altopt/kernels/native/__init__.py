@@ -1,1 +1,1 @@
-"""The `cpp` and `cuda` backends: hand checked jobs to the compiled modules."""
+"""The compiled modules of the `cpp` and `cuda` backends are installed here."""

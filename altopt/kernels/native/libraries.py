@@ -1,5 +1,6 @@
 """Finding the compiled modules, and calling into them."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -9,11 +10,7 @@ from types import ModuleType
 
 import torch
 
-from altopt.kernels import launches
-from altopt.kernels.jobs.records import RecordFormat
-
-_RECORDS_BY_VALUE = ("row_norms", "draw", "gather_rows", "move_slab")
-"""Their CUDA kernels take a record as an argument, so there is no table to upload."""
+from altopt.kernels.records import Record, Start, Table
 
 
 class BackendUnavailableError(RuntimeError):
@@ -32,19 +29,23 @@ class Library:
     def has_cuda_kernels(self) -> bool:
         return self.variant in ("cuda", "emulated")
 
-    def run(self, operation: str, record_format: RecordFormat, records: Sequence[bytes], device: torch.device) -> None:
-        """Run an `ALTOPT_OPERATION`."""
-        if records:
-            start = functools.partial(self._start, operation, len(records))
-            launches.run([launches.Launch(start, record_format, records)], device)
+    def starter(self, kernel: str, count: int) -> Start:
+        """For an `ALTOPT_OPERATION` on `count` records."""
+        return functools.partial(self._start, kernel, count)
 
-    def _start(self, operation: str, count: int, table: launches.Table, span: slice) -> None:
-        if table.device.type == "cpu":
-            self.module.run(operation, table.host[span], count, 0, torch.get_num_threads(), 0, 0)
+    def run_by_value(self, kernel: str, record: Record, values: Sequence[int], device: torch.device) -> None:
+        """Run one record of real addresses at once. A CUDA kernel takes it as an argument, so nothing is uploaded."""
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            self._run(kernel, record.pack(*values), 1, 0, device)
+
+    def _start(self, kernel: str, count: int, table: Table, span: slice) -> None:
+        self._run(kernel, table.host[span], count, table.on_device.data_ptr() + span.start, table.device)
+
+    def _run(self, kernel: str, records: bytes, count: int, on_device: int, device: torch.device) -> None:
+        if device.type == "cpu":
+            self.module.run(kernel, records, count, 0, torch.get_num_threads(), 0, 0)
         else:
-            on_device = 0 if operation in _RECORDS_BY_VALUE else table.on_device.data_ptr() + span.start
-            stream = torch.cuda.current_stream().cuda_stream
-            self.module.run(operation, table.host[span], count, on_device, 1, table.device.index, stream)
+            self.module.run(kernel, records, count, on_device, 1, device.index, torch.cuda.current_stream().cuda_stream)
 
 
 def instruction_sets() -> list[str]:

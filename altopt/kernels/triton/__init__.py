@@ -1,1 +1,1 @@
-"""The `triton` backend."""
+"""What the Triton kernels of all operations share."""

@@ -1,13 +1,12 @@
-"""Counter-based random bits; `reference/random.py` is the oracle."""
+"""Counter-based random bits; `kernels/random.py` is the oracle."""
 
 import triton
 import triton.language as tl
 
-from altopt.kernels.reference import random as oracle
+from altopt.kernels import random as oracle
 
 WEIGHT_ROUNDING = tl.constexpr(oracle.WEIGHT_ROUNDING)
 MOMENT_ROUNDING = tl.constexpr(oracle.MOMENT_ROUNDING)
-_FIRST_STRIDE, _SECOND_STRIDE = map(tl.constexpr, oracle.MOMENT_STRIDES)
 _GOLDEN = tl.constexpr(0x9E3779B1)
 
 
@@ -27,10 +26,3 @@ def stream_key(position: tl.tensor, step: tl.tensor, PURPOSE: tl.constexpr) -> t
 def random_bits(key: tl.tensor, elements: tl.tensor) -> tl.tensor:
     """32 bits for each of `elements`, the row-major indices in the whole tensor."""
     return mix_bits(elements.to(tl.uint32) * _GOLDEN + key)
-
-
-@triton.jit
-def moment_noise(key: tl.tensor, block_starts: tl.tensor, elements: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """16 bits for either moment of `elements`, which hold a block of 256 in each row. Both are uint32."""
-    bits = random_bits(key, block_starts >> 8)
-    return (elements * _FIRST_STRIDE + bits) & 0xFFFF, (elements * _SECOND_STRIDE + (bits >> 16)) & 0xFFFF

@@ -1,6 +1,6 @@
 """Tables of records: one launch serves many jobs of uneven sizes.
 
-A table is the number of jobs, the words in a record, each job's first program, and the records. As all sizes and
+A table is the number of jobs, the fields in a record, each job's first program, and the records. As all sizes and
 numbers travel in it, a kernel is compiled once for each set of constexprs and never again.
 """
 
@@ -9,29 +9,23 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
-from altopt.kernels import launches
-from altopt.kernels.jobs.records import RecordFormat
-from altopt.kernels.launches import Launch, Table
+from altopt.kernels.plan import Plan
+from altopt.kernels.records import Record, Table
 from altopt.kernels.triton.numerics import TRITON_DTYPES
 
 
-def words(record_format: RecordFormat, names: str) -> list[Any]:
-    """The indices of some words, for a kernel to read."""
-    return [tl.constexpr(record_format.index(name)) for name in names.split()]
+def fields(record: Record, names: str) -> list[Any]:
+    """The indices of some fields, for a kernel to read."""
+    return [tl.constexpr(record.index(name)) for name in names.split()]
 
 
-def launch_of(
-    kernel: Any,
-    record_format: RecordFormat,
-    records: Sequence[bytes],
-    programs: Sequence[int],
-    constants: dict[str, Any],
-) -> Launch:
-    """For `kernel(table, **constants)` with `programs[i]` programs, perhaps none, for `records[i]`.
+def launch(
+    plan: Plan, kernel: Any, record: Record, rows: Sequence[Any], programs: Sequence[int], constants: dict[str, Any]
+) -> None:
+    """Add `kernel(table, **constants)` with `programs[i]` programs, perhaps none, for `rows[i]`.
 
     Dtypes among the constants are torch's.
     """
@@ -39,10 +33,10 @@ def launch_of(
     *firsts, total = itertools.accumulate(programs, initial=0)
 
     def start(table: Table, span: slice) -> None:
-        if total:
-            kernel[(total,)](table.on_device[span.start // 8 :] if span.start else table.on_device, **constants)
+        kernel[(total,)](table.on_device[span.start // 8 :] if span.start else table.on_device, **constants)
 
-    return Launch(start, record_format, records, array("q", [len(records), len(record_format), *firsts]).tobytes())
+    if total:
+        plan.launch(start, record, rows, header=array("q", [len(rows), len(record), *firsts]).tobytes())
 
 
 class Launches:
@@ -52,15 +46,16 @@ class Launches:
     """
 
     def __init__(self) -> None:
-        self._by_kind: dict[tuple[int, Any], tuple[Any, RecordFormat, list[bytes], list[int]]] = {}
+        self._by_kind: dict[tuple[int, Any], tuple[Any, Record, list[Any], list[int]]] = {}
 
-    def add(self, kernel: Any, kind: Any, record_format: RecordFormat, record: bytes, programs: int) -> None:
-        *_, records, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, record_format, [], []))
-        records.append(record)
+    def add(self, kernel: Any, kind: Any, record: Record, row: Sequence[Any], programs: int) -> None:
+        *_, rows, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, record, [], []))
+        rows.append(row)
         counts.append(programs)
 
-    def run(self, device: torch.device) -> None:
-        launches.run([launch_of(*work, kind._asdict()) for (_, kind), work in self._by_kind.items()], device)
+    def add_to(self, plan: Plan) -> None:
+        for (_, kind), work in self._by_kind.items():
+            launch(plan, *work, kind._asdict())
 
 
 @triton.jit

@@ -9,11 +9,11 @@ from altopt.kernels.triton.records import read_double, read_float
 
 
 @triton.jit
-def read_adam_rule(rule: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """`1 − beta1`, `1 − beta2`, `eps` and `correction`, from the four doubles of an `AdamRule`."""
-    gain1 = (1.0 - read_double(rule)).to(tl.float32)
-    gain2 = (1.0 - read_double(rule + 1)).to(tl.float32)
-    return gain1, gain2, read_float(rule + 2), read_float(rule + 3)
+def read_coefficients(coefficients: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """`1 − beta1`, `1 − beta2`, `eps` and `correction`, from the four doubles of `Coefficients`."""
+    gain1 = (1.0 - read_double(coefficients)).to(tl.float32)
+    gain2 = (1.0 - read_double(coefficients + 1)).to(tl.float32)
+    return gain1, gain2, read_float(coefficients + 2), read_float(coefficients + 3)
 
 
 @triton.jit

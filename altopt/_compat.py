@@ -1,0 +1,142 @@
+"""Every private name of another library that altopt uses. tests/test_compat.py notices when one changes."""
+
+import _signal  # type: ignore[import-not-found]
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.utils.stateless import _reparametrize_module
+from torch.optim import Optimizer
+from torch.utils import _pytree
+
+get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
+"""The `signal` module's own spend most of their time on enums, and these are called in every step."""
+
+# Tensors.
+
+copy_each, multiply_each, norm_of_each = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
+assert_without_waiting = torch._assert_async
+no_torch_function = torch._C._disabled_torch_function_impl
+tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id")
+"""FSDP1 and ZeRO leave one of these on a parameter that they take over."""
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def local_part(dtensor: Any) -> Tensor:
+    """`to_local()`, without an autograd node."""
+    return dtensor._local_tensor
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test of whether as many other tensors have the same type, device, dtype, shape, strides and flags."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def schema_of(operation: Any) -> Any:
+    return operation._schema
+
+
+_aten = torch.ops.aten
+SOFTMAX_BACKWARD, TO_COPY = _aten._softmax_backward_data.default, _aten._to_copy.default
+UNSAFE_VIEW, RMS_NORM_BACKWARD = _aten._unsafe_view.default, _aten._fused_rms_norm_backward.default
+ATTENTION_BACKWARDS = (
+    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+    _aten._scaled_dot_product_flash_attention_backward.default,
+    _aten._scaled_dot_product_efficient_attention_backward.default,
+    _aten._scaled_dot_product_cudnn_attention_backward.default,
+)
+
+# Autograd.
+
+never_traced = torch._disable_dynamo
+"""Keeps `torch.compile` out of a function. A traced graph may free a tensor whose address a kernel holds."""
+
+
+def backward_is_running() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_sequence_number() -> int:
+    """Nodes that this thread makes from now on have this number or a higher one."""
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def saved_tensors_have_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
+    """Those from `register_post_accumulate_grad_hook`."""
+    return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+# Modules and optimizers.
+
+with_parameters = _reparametrize_module
+COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
+"""Where the wrappers of `torch.compile` and of activation checkpointing keep their module."""
+DYNAMO = "torch._dynamo"
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those to call before `load_state_dict`, and after it."""
+    before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def mark_as_stepped(optimizer: Optimizer) -> None:
+    """Or a scheduler warns that it came before `step()`."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_loading_full_state() -> bool:
+    """Whether `set_optimizer_state_dict` is asking for a state dict, only to find the device of its tensors."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_load_optim_state_dict":
+        frame = frame.f_back
+    return frame is not None
+
+
+# transformers and bitsandbytes.
+
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+"""The attribute of a transformers block that checkpoints its forward pass."""
+SCHEDULER_LAST_RATES = "_last_lr"
+BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
+TRAINER_MEMBERS = {
+    "_inner_training_loop": ("batch_size",),
+    "_save_optimizer_and_scheduler": ("output_dir",),
+    "_load_optimizer_and_scheduler": ("checkpoint",),
+    "_remove_unused_columns": ("dataset", "description"),
+    "_get_collator_with_removed_columns": ("data_collator", "description"),
+    "_get_train_sampler": ("train_dataset",),
+    "_get_num_items_in_batch": ("batch_samples", "device"),
+    "_prepare_inputs": ("inputs",),
+    "_train_batch_size": None,
+}
+"""What `VcasTrainer` overrides or uses, which only a subclass can do, with each method's first arguments."""

@@ -1,1 +1,0 @@
-"""What each operation takes, how that is checked, and the record that compiled code reads."""

@@ -1,0 +1,1 @@
+"""The preconditioned step of LoRA adapters: Gram matrices, factorisation, solve and update."""

@@ -1,0 +1,67 @@
+"""An operation: one piece of arithmetic, with an implementation in each backend that offers it."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+import altopt.kernels
+from altopt.kernels.backends import Backend
+from altopt.kernels.native.libraries import Library
+from altopt.kernels.records import Record
+from altopt.kernels.operands import map_leaves
+from altopt.kernels.plan import Plan, run_now
+from altopt.kernels.slabs import slab_size
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The function `name` in the backends' modules of the folder `family`. It takes many jobs at once.
+
+    The oracle is given `(jobs)`. The other backends are given `(plan, jobs)`, and add their launches to the plan.
+    An operation with flags gets those as a last argument.
+    """
+
+    family: str
+    name: str
+    flags_per_job: int = 0
+    oracle_takes_slabs: bool = True
+    oracle_bytes: int = 96
+    """The most that the oracle's temporaries take, for each element that it works on at once."""
+
+    def add_to(self, plan: Plan, jobs: Sequence[Any], names: Sequence[str] = ()) -> None:
+        """Check the jobs and add them. `names` say whose gradient each flag is about."""
+        if not jobs:
+            return
+        for job in jobs:
+            job.check()
+        arguments = (jobs, plan.flags(names)) if self.flags_per_job else (jobs,)
+        backend, function = plan.backend.implementation(self.family, self.name)
+        if backend.name == "reference":
+            tensors: list[Tensor] = []
+            map_leaves(lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None, jobs)
+            at_once = min(max(map(Tensor.numel, tensors)), slab_size(tensors) if self.oracle_takes_slabs else 1 << 62)
+            plan.call(function, *arguments, temporary_bytes=self.oracle_bytes * at_once)
+        else:
+            with plan.scope():
+                function(plan, *arguments)
+
+    def __call__(self, backend: Backend, jobs: Sequence[Any]) -> Tensor:
+        """Run jobs of real tensors at once, outside a step. Returns the flags."""
+        return run_now(backend, self.add_to, jobs, [""] * (self.flags_per_job * len(jobs)))
+
+
+def launch_native(library: Library, plan: Plan, kernel: str, record: Record, rows: Sequence[Sequence[Any]]) -> None:
+    """Add a launch of an `ALTOPT_OPERATION`."""
+    if rows:
+        plan.launch(library.starter(kernel, len(rows)), record, rows)
+
+
+def all_operations() -> list[Operation]:
+    folders = [module.name for module in pkgutil.iter_modules(altopt.kernels.__path__) if module.ispkg]
+    specs = (f"altopt.kernels.{folder}.spec" for folder in folders if folder not in ("native", "triton"))
+    found = (value for spec in specs for value in vars(importlib.import_module(spec)).values())
+    return list(dict.fromkeys(value for value in found if isinstance(value, Operation)))

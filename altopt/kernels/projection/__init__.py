@@ -1,0 +1,1 @@
+"""GaLore's two matrix products."""

@@ -1,1 +1,0 @@
-"""Plain PyTorch: the fallback, and the oracle for the other backends."""

@@ -1,0 +1,1 @@
+"""GaLore's residual, between the Adam update and the back-projection."""

@@ -1,0 +1,1 @@
+"""The row norms, draws and gathers of a sampled backward pass."""

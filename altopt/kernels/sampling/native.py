@@ -1,0 +1,39 @@
+"""The `cpp` and `cuda` backends."""
+
+from torch import Tensor
+
+from altopt.kernels.native.libraries import Library
+from altopt.kernels.records import Record
+from altopt.kernels.sampling.spec import DrawJob, Rows
+from altopt.kernels.tensors import DTYPE_CODES
+
+BACKENDS = ("cpp", "cuda")
+
+_ROWS = "pointer rows.data rows.chosen; int rows.dtype rows.stride rows.height rows.width"
+NORMS_RECORD = Record("NormsRecord", f"{_ROWS}; pointer norms")
+GATHER_RECORD = Record("GatherRecord", f"{_ROWS}; pointer scale out")
+DRAW_RECORD = Record(
+    "DrawRecord", "pointer scores factors survivors chosen scale drawn probabilities; int size slots target offset"
+)
+
+
+def row_norms(library: Library, rows: Rows, norms: Tensor) -> None:
+    library.run_by_value("row_norms", NORMS_RECORD, (*_fields(rows), norms.data_ptr()), norms.device)
+
+
+def draw(library: Library, job: DrawJob) -> None:
+    pointers = map(_pointer, (job.scores, job.factors, job.survivors, *job.out))
+    sizes = job.scores.numel(), job.out.chosen.numel(), job.target, job.offset
+    library.run_by_value("draw", DRAW_RECORD, (*pointers, *sizes), job.scores.device)
+
+
+def gather_rows(library: Library, rows: Rows, scale: Tensor | None, out: Tensor) -> None:
+    library.run_by_value("gather_rows", GATHER_RECORD, (*_fields(rows), _pointer(scale), out.data_ptr()), out.device)
+
+
+def _fields(rows: Rows) -> tuple[int, ...]:
+    return *map(_pointer, rows), DTYPE_CODES[rows.matrix.dtype], rows.matrix.stride(0), rows.height, rows.width
+
+
+def _pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

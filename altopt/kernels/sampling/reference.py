@@ -1,0 +1,57 @@
+"""Row norms, a systematic draw in proportion to scores, and the scaled gather."""
+
+import torch
+from torch import Tensor
+
+from altopt.kernels.sampling.spec import CERTAIN, DrawJob, Rows
+from altopt.kernels.precision import widest_float
+from altopt.kernels.slabs import matrix_slabs, slab_size
+
+
+def row_norms(rows: Rows, norms: Tensor) -> None:
+    for _, part in matrix_slabs((1, rows.height, rows.width), slab_size([rows.matrix])):
+        slab = rows.matrix[part] if rows.chosen is None else rows.matrix.index_select(0, rows.chosen[part])
+        slab = slab.to(torch.promote_types(slab.dtype, torch.float32))
+        unit = _unit(slab)
+        norms[part] = (slab / unit).square().sum(dim=1).sqrt() * unit.squeeze(1)
+
+
+def draw(job: DrawJob) -> None:
+    precise = widest_float(job.scores.device)
+    terms = [term.to(precise) for term in (job.scores, job.factors) if term is not None]
+    scores = torch.stack([term if precise is torch.float64 else term / _unit(term) for term in terms]).prod(dim=0)
+    finite = scores.isfinite().all()
+    target = (job.target if job.survivors is None else job.target * job.survivors.to(precise)) / CERTAIN
+    units = (_keep_probabilities(torch.where(finite, scores, 1.0), target) * CERTAIN).long()
+    ends = units.cumsum(0) + job.offset
+    drawn = (ends // CERTAIN > (ends - units) // CERTAIN) | ~finite
+
+    out, slots = job.out, len(job.out.chosen)
+    out.chosen.copy_(torch.argsort(~drawn, stable=True)[:slots])
+    out.drawn.copy_(drawn.sum().clamp(max=slots))
+    probabilities = torch.where(finite, units.to(precise) / CERTAIN, torch.nan)
+    out.probabilities.copy_(probabilities)
+    out.scale.copy_(torch.where(drawn, 1 / probabilities, 0.0)[out.chosen])
+
+
+def gather_rows(rows: Rows, scale: Tensor | None, out: Tensor) -> None:
+    out.copy_(_gathered(rows) if scale is None else _gathered(rows) * scale[:, None])
+
+
+def _keep_probabilities(scores: Tensor, target: float | Tensor) -> Tensor:
+    """`Σ min(1, c·s)` is the least over k of `k + c·(the sum of all but the k largest)`; solve that for `c`."""
+    rest = scores.sort().values.cumsum(0).flip(0)
+    capped = torch.arange(len(scores), dtype=scores.dtype, device=scores.device)
+    c = torch.where(rest > 0, (target - capped) / rest, 0.0).max()
+    positive = scores > 0
+    return torch.where(positive.sum().to(c.dtype) <= target, positive.to(c.dtype), (c * scores).clamp(max=1))
+
+
+def _unit(values: Tensor) -> Tensor:
+    """Each row's largest magnitude, or 1: in that unit, squares and products stay within fp32."""
+    largest = values.abs().amax(dim=-1, keepdim=True)
+    return torch.where(largest.isfinite() & (largest > 0), largest, 1.0)
+
+
+def _gathered(rows: Rows) -> Tensor:
+    return rows.matrix if rows.chosen is None else rows.matrix.index_select(0, rows.chosen)

@@ -1,0 +1,167 @@
+"""Every shape is known on the host, so nothing waits for the device.
+
+Shapes differ from one backward pass to the next, so these run at once on real tensors, with no plan.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from altopt.kernels.backends import Backend
+from altopt.kernels.operation import Operation
+from altopt.kernels.tensors import check_addressable, check_tensor
+
+_ROW_NORMS, _DRAW, _GATHER_ROWS = (Operation("sampling", name) for name in ("row_norms", "draw", "gather_rows"))
+
+CERTAIN = 1 << 32
+"""Probabilities are whole multiples of 1 / CERTAIN, so that their running sum is exact in any order."""
+
+
+class Rows(NamedTuple):
+    """`matrix[index]`, not yet gathered. The index comes from a draw, and is trusted to be in range."""
+
+    matrix: Tensor
+    chosen: Tensor | None = None
+
+    @property
+    def height(self) -> int:
+        return (self.matrix if self.chosen is None else self.chosen).shape[0]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[1]
+
+    def check(self) -> None:
+        matrix = self.matrix
+        if matrix.dim() != 2 or (matrix.stride(1) != 1 and self.width > 1):
+            raise ValueError(f"a tensor of shape {tuple(matrix.shape)} and strides {matrix.stride()} has no dense rows")
+        _check_real("the matrix", matrix, matrix.device, matrix.shape)
+        if self.chosen is not None:
+            _check_real("the row index", self.chosen, matrix.device, (self.height,), torch.int64)
+
+
+class Draw(NamedTuple):
+    """A fixed number of slots: the drawn items in order, then as many others as fill them, with a scale of zero.
+
+    If any score is not finite, every slot has a scale of NaN: an overflow must not be dropped by chance.
+    """
+
+    chosen: Tensor
+    scale: Tensor
+    """One over the probability."""
+    drawn: Tensor
+    """How many slots hold a drawn item."""
+    probabilities: Tensor
+    """Of every item, drawn or not."""
+
+
+class DrawJob(NamedTuple):
+    """Lay the probabilities end to end, and draw the items under `offset`, `offset + CERTAIN`, and so on."""
+
+    scores: Tensor
+    factors: Tensor | None
+    """Multiplies `scores`, in fp64."""
+    target: int
+    """What the probabilities add up to, in units of 1 / CERTAIN."""
+    survivors: Tensor | None
+    """Multiplies `target`: a count that only the device knows."""
+    offset: int
+    out: Draw
+
+    def check(self) -> None:
+        device, shape = self.scores.device, (self.scores.numel(),)
+        _check_real("the scores", self.scores, device, shape, torch.float32)
+        if self.factors is not None:
+            _check_real("the scores' factors", self.factors, device, shape, torch.float32)
+        if self.survivors is not None:
+            _check_real("the count of survivors", self.survivors, device, (), torch.int64)
+
+
+def row_norms(backend: Backend, rows: Rows) -> Tensor:
+    """Euclidean norms in fp32, zero only for a row of zeros: where squares leave fp32, the largest entry stands in."""
+    _check(backend, rows)
+    norms = torch.empty(rows.height, dtype=torch.float32, device=rows.matrix.device)
+    if not rows.height or not rows.width:
+        return norms.zero_()
+    _function(backend, _ROW_NORMS)(rows, norms)
+    return norms
+
+
+def slots_for(target: float) -> int:
+    """The most items that a draw of `target` on average can hold."""
+    return max(1, math.ceil(round(target, 9)))  # 0.1 · 30 is not 3 in floating point.
+
+
+def draw(
+    backend: Backend,
+    scores: Tensor,
+    target: float,
+    offset: int,
+    *,
+    factors: Tensor | None = None,
+    survivors: tuple[Tensor, int] | None = None,
+) -> Draw:
+    """Draw item `i` with probability `min(1, c·scores[i]·factors[i])`, with `c` such that these add up to `target`.
+
+    `offset` is 32 random bits. `survivors` is a fraction, whose numerator is on the device, that scales the target.
+    """
+    size, slots, device = scores.numel(), slots_for(target), scores.device
+    if not (target > 0 and slots <= size):
+        raise ValueError(f"cannot draw {target} of {size} items")
+    if not 0 <= offset < CERTAIN:
+        raise ValueError(f"the offset {offset} is not 32 bits")
+    out = Draw(
+        torch.empty(slots, dtype=torch.int64, device=device),
+        torch.empty(slots, dtype=torch.float32, device=device),
+        torch.empty((), dtype=torch.int64, device=device),
+        torch.empty(size, dtype=torch.float32, device=device),
+    )
+    numerator, denominator = survivors or (None, 1)
+    units = min(round(target * CERTAIN), slots * CERTAIN) // denominator
+    job = DrawJob(scores, factors, units, numerator, offset, out)
+    job.check()
+    _function(backend, _DRAW)(job)
+    return out
+
+
+def gather_rows(backend: Backend, rows: Rows, scale: Tensor | None) -> Tensor:
+    """`diag(scale) · rows`, in the rows' dtype."""
+    _check(backend, rows, scale)
+    out = rows.matrix.new_empty(rows.height, rows.width)
+    if out.numel():
+        _function(backend, _GATHER_ROWS)(rows, scale, out)
+    return out
+
+
+def gathered_product(backend: Backend, left: Rows, right: Rows, scale: Tensor) -> Tensor:
+    """`leftᵀ · diag(scale) · right`, in their dtype."""
+    if left.matrix.dtype != right.matrix.dtype:
+        raise TypeError(f"cannot multiply {left.matrix.dtype} by {right.matrix.dtype}")
+    # A kernel that gathered and scaled as it multiplied would feed the tensor cores from registers. On Hopper, the
+    # ptxas of Triton 3.6 reuses such registers while the product still reads them (triton-lang/triton, issue 11781).
+    scaled, plain = gather_rows(backend, left, scale), gather_rows(backend, right, None)
+    return torch.mm(scaled.T, plain, out=plain.new_empty(left.width, right.width))  # `out` keeps autocast away.
+
+
+def _check(backend: Backend, rows: Rows, scale: Tensor | None = None) -> None:
+    if backend.name != "reference":  # Plain PyTorch reads any tensor, fp64 too.
+        rows.check()
+    if scale is not None:
+        _check_real("the scale", scale, rows.matrix.device, (rows.height,), torch.float32)
+
+
+def _check_real(
+    name: str, tensor: Tensor, device: torch.device, shape: Sequence[int], dtype: torch.dtype | None = None
+) -> None:
+    """No `dtype` means a matrix of any float type, whose rows may lie apart."""
+    check_tensor(name, tensor, shape, dtype, contiguous=dtype is not None)
+    check_addressable(name, tensor)
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, not {device}")
+
+
+def _function(backend: Backend, operation: Operation) -> Callable[..., None]:
+    return backend.implementation(operation.family, operation.name)[1]

@@ -1,0 +1,1 @@
+"""Moving a weight along a direction, which for SGD is the gradient."""

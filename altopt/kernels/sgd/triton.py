@@ -1,0 +1,63 @@
+"""The `triton` backend."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from altopt.kernels.operands import address
+from altopt.kernels.plan import Plan
+from altopt.kernels.sgd.spec import SGD_RECORD, SgdJob
+from altopt.kernels.triton.numerics import is_finite, widen
+from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
+from altopt.kernels.triton.records import Launches, fields, locate, read_float, read_multiple, read_pointer
+from altopt.kernels.triton.update import moved_weight
+
+_DIRECTION, _WEIGHT, _SKIPPED, _SIZE = fields(SGD_RECORD, "direction weight skipped size")
+_POSITION, _STEP, _OFFSET, _LR, _KEEP = fields(SGD_RECORD, "seed.position seed.step seed.offset move.lr move.keep")
+
+
+class _Kind(NamedTuple):
+    DIRECTION: torch.dtype
+    WEIGHT: torch.dtype
+    STOCHASTIC: bool
+    ALIGNED: bool
+    SPAN: int = 4096
+    num_warps: int = 8
+
+
+def sgd_update(plan: Plan, jobs: Sequence[SgdJob], skipped: Tensor) -> None:
+    launches = Launches()
+    for index, job in enumerate(jobs):
+        aligned = (address(job.direction) | address(job.weight)) % 16 == 0 and job.weight.numel() % 8 == 0
+        stochastic = bool(job.move.stochastic) and job.weight.dtype is torch.bfloat16
+        kind = _Kind(job.direction.dtype, job.weight.dtype, stochastic, aligned)
+        row = job.row(address(skipped) + 4 * index)
+        launches.add(_sgd_kernel, kind, SGD_RECORD, row, -(-job.weight.numel() // kind.SPAN))
+    launches.add_to(plan)
+
+
+@triton.jit
+def _sgd_kernel(
+    table: tl.tensor,
+    DIRECTION: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    record, program = locate(table)
+    start, at = program * SPAN, tl.arange(0, SPAN)
+    inside = at < tl.minimum(read_multiple(record + _SIZE, 8 if ALIGNED else 1) - start, SPAN).to(tl.int32)
+    weights = read_pointer(record + _WEIGHT, WEIGHT, ALIGNED) + start + at
+    direction = widen(tl.load(read_pointer(record + _DIRECTION, DIRECTION, ALIGNED) + start + at, inside))
+    usable = is_finite(direction * direction)
+    lr, keep = read_float(record + _LR), read_float(record + _KEEP)
+    key = stream_key(tl.load(record + _POSITION), tl.load(record + _STEP), WEIGHT_ROUNDING)
+    elements = (tl.load(record + _OFFSET) + start).to(tl.uint32) + at.to(tl.uint32)
+    weight, direction = widen(tl.load(weights, inside)), tl.where(usable, direction, 0.0)
+    tl.store(weights, moved_weight(weight, direction, lr, keep, key, elements, WEIGHT, STOCHASTIC), inside)
+    tl.store(read_pointer(record + _SKIPPED, tl.int32), 1, tl.max((inside & ~usable).to(tl.int32)) != 0)

@@ -1,6 +1,0 @@
-"""GaLore's two products, on tensor cores."""
-
-from altopt.kernels.triton.project import project, project_adam
-from altopt.kernels.triton.project_back import project_back
-
-__all__ = ["project", "project_adam", "project_back"]

@@ -1,0 +1,1 @@
+"""How a moment is stored. A format encodes and decodes; `stored.py` cuts, converts and joins moments of any format."""

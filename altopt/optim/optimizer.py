@@ -1,0 +1,273 @@
+"""The one optimizer. It keeps groups and state, checks them, and runs the plans that its rules write."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from altopt import _compat
+from altopt._warnings import warn
+from altopt.kernels.backends import check_backend_name
+from altopt.optim import saved_groups, saved_state
+from altopt.optim.capture import refuse_graph_capture
+from altopt.optim.nonfinite import SkipWatch
+from altopt.optim.options import check_number, misspelt_keys, options_from_torch
+from altopt.optim.planned_step import PlannedStep, Unit
+from altopt.optim.rule import Rule
+from altopt.optim.shards import is_dtensor, local, shard_of
+from altopt.optim.slots import Group, Slot, check_placement, check_slot, slots_of
+from altopt.optim.state import AFRESH, Layout, State, keys_of, settled
+
+
+class RuleOptimizer(Optimizer):
+    """A subclass is a constructor: it names its algorithm and rules, and passes its defaults."""
+
+    _algorithm: ClassVar[str]
+    """Optimizers load each other's state if they agree in this."""
+    _late_defaults: ClassVar[Mapping[str, Any]] = {"maximize": False}
+    """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
+    _step_instead: Callable[[], None] | None = None
+    """What `step` does while `step_in_backward` has taken over."""
+    _constructed = False
+
+    def __init__(self, params: ParamsT, defaults: Group, backend: str = "auto", **torch_keywords: Any) -> None:
+        check_backend_name(backend)
+        self._backend_choice = backend
+        self._last_backend: str | None = None
+        self._start_afresh()
+        defaults = defaults | options_from_torch(type(self).__name__, torch_keywords)
+        check_number("lr", defaults["lr"])
+        self._check_group(defaults | {"params": []})
+        unset = [key for key, default in self._late_defaults.items() if defaults.get(key) == default]
+        # The labels live in the groups because torch.distributed.checkpoint drops other top-level keys.
+        labels = {"algorithm": self._algorithm, "format_version": saved_groups.FORMAT_VERSION}
+        super().__init__(params, {key: value for key, value in defaults.items() if key not in unset} | labels)
+        self._constructed = True
+        for rule in self._rules:
+            rule.check_parameters(self)
+
+    def _make_rules(self) -> Sequence[Rule]:
+        """The last one takes all parameters that the others leave."""
+        raise NotImplementedError
+
+    def _start_afresh(self) -> None:
+        """Set up all that is no part of the state."""
+        self._rules, self._skips = self._make_rules(), SkipWatch()
+        scheduled = {key for rule in self._rules for key in rule.scheduled}
+        self._fixed_options = list({key: None for rule in self._rules for key in rule.options if key not in scheduled})
+        self._planned: dict[int, PlannedStep] = {}
+        """By the position of the first parameter: stepping during backward takes a few at a time."""
+
+    @property
+    def backend(self) -> str | None:
+        """The backend that the last step used; None before the first."""
+        return self._last_backend
+
+    def add_param_group(self, param_group: Group) -> None:
+        # torch refuses to mix groups with and without names, which adding to our own named groups would do.
+        earlier, self.param_groups = self.param_groups, []
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.param_groups = earlier
+        params = set(map(id, param_group["params"]))
+        if any(not params.isdisjoint(map(id, group["params"])) for group in earlier):
+            raise ValueError("some parameters appear in more than one parameter group")
+        if len(params) != len(param_group["params"]):
+            raise ValueError("a parameter appears twice in one group, and would be stepped twice")
+        with ExitStack() as undo:
+            earlier.append(param_group)
+            undo.callback(earlier.pop)
+            self._adopt_group(param_group, slots_of(earlier, len(earlier) - 1))
+            undo.pop_all()
+
+    def _adopt_group(self, group: Group, slots: list[Slot]) -> None:
+        check_number("lr", group["lr"])
+        for rule in self._rules:
+            rule.adopt_group(group, slots)
+        self._check_group(group)
+        for slot in slots:
+            check_placement(slot)
+        known = {*self.defaults, *(key for rule in self._rules for key in rule.options), "params", "param_names"}
+        for key, meant in misspelt_keys(group, known).items():
+            warn(f"the group key {key!r} has no effect; did you mean {meant!r}?")
+        for rule in self._rules if self._constructed else ():
+            rule.check_parameters(self)
+
+    def _check_group(self, group: Group) -> None:
+        for rule in self._rules:
+            rule.check_group(group)
+
+    def _slots(self) -> list[Slot]:
+        return slots_of(self.param_groups)
+
+    def _survey(self) -> list[Any]:
+        return [rule.survey(self) for rule in self._rules]
+
+    def _rule_of(self, slot: Slot) -> Rule:
+        """It holds from the last `_survey` on."""
+        return next(rule for rule in self._rules if rule.takes(slot))
+
+    def _layout(self, slot: Slot) -> Layout:
+        return self._rule_of(slot).layout(slot)
+
+    def _units(self, slots: Sequence[Slot]) -> list[Unit]:
+        """The slots in the sets that step together. A member that is not among them comes without its gradient."""
+        given, units = {slot.position: slot for slot in slots}, {}
+        for slot in slots:
+            rule = self._rule_of(slot)
+            members = [given.get(each.position) or each.slot(self.param_groups) for each in rule.together(slot)]
+            units[members[0].position] = Unit(rule, members)
+        return list(units.values())
+
+    @_compat.never_traced
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns what `closure` returns."""
+        refuse_graph_capture()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        slots = [slot for slot in self._slots() if slot.grad is not None]
+        if self._asks_only_for_state(slots):
+            self._survey()
+            for slot in slots:
+                check_slot(slot)
+                self.state[slot.param] = settled(slot, self._layout(slot), {})
+        elif self._step_instead is not None:
+            self._step_instead()
+        else:
+            self._step_slots(slots)
+        return loss
+
+    @torch.no_grad()
+    def _step_slots(self, slots: Sequence[Slot]) -> None:
+        """Until the plan starts to run, an error leaves everything as it was."""
+        if slots:
+            groups = {slot.group_number: slot.group for slot in slots}.values()
+            for group in groups:
+                self._check_group(group)
+            fixed = (group.get(key) for group in groups for key in self._fixed_options)
+            options = self._survey(), [value.item() if isinstance(value, Tensor) else value for value in fixed]
+            with ExitStack() as undo:
+                planned = self._planned.get(slots[0].position)
+                if planned is None or not (inputs := planned.inputs_if_it_fits(self, slots, options)):
+                    planned = self._planned[slots[0].position] = self._plan(slots, options, undo)
+                    inputs = planned.inputs(self, slots)
+                if (prepared := planned.prepare(slots, inputs, undo)) is not slots:
+                    planned = self._plan(prepared, options, undo)
+                    inputs = planned.inputs(self, prepared)
+                self._last_backend = planned.run(self.param_groups, inputs, undo, self._skips)
+        self._skips.report()
+
+    def _plan(self, slots: Sequence[Slot], options: Any, undo: ExitStack) -> PlannedStep:
+        units = self._units(slots)
+        for slot in (slot for unit in units for slot in unit.slots):
+            check_slot(slot)
+        layouts = {slot.position: unit.rule.layout(slot) for unit in units for slot in unit.stepped}
+        exclusive = {key for rule in self._rules for key in rule.exclusive_state}
+        for slot in (slot for unit in units for slot in unit.stepped):
+            layout, state = layouts[slot.position], self.state.get(slot.param) or {}
+            new = settled(slot, layout, state)
+            if strays := exclusive.intersection(state).difference(layout):
+                raise ValueError(f"the state of {slot.name} has {min(strays)!r}, which does not apply to it. {AFRESH}")
+            undo.callback(self._set_state, slot.param, dict(state))
+            self._set_state(slot.param, new)
+        return PlannedStep(self, slots, options, units, layouts, self._backend_choice)
+
+    def _set_state(self, param: Tensor, new: State) -> None:
+        """In place, since the user may hold the dict."""
+        self.state[param].clear()
+        self.state[param].update(new)
+        if not new:
+            del self.state[param]
+
+    def _asks_only_for_state(self, slots: Sequence[Slot]) -> bool:
+        """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
+        if not slots or any(self.state.values()) or any(group["lr"] != 0 for group in self.param_groups):
+            return False
+        used = [local(slot.grad).count_nonzero() for slot in slots]
+        for slot, count in zip(slots, used, strict=True):
+            # Shards must agree, or some would go on to a collective alone.
+            if is_dtensor(slot.grad) and (shard := shard_of(slot.param)):
+                torch.distributed.all_reduce(count, group=shard.group)
+        return not any(used)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only. With sharded parameters, every process must call it."""
+        with self.register_state_dict_post_hook(type(self)._export, prepend=True):
+            return super().state_dict()
+
+    def _export(self, packed: dict[str, Any]) -> None:
+        groups = [saved_groups.saved_group(each, self._late_defaults, self.defaults) for each in packed["param_groups"]]
+        slots, states = self._slots(), packed["state"]
+        live = [states.pop(slot.position, None) for slot in slots]
+        saved = {}
+        if any(live):
+            self._survey()
+            # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
+            for slot in (slot for slot in slots if live[slot.position] or slot.param.requires_grad):
+                layout, group = self._layout(slot), groups[slot.group_number]
+                saved[slot.position] = saved_state.saved_state(slot, layout, live[slot.position] or {})
+                if added := saved[slot.position].keys() - keys_of(layout):
+                    group[saved_groups.USER_KEYS] = sorted({*added, *group.get(saved_groups.USER_KEYS, ())}, key=str)
+        if slots and _compat.is_loading_full_state():  # It fails if it finds no tensor, and SGD's state has none.
+            groups[0][saved_groups.DEVICE_HINT] = torch.empty(0, device=slots[0].param.device)
+        packed.update(state=saved | states, param_groups=groups)
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take in the whole state, or raise `ValueError` and leave the optimizer as it was."""
+        # torch's own would cast uint8 codes to the parameter's dtype, and garble strings.
+        pre_hooks, post_hooks = _compat.load_hooks(self)
+        for hook in pre_hooks:
+            state_dict = dict(state_dict)
+            state_dict = hook(self, state_dict) or state_dict
+        saved = saved_groups.groups_in(state_dict, self.param_groups)
+        groups = [self._merged(live, each) for live, each in zip(self.param_groups, saved, strict=True)]
+        entries, states = dict(state_dict["state"]), {}
+        if any(entries.values()):
+            self._survey()
+        for slot in slots_of(groups):
+            group = saved[slot.group_number]
+            if entry := entries.pop(group["params"][slot.index_in_group], None):
+                then = slot._replace(group=slot.group | self._late_defaults | group | {"params": slot.group["params"]})
+                saved_state.check_scales_arrived(slot, self._layout(then), entry)
+                labels = group["format_version"], group.get(saved_groups.USER_KEYS, ())
+                states[slot.param] = saved_state.restored_state(slot, self._layout(slot), entry, *labels)
+        states |= copy.deepcopy(entries)  # What is left is under keys that are no parameters.
+        for live, group in zip(self.param_groups, groups, strict=True):
+            live.update(group, format_version=saved_groups.FORMAT_VERSION)
+        self.state.clear()
+        self.state.update(states)
+        for hook in post_hooks:
+            hook(self)
+
+    def _merged(self, live: Group, saved: Group) -> Group:
+        unsaved = {key: default for key, default in self._late_defaults.items() if key in live}
+        matching, kept = ([key for rule in self._rules for key in getattr(rule, name)] for name in ("matching", "kept"))
+        group = saved_groups.merged_group(live, unsaved | saved, matching, kept)
+        self._check_group(group)
+        return group
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_backend_choice": self._backend_choice, "_last_backend": self._last_backend}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._constructed = True
+        self._start_afresh()
+        if self.defaults["format_version"] != saved_groups.FORMAT_VERSION:
+            self.load_state_dict(super().state_dict())
+            self.defaults["format_version"] = saved_groups.FORMAT_VERSION
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside Accelerate's wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = inner
+    return optimizer

@@ -1,0 +1,113 @@
+"""What a rule is: one way to update parameters. It holds no state of theirs, and does no arithmetic on tensors."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from altopt.kernels.plan import Plan
+from altopt.kernels.random import Seed
+from altopt.kernels.update import Move
+from altopt.optim.options import NOT_OFFERED, Check, check_finite, check_flag, check_number, check_unset
+from altopt.optim.slots import Group, Location, Slot
+from altopt.optim.state import Layout, State
+
+
+class Operands(NamedTuple):
+    """One parameter as a plan sees it. Tensors and numbers are placeholders, and of this process's part."""
+
+    slot: Slot
+    """The real parameter and group, for shapes and options."""
+    name: str
+    weight: Tensor
+    grad: Any
+    """None only for a frozen parameter that another one steps together with."""
+    state: Mapping[str, Tensor]
+    numbers: Mapping[str, Any]
+    """Those of `Rule.numbers`."""
+    seed: Seed
+    """Its step is the number of this step, and its offset that of the weight's part."""
+
+    @property
+    def move(self) -> Move:
+        return Move(self.numbers["lr"], self.numbers["keep"], bool(self.slot.group["stochastic_rounding"]))
+
+
+class Rule:
+    """A rule writes `layout` and `plan`. All else has a default."""
+
+    options: Mapping[str, Check] = {
+        "lr": check_finite,  # Schedulers can end a little below zero.
+        "weight_decay": check_number,
+        "stochastic_rounding": check_flag,
+        "maximize": check_flag,
+        **dict.fromkeys(NOT_OFFERED, check_unset),
+    }
+    """The group keys that it reads, each with its check."""
+    scheduled: Sequence[str] = ("lr", "weight_decay", "maximize")
+    """Options that reach a step through `numbers` alone. When any other changes, the step is planned again."""
+    matching: Sequence[str] = ()
+    """Options in which a checkpoint must agree with the optimizer."""
+    kept: Sequence[str] = ()
+    """Options that a checkpoint does not overwrite."""
+    exclusive_state: Sequence[str] = ()
+    """State keys that a parameter may have only if its layout names them."""
+    projects = False
+    """Whether most steps need only `low_rank_gradient`."""
+
+    def layout(self, slot: Slot) -> Layout:
+        """A parameter's state. It is allocated, checked, saved, loaded and sharded from this."""
+        raise NotImplementedError
+
+    def plan(self, plan: Plan, parameters: Sequence[Operands]) -> None:
+        """Add the operations of a step. Parameters that step together are neighbours, in their order."""
+        raise NotImplementedError
+
+    def numbers(self, group: Group, step: int) -> dict[str, float]:
+        """All that a schedule or the count of steps may change. It is asked at every step."""
+        return move_numbers(group)
+
+    def takes(self, slot: Slot) -> bool:
+        """A parameter goes to the first of its optimizer's rules that takes it."""
+        return True
+
+    def together(self, slot: Slot) -> Sequence[Location]:
+        """The parameters that step with this one, itself included. They rest if one that trains has no gradient."""
+        return (slot.location,)
+
+    def check_group(self, group: Group) -> None:
+        """Runs when a group is added or loaded, and before each step."""
+        for key, check in self.options.items():
+            if key in group:
+                check(key, group[key])
+
+    def adopt_group(self, group: Group, slots: Sequence[Slot]) -> None:
+        """Complete a new group."""
+
+    def check_parameters(self, optimizer: Optimizer) -> None:
+        """Runs after construction, and after each group that is added later."""
+
+    def survey(self, optimizer: Optimizer) -> Any:
+        """Look over all groups, before `takes` or `together` is asked. When the result changes, so does the plan."""
+
+    def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
+        """Work before a step that no plan can hold, as it reads values on the host. `undo` runs if the step fails.
+
+        It returns `slots`, or a new list with other gradients.
+        """
+        return slots
+
+    def low_rank_gradient(self, slot: Slot, state: State, backend: str) -> Tensor | None:
+        """A smaller, linear function of the gradient that is all the next step needs, if there is one."""
+        return None
+
+    def check_low_rank_gradients(self, groups: Sequence[Group], purpose: str) -> None:
+        """Refuse options under which a rule that projects always needs the whole gradient."""
+
+
+def move_numbers(group: Group, ratio: float = 1.0, scale: float = 1.0) -> dict[str, float]:
+    """`ratio` multiplies the rate, and `scale` multiplies it everywhere but in the decay."""
+    lr = float(group["lr"]) * ratio
+    return {"lr": lr * (-scale if group.get("maximize") else scale), "keep": 1 - lr * float(group["weight_decay"])}
