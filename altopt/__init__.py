@@ -10,6 +10,7 @@ __all__ = [
     "ForwardForward",
     "GaLoreAdamW",
     "GaLoreAdamW8bit",
+    "PagedAdamW8bit",
     "SGDr",
     "ScaledAdamW",
     "ScaledSGD",
@@ -31,7 +32,14 @@ if TYPE_CHECKING:
     from altopt import local, lora, vcas
     from altopt._warnings import AltoptWarning
     from altopt.foreign import load_foreign_state
-    from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, galore_param_groups, low_rank_all_reduce
+    from altopt.galore import (
+        AdamW8bit,
+        GaLoreAdamW,
+        GaLoreAdamW8bit,
+        PagedAdamW8bit,
+        galore_param_groups,
+        low_rank_all_reduce,
+    )
     from altopt.local import ForwardForward, SyntheticGradients
     from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
     from altopt.optim.in_backward import step_in_backward
@@ -41,7 +49,14 @@ else:
     _NAMES = {
         "_warnings": ("AltoptWarning",),
         "foreign": ("load_foreign_state",),
-        "galore": ("AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "galore_param_groups", "low_rank_all_reduce"),
+        "galore": (
+            "AdamW8bit",
+            "GaLoreAdamW",
+            "GaLoreAdamW8bit",
+            "PagedAdamW8bit",
+            "galore_param_groups",
+            "low_rank_all_reduce",
+        ),
         "local": ("ForwardForward", "SyntheticGradients"),
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups"),
         "optim.in_backward": ("step_in_backward",),

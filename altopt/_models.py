@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from altopt._compat import COMPILED_MODULE
+
 
 def unwrapped_model(model: Any) -> Any:
     """The module inside DDP and `torch.compile`."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped_model(model.module)
-    return unwrapped_model(model._orig_mod) if hasattr(model, "_orig_mod") else model
+    return unwrapped_model(getattr(model, COMPILED_MODULE)) if hasattr(model, COMPILED_MODULE) else model
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from altopt.cli.errors import UsageError, first_line
 from altopt.cli.plugins import Check, all_checks
-from altopt.kernels.backends import select_backend
+from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError
+from altopt.kernels.operation import all_operations
 
 _CPU = torch.device("cpu")
 _CPU_BUILDS = ("avx512", "avx2", "portable")
@@ -47,6 +48,9 @@ def check(_options: argparse.Namespace) -> int:
         width = max(len(each.name) for each in checks)
         for each, (_, remark) in zip(checks, outcomes, strict=True):
             print(f"  {each.name:{width}}  {remark}", flush=True)
+        with _instruction_set(candidate.instruction_set):
+            for name, operations in _borrowed(select_backend(candidate.backend, candidate.device)).items():
+                print(f"  takes {', '.join(operations)} from the {name} backend")
         if not passed:
             wrong.append(candidate.label)
     print("reference: plain PyTorch, which runs anywhere\n")
@@ -55,6 +59,16 @@ def check(_options: argparse.Namespace) -> int:
     if wrong:
         print(f"Do not train with {', '.join(wrong)}: choose another with backend= or {_ISA_VARIABLE}.")
     return 1 if wrong else 0
+
+
+def _borrowed(backend: Backend) -> dict[str, list[str]]:
+    """The operations that `backend` lacks, by the backend that runs them for it."""
+    lenders: dict[str, list[str]] = {}
+    for operation in all_operations():
+        lender, _ = backend.implementation(operation.family, operation.name)
+        if lender.name != backend.name:
+            lenders.setdefault(lender.name, []).append(operation.name)
+    return lenders
 
 
 def _automatic_choice(device: torch.device) -> _Candidate:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from altopt._compat import DYNAMO
 from altopt.cli.errors import first_line
 from altopt.cli.plugins import Method
 from altopt.cli.task import Task
@@ -58,7 +59,7 @@ def _in_new_process(method: Method, task: Task, curve: bool) -> Result:
 def _imports(task: Task) -> list[str]:
     """All that is slow to import. torch's optimizers bring in `_dynamo` when the first is made."""
     hugging_face = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "peft"]
-    return [__name__, "torch._dynamo", *(hugging_face if task.pretrained else [])]
+    return [__name__, DYNAMO, *(hugging_face if task.pretrained else [])]
 
 
 def _measure(job: bytes, threads: int, sender: Connection) -> None:

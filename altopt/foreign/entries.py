@@ -6,7 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_BITSANDBYTES_KEY = "__bnb_optimizer_quant_state__"
+from altopt._compat import BITSANDBYTES_STATE
+from altopt.optim.formats.base import Float32
+from altopt.optim.formats.eight_bit import CodeTable
+from altopt.optim.formats.stored import Stored
+
 _BLOCK_SIZES = (256, 2048)  # The second is that of older bitsandbytes.
 _ADAM_KEYS = (
     {"step", "exp_avg", "exp_avg_sq"},
@@ -56,17 +60,17 @@ class Entry(NamedTuple):
         bases = self.bases()
         return len(bases[True]) if True in bases else stored[0], len(bases[False]) if False in bases else stored[1]
 
-    def moment(self, number: int) -> Tensor:
-        """The first or second, in fp32."""
-        stored = self._stored(number).detach()
+    def moment(self, number: int) -> Stored:
+        """The first or second as it was saved. Loading converts it slab by slab."""
+        stored, signed = self._stored(number).detach(), number == 1
         if stored.is_floating_point():
-            return stored.float()
+            return Stored(Float32(signed), stored, torch.empty(0))
         code_map, absmax = self.state.get(f"qmap{number}"), self.state.get(f"absmax{number}")
         if stored.dtype == torch.uint8 and isinstance(code_map, Tensor) and isinstance(absmax, Tensor):
             for size in _BLOCK_SIZES:
-                if code_map.shape == (256,) and absmax.shape == (-(-stored.numel() // size),):
-                    scales = absmax.float().repeat_interleave(size)[: stored.numel()]
-                    return code_map.float()[stored.int()] * scales.view(stored.shape)
+                fits = code_map.shape == (256,) and absmax.shape == (-(-stored.numel() // size),)
+                if fits and code_map.isfinite().all() and (signed or code_map.min() >= 0):
+                    return Stored(CodeTable(signed, tuple(code_map.tolist()), size), stored, absmax.float())
         raise ValueError(f"the 8-bit moments of {self.label} do not fit their code map and absolute maxima")
 
     def _stored(self, number: int) -> Tensor:
@@ -92,14 +96,14 @@ def _check_algorithm(group: Mapping[str, Any]) -> None:
         raise ValueError("this state was saved by altopt; pass it to optimizer.load_state_dict")
     for option in ("amsgrad", "maximize"):
         if group.get(option):
-            raise ValueError(f"the checkpoint was trained with {option}=True, which is not offered")
+            raise ValueError(f"the checkpoint was trained with {option}=True, and such state is not converted")
     if group.get("weight_decay") and not group.get("decoupled_weight_decay", True):
         raise ValueError("the checkpoint was trained with Adam's L2 penalty; altopt has only AdamW's decoupled decay")
 
 
 def _entry(key: Any, name: str | None, group: Mapping[str, Any], saved: Mapping[str, Any]) -> Entry:
-    state = {**saved, **saved.get(_BITSANDBYTES_KEY, {})}
-    state.pop(_BITSANDBYTES_KEY, None)
+    state = {**saved, **saved.get(BITSANDBYTES_STATE, {})}
+    state.pop(BITSANDBYTES_STATE, None)
     entry = Entry(key, name, group, state)
     if not state:
         return entry

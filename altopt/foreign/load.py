@@ -1,4 +1,4 @@
-"""Rewriting a peer's state as altopt's own, in fp32, for `load_state_dict` to check and take in."""
+"""Rewriting a peer's state as altopt's own, for `load_state_dict` to check and take in."""
 
 import os
 from collections.abc import Mapping
@@ -13,8 +13,9 @@ from altopt.foreign.files import optimizer_state_in
 from altopt.foreign.matching import Order, matched
 from altopt.galore.geometry import BASIS_KEYS, Geometry, geometry_of
 from altopt.galore.optimizer import GaLore
-from altopt.optim.base import unwrapped
-from altopt.optim.slots import Field, Slot
+from altopt.optim.optimizer import unwrapped
+from altopt.optim.slots import Slot
+from altopt.optim.state import Count, Field
 
 _SCHEDULE_OPTIONS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
 _ADAM_OPTIONS = (*_SCHEDULE_OPTIONS, "betas", "eps", "weight_decay", "correct_bias")
@@ -65,11 +66,11 @@ def _state(optimizer: GaLore, slot: Slot, entry: Entry) -> dict[str, Any]:
     state: dict[str, Any] = {"step": entry.step, "exp_avg": entry.moment(1), "exp_avg_sq": entry.moment(2)}
     if geometry:
         if geometry.sides[-1]:
-            state |= {key: state[key].mT for key in ("exp_avg", "exp_avg_sq")}
+            state |= {key: state[key].decoded().mT for key in ("exp_avg", "exp_avg_sq")}
         state |= {BASIS_KEYS[left]: basis.detach().float() for left, basis in entry.bases().items()}
-    for key, initial in optimizer._layout_for(slot, quantized=False, clipped=False).items():
-        if key not in state:
-            state[key] = torch.zeros(initial.shape, dtype=initial.dtype) if isinstance(initial, Field) else initial
+    for key, kind in optimizer._layout(slot).items():
+        if key not in state and isinstance(kind, Field | Count):
+            state[key] = torch.zeros(kind.shape, dtype=kind.dtype) if isinstance(kind, Field) else 0
     return state
 
 

@@ -2,7 +2,15 @@
 
 from altopt.galore.ddp import low_rank_all_reduce
 from altopt.galore.groups import galore_param_groups
-from altopt.galore.public import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit
+from altopt.galore.public import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, PagedAdamW8bit
 from altopt.galore.report import MemoryReport
 
-__all__ = ["AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "MemoryReport", "galore_param_groups", "low_rank_all_reduce"]
+__all__ = [
+    "AdamW8bit",
+    "GaLoreAdamW",
+    "GaLoreAdamW8bit",
+    "MemoryReport",
+    "PagedAdamW8bit",
+    "galore_param_groups",
+    "low_rank_all_reduce",
+]

@@ -5,9 +5,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from altopt._compat import never_traced
+from altopt.galore.geometry import geometry_of
 from altopt.galore.optimizer import GaLore
-from altopt.optim.backward_pass import never_traced
-from altopt.optim.base import unwrapped
+from altopt.galore.rule import steady_projector
+from altopt.kernels.backends import select_backend
+from altopt.optim.optimizer import unwrapped
 
 
 def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.Optimizer) -> None:
@@ -21,8 +24,9 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
         raise TypeError(f"low_rank_all_reduce needs the DistributedDataParallel wrapper, not a {type(model).__name__}")
     if not isinstance(galore, GaLore):
         raise TypeError(f"low_rank_all_reduce needs one of altopt's GaLore optimizers, not {type(galore).__name__}")
-    galore._check_low_rank_gradients("low_rank_all_reduce")
-    if not {slot.param for slot in galore._slots() if galore._is_projected(slot)} & set(model.parameters()):
+    for rule in galore._rules:
+        rule.check_low_rank_gradients(galore.param_groups, "low_rank_all_reduce")
+    if not {slot.param for slot in galore._slots() if geometry_of(slot)} & set(model.parameters()):
         raise ValueError("the optimizer projects none of this model's weights, so there is nothing to save")
     group = model.process_group
 
@@ -32,8 +36,12 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
         params, buffer = bucket.parameters(), bucket.buffer()
         # The bucket holds each gradient with its parameter's strides, which its own views ignore.
         grads = [_strided_like(param, view) for param, view in zip(params, bucket.gradients(), strict=True)]
-        projectors = [optimizer._steady_projector(slots[param]) if param in slots else None for param in params]
-        parts = [each.down(grad) if each else grad for each, grad in zip(projectors, grads, strict=True)]
+        projectors = [
+            steady_projector(slots[param], optimizer.state.get(param, {})) if param in slots else None
+            for param in params
+        ]
+        backend = select_backend(optimizer._backend_choice, buffer.device)
+        parts = [each.down(backend, grad) if each else grad for each, grad in zip(projectors, grads, strict=True)]
         if not any(projectors):
             reduced = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)
             return reduced.get_future().then(lambda done: done.value()[0])
@@ -45,7 +53,7 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
             means = reduced.value()[0].split([shape.numel() for shape in shapes])
             for projector, grad, shape, mean in zip(projectors, grads, shapes, means, strict=True):
                 if projector:
-                    projector.overwrite(grad, mean.view(shape).float())
+                    projector.overwrite(backend, grad, mean.view(shape).float())
                 else:
                     grad.copy_(mean.view(shape))
             return buffer

@@ -1,14 +1,15 @@
 """How a parameter is read as matrices, and the shapes of what GaLore keeps for it."""
 
-import functools
 import math
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.optim.options import check_choice, check_flag, check_integer, check_number
-from altopt.optim.slots import Field, Layout, Slot
+from altopt.optim.options import Check, check_choice, check_flag, check_integer, check_number
+from altopt.optim.slots import Slot
+from altopt.optim.state import Count, Field, Layout
 
 GROUP_DEFAULTS = {
     "update_proj_gap": 200,
@@ -19,20 +20,15 @@ GROUP_DEFAULTS = {
     "residual_limiter": True,
     "convolution": False,
 }
+PROJECTION_OPTIONS: dict[str, Check] = {
+    "rank": partial(check_integer, low=1),
+    "update_proj_gap": partial(check_integer, low=1),
+    "scale": check_number,
+    "proj_type": partial(check_choice, choices=("std", "reverse_std", "left", "right", "full")),
+    "refresh": partial(check_choice, choices=("auto", "svd")),
+    **dict.fromkeys(("residual", "residual_limiter", "convolution"), check_flag),
+}
 BASIS_KEYS = {True: "left_basis", False: "right_basis"}
-
-
-def check_projection_options(group: dict[str, Any]) -> None:
-    check_integer("rank", group["rank"], 1)
-    check_integer("update_proj_gap", group["update_proj_gap"], 1)
-    check_number("scale", group["scale"])
-    check_choice("proj_type", group["proj_type"], ("std", "reverse_std", "left", "right", "full"))
-    check_choice("refresh", group["refresh"], ("auto", "svd"))
-    check_flag("residual", group["residual"])
-    check_flag("residual_limiter", group["residual_limiter"])
-    check_flag("convolution", group["convolution"])
-    if group["residual"] and group["proj_type"] == "full":
-        raise ValueError("residual=True needs a one-sided projection, not proj_type='full'")
 
 
 class Geometry(NamedTuple):
@@ -56,20 +52,15 @@ class Geometry(NamedTuple):
         return self.sides[-1] and not self.stack
 
     def layout(self) -> Layout:
-        waiting = Field((math.prod(self.stack),), torch.uint8)
-        return {"waiting": waiting, "waiting_count": 0, **basis_fields(self)}
+        bases = {}
+        for left in self.sides:
+            shape = (*self.stack, self.height if left else self.width, self.rank)
+            bases[BASIS_KEYS[left]] = Field(shape, split=left or bool(self.stack), signed=True)
+        return {"waiting": Field((math.prod(self.stack),), torch.uint8), "waiting_count": Count(False), **bases}
 
     def matrices(self, tensor: Tensor) -> Tensor:
         """A weight or gradient as a matrix or a stack: a copy only for a convolution whose strides allow no view."""
         return tensor if tensor.ndim == len(self.stack) + 2 else tensor.flatten(1)
-
-
-@functools.lru_cache(maxsize=4096)
-def basis_fields(geometry: Geometry) -> dict[str, Field]:
-    stack, height, width, rank, sides = geometry
-    return {
-        BASIS_KEYS[left]: Field((*stack, height if left else width, rank), split=left or bool(stack)) for left in sides
-    }
 
 
 def geometry_of(slot: Slot) -> Geometry | None:
@@ -77,10 +68,17 @@ def geometry_of(slot: Slot) -> Geometry | None:
     group = slot.group
     if "rank" not in group:
         return None
-    return _geometry(slot.param.shape, int(group["rank"]), group["proj_type"], group["convolution"])
+    options = group.get("proj_type", GROUP_DEFAULTS["proj_type"]), bool(group.get("convolution"))
+    return _geometry(slot.param.shape, int(group["rank"]), *options)
 
 
-@functools.lru_cache(maxsize=4096)
+def projected_geometry(slot: Slot) -> Geometry:
+    geometry = geometry_of(slot)
+    assert geometry is not None, "GaLore's rule takes no other parameter"
+    return geometry
+
+
+@lru_cache(maxsize=4096)
 def _geometry(shape: tuple[int, ...], rank: int, proj_type: str, convolution: bool) -> Geometry | None:
     if len(shape) < 2 or 0 in shape:
         return None

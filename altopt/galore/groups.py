@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from altopt._compat import Convolution
 from altopt._models import is_linear, target_pattern
 from altopt._warnings import warn
 from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
 from altopt.optim.options import misspelt_keys
 
-_CONVOLUTIONS = (nn.modules.conv._ConvNd,)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}
 _TOP_LEVEL_HEAD_NAMES = {"fc", "out", "output"}
@@ -31,7 +31,7 @@ class _Matrix(NamedTuple):
     def is_linear(self) -> bool:
         if self.param.ndim == 3:
             is_expert = "expert" in f"{self.name} {type(self.owner).__name__}".lower()
-            return is_expert and not isinstance(self.owner, _CONVOLUTIONS)
+            return is_expert and not isinstance(self.owner, Convolution)
         return is_linear(self.owner) or isinstance(self.owner, nn.MultiheadAttention)
 
 
@@ -72,7 +72,7 @@ def galore_param_groups(
     plain: dict[str, Any] = {}
     projected, convolutions = dict(options), options | {"convolution": True}
     homes = {
-        each.param: convolutions if each.param.ndim == 3 and isinstance(each.owner, _CONVOLUTIONS) else projected
+        each.param: convolutions if each.param.ndim == 3 and isinstance(each.owner, Convolution) else projected
         for each in chosen
     }
     for name, param in model.named_parameters():
@@ -123,6 +123,6 @@ def _named(matrices: list[_Matrix], target: str, separator: str) -> list[_Matrix
         if names(".".join(path)) or names(matrix.name):
             return True
         is_inside = any(names(".".join(path[:depth])) for depth in range(1, len(path)))
-        return is_inside and (matrix.is_linear or isinstance(matrix.owner, _CONVOLUTIONS))
+        return is_inside and (matrix.is_linear or isinstance(matrix.owner, Convolution))
 
     return [matrix for matrix in matrices if is_target(matrix)]

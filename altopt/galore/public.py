@@ -1,8 +1,11 @@
 """The GaLore optimizers, with the arguments of the research code."""
 
+from typing import Any
+
 from torch.optim.optimizer import ParamsT
 
 from altopt.galore.optimizer import GaLore
+from altopt.optim.adamw import STORAGE_DEFAULTS
 from altopt.optim.options import check_choice
 
 
@@ -25,6 +28,7 @@ class AdamW8bit(GaLore):
         is_paged: Keeps a GPU parameter's moments in pinned host memory.
         stochastic_rounding: Rounds bf16 weights so that small updates add up.
         backend: "auto", "triton", "cuda", "cpp" or "reference".
+        torch_keywords: `maximize`, and the hints `foreach` and `fused`. `capturable` and `differentiable` must be False.
     """
 
     def __init__(
@@ -44,6 +48,7 @@ class AdamW8bit(GaLore):
         *,
         stochastic_rounding: bool = True,
         backend: str = "auto",
+        **torch_keywords: Any,
     ) -> None:
         if isinstance(args, dict):
             raise TypeError("args is read by its attributes; pass types.SimpleNamespace(**args), not a dict")
@@ -52,19 +57,20 @@ class AdamW8bit(GaLore):
         if not getattr(args, "block_wise", block_wise):
             raise ValueError("block_wise=False is not offered")
         check_choice("optim_bits", getattr(args, "optim_bits", optim_bits), (8, 32))
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            state_bits=8,
-            min_8bit_size=getattr(args, "min_8bit_size", min_8bit_size),
-            percentile_clipping=getattr(args, "percentile_clipping", percentile_clipping),
-            is_paged=getattr(args, "is_paged", is_paged),
-            stochastic_rounding=stochastic_rounding,
-            backend=backend,
-        )
+        adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": True}
+        storage = {"min_8bit_size": min_8bit_size, "percentile_clipping": percentile_clipping, "is_paged": is_paged}
+        storage = {"state_bits": 8} | {key: getattr(args, key, value) for key, value in storage.items()}
+        defaults = adam | storage | {"stochastic_rounding": stochastic_rounding}
+        super().__init__(params, defaults, backend, **torch_keywords)
+
+
+class PagedAdamW8bit(AdamW8bit):
+    """`AdamW8bit` with `is_paged=True`, under bitsandbytes' name. It takes all the other arguments."""
+
+    def __init__(self, params: ParamsT, *arguments: Any, **keywords: Any) -> None:
+        if not keywords.setdefault("is_paged", True):
+            raise ValueError("PagedAdamW8bit is always paged; use AdamW8bit for is_paged=False")
+        super().__init__(params, *arguments, **keywords)
 
 
 GaLoreAdamW8bit = AdamW8bit
@@ -90,14 +96,8 @@ class GaLoreAdamW(GaLore):
         *,
         stochastic_rounding: bool = True,
         backend: str = "auto",
+        **torch_keywords: Any,
     ) -> None:
-        super().__init__(
-            params,
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            correct_bias=correct_bias,
-            stochastic_rounding=stochastic_rounding,
-            backend=backend,
-        )
+        adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": correct_bias}
+        defaults = adam | STORAGE_DEFAULTS | {"stochastic_rounding": stochastic_rounding}
+        super().__init__(params, defaults, backend, **torch_keywords)

@@ -1,6 +1,7 @@
 """When a weight's basis is recomputed, and from what."""
 
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,23 +11,26 @@ from altopt.galore import subspace
 from altopt.galore.geometry import BASIS_KEYS, Geometry
 from altopt.kernels.backends import Backend
 from altopt.kernels.precision import full_precision
-from altopt.kernels.seeds import refresh_seed
-from altopt.optim.collectives import Share, gather
+from altopt.kernels.random import refresh_seed
+from altopt.optim.collectives import Share, gather_now
 from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Slot
 
 
 def is_due(state: dict[str, Any], group: dict[str, Any]) -> bool:
     """Whether the next step recomputes a basis, and so needs the whole gradient."""
-    return not state or state["step"] % group["update_proj_gap"] == 0 or state["waiting_count"] > 0
+    return state["step"] % group["update_proj_gap"] == 0 or state["waiting_count"] > 0
 
 
-def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geometry) -> None:
+def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geometry, undo: ExitStack) -> None:
     """Recompute the bases that are due. `state["waiting"]` marks the matrices whose gradient was of no use."""
     count = math.prod(geometry.stack)
     waiting = [1] * count if state["step"] % slot.group["update_proj_gap"] == 0 else state["waiting"].tolist()
     grad, shard = geometry.matrices(local(slot.grad)), shard_of(slot.param)
     bases = {left: state[BASIS_KEYS[left]] for left in geometry.sides}
+    undo.callback(state.update, waiting_count=state["waiting_count"])
+    for tensor in (state["waiting"], *bases.values()):  # Kept on the host, and not at all before the first step.
+        undo.callback(tensor.copy_, tensor.to("cpu", copy=True) if state["step"] or tensor.any() else torch.zeros(()))
 
     def renew(matrix: Tensor, bases: dict[bool, Tensor], index: int) -> None:
         seed = refresh_seed(slot.position, state["step"] + 1, index)
@@ -38,8 +42,8 @@ def refresh(backend: Backend, slot: Slot, state: dict[str, Any], geometry: Geome
             if waiting[expert]:
                 renew(_copy(grad[at]), {left: basis[at] for left, basis in bases.items()}, expert)
     elif shard:
-        whole = bases | ({True: gather(shard, [Share(bases[True], geometry.height)])[0]} if True in bases else {})
-        renew(gather(shard, [Share(grad, geometry.height)])[0].float(), whole, 0)
+        whole = bases | ({True: gather_now(shard, Share(bases[True], geometry.height))} if True in bases else {})
+        renew(gather_now(shard, Share(grad, geometry.height)).float(), whole, 0)
         if True in bases:
             bases[True].copy_(whole[True][shard.rows(geometry.height)])
     else:

@@ -1,185 +1,131 @@
-"""The step of projected weights: project, update the moments, project back. Weights go through it in batches."""
+"""The plan for projected weights: project, update the moments, project back. Weights go through it in batches."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from altopt.galore.projector import Projector, write_back
-from altopt.kernels.backends import Backend
+from altopt.galore.geometry import projected_geometry
+from altopt.galore.projector import projector_of
 from altopt.kernels.adam.spec import AdamJob
-from altopt.kernels.projection.spec import ProjectAdamJob
-from altopt.kernels.residual.spec import GROWTH_LIMIT, NO_LIMIT, ResidualJob, negligible_share
-from altopt.kernels.update import Origin, WeightRule
+from altopt.kernels.plan import Plan, batches
 from altopt.kernels.precision import widest_float
-from altopt.kernels.projection.spec import project, project_adam, project_back
-from altopt.kernels.residual.spec import fold_residual, measure_residual
-from altopt.optim.adam_batch import is_direct, run_adam
+from altopt.kernels.projection.spec import ProjectAdamJob, project, project_adam, project_back
+from altopt.kernels.residual import spec as residual
+from altopt.optim.adamw import adam_job
 from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
-from altopt.optim.nonfinite import SkipWatch
-from altopt.optim.shards import Shard, local, own_elements, shard_of
-from altopt.optim.slots import Slot
-
-_ALIGNMENT = 64
-
-MakeAdamJob = Callable[[Slot, Tensor, Tensor, None], AdamJob]
+from altopt.optim.rule import Operands
+from altopt.optim.shards import Shard, own_elements, shard_of
+from altopt.optim.staging import cut_at_first_block, is_dense, plan_adam
 
 
-@dataclass(slots=True)
-class ProjectedWeight:
-    """One weight on its way through a step."""
+class _Weight:
+    """One weight on its way through a step, with its scratch."""
 
-    slot: Slot
-    projector: Projector
-    move: WeightRule
-    shard: Shard | None = field(init=False)
-    shapes: list[tuple[int, ...]] = field(init=False)
-    scratch: list[Tensor] = field(init=False)
-    """The low-rank gradient; with a residual also the direction, the rows' squared norms and the rows' scales."""
-
-    def __post_init__(self) -> None:
-        self.shard = shard_of(self.slot.param)
-        shape = self.projector.low_rank_shape()
-        self.shapes = [shape, shape, shape[:-1], shape[:-1]] if self.slot.group["residual"] else [shape]
-
-    @property
-    def has_residual(self) -> bool:
-        return len(self.shapes) > 1
-
-    @property
-    def is_summed_over_shards(self) -> bool:
-        return self.shard is not None and self.projector.geometry.mixes_rows
+    def __init__(self, plan: Plan, of: Operands) -> None:
+        self.of, self.shard = of, shard_of(of.slot.param)
+        self.projector = projector = projector_of(projected_geometry(of.slot), of.state)
+        self.has_residual = "residual_norm" in of.state
+        self.summed_over = self.shard if projector.geometry.mixes_rows else None
+        self.grad = of.grad if of.slot.low_rank else projector.matrices(plan, of.grad)
+        shape = projector.low_rank_shape
+        self.low_rank = plan.scratch(shape)
+        self.direction = plan.scratch(shape) if self.has_residual else self.low_rank
+        self.row_squares = [plan.scratch(shape[:-1])] if self.has_residual else []
+        self.row_scale = [plan.scratch(shape[:-1])] if self.has_residual else []
 
     def own(self, tensor: Tensor) -> Tensor:
         """The rows of a scratch tensor whose moments this process keeps."""
-        return tensor[self.shard.rows(len(tensor))] if self.shard and self.is_summed_over_shards else tensor
+        return tensor[self.summed_over.rows(len(tensor))] if self.summed_over else tensor
 
-    def scratch_size(self) -> int:
-        """An upper bound in values, and the same on every process, so that all form the same batches."""
-        shape = self.projector.geometry.moment_shape
-        if self.shard and not self.is_summed_over_shards:
-            shape = (self.shard.chunk(shape[0]), *shape[1:])
-        size = _padded(math.prod(shape))
-        return 2 * (size + _padded(math.prod(shape[:-1]))) if self.has_residual else size
+    def adam_job(self, plan: Plan) -> AdamJob:
+        offset = own_elements(self.shard, self.projector.geometry.moment_shape).start
+        return adam_job(plan, self.of, self.own(self.low_rank), self.own(self.direction), None, offset)
 
 
-def step_projected(
-    backend: Backend, weights: Sequence[ProjectedWeight], adam_job: MakeAdamJob, skips: SkipWatch
-) -> None:
-    """Step weights on one device whose bases are up to date."""
-    sizes = [weight.scratch_size() for weight in weights]
-    params = [weight.slot.param for weight in weights]
-    room = min(sum(sizes), max(*sizes, _scratch_budget(params)))
-    scratch = torch.empty(room, dtype=torch.float32, device=params[0].device)
-    for batch in _batches(weights, sizes, scratch):
-        _find_directions(backend, batch, adam_job, skips)
-        _add_residuals(backend, [weight for weight in batch if weight.has_residual])
-        for shard, summed in _by_shard([weight for weight in batch if weight.is_summed_over_shards]):
-            share_own_rows(shard, [part for weight in summed for part in weight.scratch[1::2] or weight.scratch])
-        _move_weights(backend, batch)
+def plan_projected(plan: Plan, parameters: Sequence[Operands]) -> None:
+    sizes = list(map(_scratch_size, parameters))
+    room = max(*sizes, _scratch_budget([each.slot.param for each in parameters]))
+    for batch in batches(parameters, sizes, room):
+        with plan.scope():
+            weights = [_Weight(plan, each) for each in batch]
+            _find_directions(plan, weights)
+            _add_residuals(plan, [weight for weight in weights if weight.has_residual])
+            for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
+                share_own_rows(plan, shard, [part for each in summed for part in (each.direction, *each.row_scale)])
+            _move_weights(plan, weights)
+
+
+def _scratch_size(of: Operands) -> int:
+    """In values. It is the same on every process, so that all form the same batches."""
+    geometry, shard = projected_geometry(of.slot), shard_of(of.slot.param)
+    rows, *others = geometry.moment_shape
+    size = (shard.chunk(rows) if shard and not geometry.mixes_rows else rows) * math.prod(others)
+    size += (size + 2 * size // geometry.rank) * ("residual_norm" in of.state)
+    size += 2 * math.prod(geometry.stack) * geometry.height * geometry.rank * (len(geometry.sides) == 2)
+    copied = of.weight.ndim > len(geometry.stack) + 2 and not of.slot.param.is_contiguous()
+    return size + 2 * of.slot.param.numel() * copied
 
 
 def _scratch_budget(params: list[Tensor]) -> int:
     """In values: well under the largest weight, but enough that small weights share their launches."""
     if params[0].is_cpu:
         return max(1 << 16, max(param.numel() * param.element_size() for param in params) // 24)
-    return max(1 << 21, max(param.numel() for param in params) // 5)  # Each batch costs a GPU several launches.
+    sizes = [param.numel() for param in params]
+    return max(1 << 21, max(sizes) // 5, sum(sizes) // 256)  # Each batch costs a GPU several launches.
 
 
-def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+def _by_shard(weights: list[_Weight]) -> list[tuple[Shard, list[_Weight]]]:
+    shards = dict.fromkeys(weight.shard for weight in weights if weight.shard)
+    return [(shard, [weight for weight in weights if weight.shard == shard]) for shard in shards]
 
 
-@functools.cache
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
-def _batches(weights: Sequence[ProjectedWeight], sizes: list[int], scratch: Tensor) -> Iterator[list[ProjectedWeight]]:
-    """Hand out the scratch, again from its start for each batch."""
-    batch: list[ProjectedWeight] = []
-    used, room = 0, len(scratch)
-    for weight, size in zip(weights, sizes, strict=True):
-        if used + size > room:
-            yield batch
-            batch, used = [], 0
-        weight.scratch, start = [], used
-        for shape in weight.shapes:
-            weight.scratch.append(scratch.as_strided(shape, _strides(shape), start))
-            start += _padded(math.prod(shape))
-        batch.append(weight)
-        used += size
-    yield batch
-
-
-def _by_shard(weights: list[ProjectedWeight]) -> list[tuple[Shard, list[ProjectedWeight]]]:
-    grouped: dict[Shard, list[ProjectedWeight]] = {}
-    for weight in weights:
-        if weight.shard:
-            grouped.setdefault(weight.shard, []).append(weight)
-    return list(grouped.items())
-
-
-def _find_directions(backend: Backend, batch: list[ProjectedWeight], adam_job: MakeAdamJob, skips: SkipWatch) -> None:
+def _find_directions(plan: Plan, weights: list[_Weight]) -> None:
     """Project and run Adam: in one kernel where nothing has to happen between the two."""
-    fused, projections, apart = [], [], []
-    for weight in batch:
-        slot, low_rank = weight.slot, weight.scratch[0]
-        if slot.low_rank:
-            low_rank.copy_(local(slot.grad))
+    fused, names, projections, apart = [], [], [], []
+    for weight in weights:
+        if weight.of.slot.low_rank:
+            plan.call(Tensor.copy_, weight.low_rank, weight.grad)
             apart.append(weight)
             continue
-        down = weight.projector.down_job(local(slot.grad), low_rank, weight.scratch[2] if weight.has_residual else None)
-        interrupted = weight.has_residual or weight.is_summed_over_shards or slot.group["percentile_clipping"] < 100
-        if not interrupted and is_direct(adam := adam_job(slot, low_rank, low_rank, None)):
-            fused.append((slot, ProjectAdamJob(down, adam)))
+        down = weight.projector.down_job(plan, weight.grad, weight.low_rank, *weight.row_squares)
+        interrupted = weight.has_residual or weight.summed_over or "grad_norms" in weight.of.state
+        if not interrupted and is_dense(plan, adam := weight.adam_job(plan)) and len(cut_at_first_block(adam)) == 1:
+            fused.append(ProjectAdamJob(down, adam))
+            names.append(weight.of.name)
         else:
             projections.append(down)
             apart.append(weight)
-    if fused:
-        skips.add(project_adam(backend, [job for _, job in fused]), [slot for slot, _ in fused])
-    if projections:
-        project(backend, projections)
-    for shard, summed in _by_shard([weight for weight in apart if weight.is_summed_over_shards]):
-        sum_own_rows(shard, [part for weight in summed for part in weight.scratch[::2]])
-    work = []
-    for weight in apart:
-        low_rank, direction = weight.scratch[0], weight.scratch[1 if weight.has_residual else 0]
-        work.append((weight.slot, adam_job(weight.slot, weight.own(low_rank), weight.own(direction), None)))
-    run_adam(backend, work, skips)
+    project_adam.add_to(plan, fused, names)
+    project.add_to(plan, projections)
+    for shard, summed in _by_shard([weight for weight in apart if weight.summed_over]):
+        sum_own_rows(plan, shard, [part for weight in summed for part in (weight.low_rank, *weight.row_squares)])
+    plan_adam(plan, [weight.adam_job(plan) for weight in apart], [weight.of.name for weight in apart])
 
 
-def _add_residuals(backend: Backend, weights: list[ProjectedWeight]) -> None:
-    if not weights:
-        return
+def _add_residuals(plan: Plan, weights: list[_Weight]) -> None:
     jobs = {}
     for weight in weights:
-        last_norm = weight.projector.state["residual_norm"]
-        sums = last_norm.new_empty(*last_norm.shape, 3, dtype=widest_float(last_norm.device))
-        low_rank, direction, row_squares, row_scale = map(weight.own, weight.scratch)
-        negligible = negligible_share(local(weight.slot.grad).dtype)
-        limit = GROWTH_LIMIT if weight.slot.group["residual_limiter"] else NO_LIMIT
-        jobs[id(weight)] = ResidualJob(low_rank, direction, row_squares, row_scale, sums, last_norm, negligible, limit)
-    measure_residual(backend, list(jobs.values()))
+        last_norm = weight.of.state["residual_norm"]
+        sums = plan.scratch((*last_norm.shape, 3), widest_float(plan.device))
+        low, direction, squares, scale = map(
+            weight.own, (weight.low_rank, weight.direction, *weight.row_squares, *weight.row_scale)
+        )
+        limit = residual.GROWTH_LIMIT if weight.of.slot.group["residual_limiter"] else residual.NO_LIMIT
+        negligible = residual.negligible_share(weight.grad.dtype)
+        jobs[weight] = residual.ResidualJob(low, direction, squares, scale, sums, last_norm, negligible, limit)
+    residual.measure_residual.add_to(plan, list(jobs.values()))
     for shard, split in _by_shard([weight for weight in weights if not weight.projector.geometry.stack]):
-        sum_whole(shard.group, [jobs[id(weight)].sums for weight in split])
-    fold_residual(backend, list(jobs.values()))
+        plan.call(sum_whole, shard.group, [jobs[weight].sums for weight in split], temporary_bytes=48 * len(split))
+    residual.fold_residual.add_to(plan, list(jobs.values()))
 
 
-def _move_weights(backend: Backend, batch: list[ProjectedWeight]) -> None:
+def _move_weights(plan: Plan, weights: list[_Weight]) -> None:
     jobs = []
-    for weight in batch:
-        slot, projector = weight.slot, weight.projector
-        offset = own_elements(weight.shard, slot.param.shape).start if weight.shard else 0
-        origin = Origin(slot.position, projector.state["step"], offset)
-        direction = weight.scratch[1 if weight.has_residual else 0]
-        job = projector.back_job(projector.geometry.matrices(local(slot.param)), direction, weight.move, origin)
-        if weight.has_residual:
-            job = job._replace(grad=projector.geometry.matrices(local(slot.grad)), row_scale=weight.scratch[3])
-        jobs.append(job)
-    project_back(backend, jobs)
-    for weight, job in zip(batch, jobs, strict=True):
-        write_back(local(weight.slot.param), job.weight)
+    for weight in weights:
+        of, projector = weight.of, weight.projector
+        job = projector.back_job(
+            plan, projector.matrices(plan, of.weight, written=True), weight.direction, of.move, of.seed
+        )
+        jobs.append(job._replace(grad=weight.grad, row_scale=weight.row_scale[0]) if weight.has_residual else job)
+    project_back.add_to(plan, jobs)

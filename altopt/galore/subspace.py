@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.projection.spec import ProjectJob
 from altopt.kernels.linalg import factorise
 from altopt.kernels.precision import widest_float
-from altopt.kernels.projection.spec import project
+from altopt.kernels.projection.spec import ProjectJob, project
 
 _EXTRA_COLUMNS = 16
 _POWER_ITERATIONS = range(2, 7)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from altopt._compat import SCHEDULER_LAST_RATES
 from altopt.foreign import load_foreign_state
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
-_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs")
+_BY_GROUP = ("base_lrs", SCHEDULER_LAST_RATES, "lr_lambdas", "min_lrs", "max_lrs")
 
 
 def convert_checkpoint(trainer: Trainer, source: str | os.PathLike[str], destination: str | os.PathLike[str]) -> str:

@@ -36,7 +36,9 @@ _RECIPES = {
     "galore_adamw_8bit": _Recipe(AdamW8bit, _EIGHT_BIT, galore_param_groups, _GALORE),
     "galore_adamw": _Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), galore_param_groups, _GALORE),
     "adamw_8bit": _Recipe(AdamW8bit, _EIGHT_BIT, _one_group),
-    "scaled_adamw": _Recipe(ScaledAdamW, ("correct_bias", "simultaneous", *_SCALED), lora_param_groups, _LORA),
+    "scaled_adamw": _Recipe(
+        ScaledAdamW, ("correct_bias", "simultaneous", "state_bits", *_SCALED), lora_param_groups, _LORA
+    ),
     "scaled_sgd": _Recipe(ScaledSGD, _SCALED, lora_param_groups, _LORA),
 }
 _ELSEWHERE = {

@@ -11,9 +11,9 @@ from torch import Tensor
 import altopt.kernels
 from altopt.kernels.backends import Backend
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.records import Record
 from altopt.kernels.operands import map_leaves
 from altopt.kernels.plan import Plan, run_now
+from altopt.kernels.records import Record
 from altopt.kernels.slabs import slab_size
 
 

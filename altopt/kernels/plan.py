@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from altopt.kernels.tensors import check_addressable
 _SCRATCH, _FLAGS = 1, 2
 """Their indices among a run's tensors. Index 0 is the null pointer, and the caller's tensors follow."""
 _SCRATCH_ALIGNMENT = 256
+
+Item = TypeVar("Item")
 
 
 class Run(NamedTuple):
@@ -190,6 +192,19 @@ def run_now(backend: Backend, write: Callable[..., object], *arguments: Any) -> 
     run = plan.bind(list(operands), ())
     run.execute()
     return run.flags
+
+
+def batches(items: Sequence[Item], sizes: Sequence[int], room: float) -> list[list[Item]]:
+    """Runs of items that fit into `room` together, so that each run can use the same scratch."""
+    result: list[list[Item]] = []
+    used = 0
+    for item, size in zip(items, sizes, strict=True):
+        if not result or used + size > room:
+            result.append([])
+            used = 0
+        result[-1].append(item)
+        used += size
+    return result
 
 
 def _copy(target: Tensor, source: Tensor) -> None:

@@ -15,7 +15,7 @@ from altopt.local.runtime import Runtime
 from altopt.local.stage import Stage
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.options import check_integer
-from altopt.optim.saved_state import check_format_version
+from altopt.optim.saved_groups import check_format_version
 
 FORMAT_VERSION = 1
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from altopt._compat import assert_without_waiting
 from altopt.local.pieces import Pieces
 
 IGNORED = -100
@@ -86,6 +87,6 @@ def _check_range(name: str, tokens: Tensor, size: int) -> None:
 def _check_all(valid: Tensor, message: str) -> None:
     """Values that are on a GPU already are checked there, since reading them would stall it."""
     if not valid.is_cpu:
-        torch._assert_async(valid.all(), message)
+        assert_without_waiting(valid.all(), message)
     elif not valid.numpy().all():
         raise ValueError(message)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from altopt._compat import unscale_each
 from altopt.optim.collectives import sum_whole
 
 
@@ -23,7 +24,7 @@ class LossScale:
     def unscale(self, grads: list[Tensor]) -> None:
         """If any of them overflowed, all become zero."""
         overflowed = torch.zeros_like(self.value)
-        torch._amp_foreach_non_finite_check_and_unscale_(grads, overflowed, self.value.reciprocal())
+        unscale_each(grads, overflowed, self.value.reciprocal())
         dropped = overflowed.bool()
         for grad in grads:
             grad.masked_fill_(dropped, 0.0)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._compat import multiply_each, norm_of_each
 from altopt.local.runtime import Runtime
 from altopt.optim.adamw import AdamW
 
@@ -67,7 +68,7 @@ class Stage:
 
 def _clip(grads: list[Tensor], max_norm: float) -> None:
     """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, for the optimizer to skip."""
-    norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, dtype=torch.float32)))
+    norm = torch.linalg.vector_norm(torch.stack(norm_of_each(grads, 2, dtype=torch.float32)))
     if norm.is_cpu and norm.numpy() <= max_norm:  # On a CPU, looking costs less than multiplying by 1.
         return
-    torch._foreach_mul_(grads, (max_norm / norm).clamp_(max=1.0))
+    multiply_each(grads, (max_norm / norm).clamp_(max=1.0))

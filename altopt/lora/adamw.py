@@ -6,32 +6,28 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
-from altopt.kernels.lora.spec import FactorRule
-from altopt.lora.base import AdapterOptimizer
-from altopt.lora.scaled import ScaledOptimizer
-from altopt.optim.options import check_betas, check_flag, check_number
+from altopt.lora.rule import PairRule
+from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
+from altopt.optim.adamw import STORAGE_DEFAULTS, AdamWRule
+from altopt.optim.optimizer import RuleOptimizer
+from altopt.optim.rule import Rule
+from altopt.optim.state import keys_of
 
 
-class _Adam(AdapterOptimizer):
-    _moments = ("exp_avg", "exp_avg_sq")
+class _Adam(RuleOptimizer):
+    _late_defaults = {**RuleOptimizer._late_defaults, **STORAGE_DEFAULTS}  # noqa: RUF012
+
+    def _make_rules(self) -> list[Rule]:
+        adamw = AdamWRule(torch_eps=False, reads_lr_ratio=True)
+        return [(ScaledPairRule if isinstance(self, ScaledOptimizer) else PairRule)(adamw), adamw]
 
     def reset_state(self) -> None:
         """Zero the moments and the step counts."""
-        for state in self.state.values():
-            for key, value in state.items():
-                state[key] = value.zero_() if isinstance(value, Tensor) else 0
-
-    def _check_group(self, group: dict[str, Any]) -> None:
-        super()._check_group(group)
-        check_betas(group["betas"])
-        check_number("eps", group["eps"])
-        check_flag("correct_bias", group["correct_bias"])
-        check_flag("simultaneous", group.get("simultaneous", False))
-
-    def _rule(self, group: dict[str, Any]) -> FactorRule:
-        beta1, beta2 = map(float, group["betas"])
-        eps, correct_bias = float(group["eps"]), bool(group["correct_bias"])
-        return super()._rule(group)._replace(beta1=beta1, beta2=beta2, eps=eps, correct_bias=correct_bias)
+        for slot in self._slots():
+            if state := self.state.get(slot.param):
+                self._survey()
+                for key in state.keys() & keys_of(self._layout(slot)):
+                    state[key] = state[key].zero_() if isinstance(state[key], Tensor) else 0
 
 
 class ScaledAdamW(_Adam, ScaledOptimizer):
@@ -41,7 +37,7 @@ class ScaledAdamW(_Adam, ScaledOptimizer):
 
     `optimizer_reg` is δ. `A` steps first and `B` is preconditioned by the new `A`; with `simultaneous`, by the old
     one, as in PEFT. Named parameters pair by name. A bare list pairs by position: for each layer, `number_experts`
-    A's, then as many B's. Parameters in no pair get plain AdamW.
+    A's, then as many B's. Parameters in no pair get plain AdamW. `state_bits=8` keeps the moments in 8 bits.
     """
 
     _algorithm = "scaled_adamw"
@@ -58,12 +54,15 @@ class ScaledAdamW(_Adam, ScaledOptimizer):
         weight_decay: float = 0.0,
         number_experts: int | None = None,
         simultaneous: bool = False,
+        state_bits: int = 32,
         stochastic_rounding: bool = True,
         backend: str = "auto",
+        **torch_keywords: Any,
     ) -> None:
         adam = {"lr": lr, "betas": betas, "eps": eps, "correct_bias": correct_bias, "weight_decay": weight_decay}
         scaling = {"optimizer_reg": optimizer_reg, "number_experts": number_experts, "simultaneous": simultaneous}
-        super().__init__(params, adam | scaling | {"stochastic_rounding": stochastic_rounding}, backend)
+        storage = {"state_bits": state_bits, "stochastic_rounding": stochastic_rounding}
+        super().__init__(params, adam | scaling | storage, backend, **torch_keywords)
 
 
 class AdamW(_Adam):
@@ -81,13 +80,16 @@ class AdamW(_Adam):
         optimizer_reg: float | None = None,
         *,
         weight_decay: float = 0.0,
+        state_bits: int = 32,
         stochastic_rounding: bool = True,
         backend: str = "auto",
+        **torch_keywords: Any,
     ) -> None:
         if optimizer_reg is not None:
             warn("altopt.lora.AdamW does not precondition, so it ignores optimizer_reg; ScaledAdamW uses it")
         adam = {"lr": lr, "betas": betas, "eps": eps, "correct_bias": correct_bias, "weight_decay": weight_decay}
-        super().__init__(params, adam | {"stochastic_rounding": stochastic_rounding}, backend)
+        storage = {"state_bits": state_bits, "stochastic_rounding": stochastic_rounding}
+        super().__init__(params, adam | storage, backend, **torch_keywords)
 
 
 AdamWr = ScaledAdamW

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._compat import backward_is_running
 from altopt.kernels.lora.spec import MAX_RANK
-from altopt.optim.backward_pass import backward_is_running
 from altopt.optim.options import check_flag, check_integer, check_number
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
 from altopt._models import is_linear, target_pattern, unwrapped_model
 from altopt._warnings import warn
 from altopt.lora.experts import ExpertAdapters
@@ -14,7 +15,7 @@ from altopt.lora.experts import ExpertAdapters
 Model = TypeVar("Model", bound=nn.Module)
 
 CHILD_NAME = "moe_lora"
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPER_NAMES = (COMPILED_MODULE, CHECKPOINTED_MODULE)
 
 
 def add_moe_lora(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from altopt.lora import moe
 from altopt.lora.experts import ExpertAdapters
-from altopt.optim.saved_state import check_format_version
+from altopt.optim.saved_groups import check_format_version
 from altopt.optim.shards import is_dtensor
 
 _METADATA_KEY = "altopt.moe_lora"

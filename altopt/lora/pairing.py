@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from altopt._warnings import warn
 from altopt.kernels.lora.spec import MAX_RANK, PairShape
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Location, Slot
 
 Groups = Sequence[dict[str, Any]]
 
@@ -19,23 +19,9 @@ _POSITION_HELP = (
 )
 
 
-class Place(NamedTuple):
-    """Where a parameter is in `param_groups`. It is no reference to it: Accelerate replaces the parameters."""
-
-    group_number: int
-    index_in_group: int
-    position: int
-
-    def slot(self, groups: Groups) -> Slot:
-        """With no gradient."""
-        group = groups[self.group_number]
-        return Slot(group["params"][self.index_in_group], None, group, self.position, self.index_in_group)
-
-
 class Pair(NamedTuple):
-    a: Place
-    b: Place
-    shape: PairShape
+    a: Location
+    b: Location
 
 
 def factor_name(name: str) -> tuple[str, str] | None:
@@ -50,15 +36,15 @@ def factor_name(name: str) -> tuple[str, str] | None:
 def pairs_by_name(groups: Groups) -> list[Pair]:
     """The pairs of all named groups; a pair may span two groups."""
     pairs = []
-    for letter, place, partner, partner_name in _named_factors(groups):
+    for letter, location, partner, partner_name in _named_factors(groups):
         if partner is None:
             raise ValueError(
-                f"{place.slot(groups).name} has no partner {partner_name!r} among the preconditioned parameters. "
+                f"{location.slot(groups).name} has no partner {partner_name!r} among the preconditioned parameters. "
                 "Pass both factors, even if one is frozen, as altopt.lora_param_groups(model) does"
             )
         if letter == "A":
-            pairs.append(_pair(groups, place, partner))
-            if _PACKED_NAME.search(partner_name) and "packed" not in groups[place.group_number]:
+            pairs.append(_pair(groups, location, partner))
+            if _PACKED_NAME.search(partner_name) and "packed" not in groups[location.group_number]:
                 warn(
                     "some adapters look like packed experts, whose number their names don't tell, so each stack counts "
                     "as one pair; pass altopt.lora_param_groups(model) to make each expert its own"
@@ -69,23 +55,23 @@ def pairs_by_name(groups: Groups) -> list[Pair]:
 def packed_pairs(groups: Groups) -> list[Pair]:
     """Only the named pairs that hold several experts."""
     pairs = []
-    for letter, place, partner, _ in _named_factors(groups):
+    for letter, location, partner, _ in _named_factors(groups):
         if letter == "A" and partner is not None:
-            shape = _shape(place.slot(groups), partner.slot(groups))
+            shape = _shape(location.slot(groups), partner.slot(groups))
             if shape and shape.experts > 1:
-                pairs.append(_pair(groups, place, partner))
+                pairs.append(_pair(groups, location, partner))
     return pairs
 
 
 def pairs_by_position(groups: Groups, number_experts: int | None) -> list[Pair]:
     """The pairs of the bare groups. `number_experts` is for those with none of their own; None leaves those out."""
     pairs = []
-    for group, places in _places(groups):
+    for group, locations in _locations(groups):
         experts = group["number_experts"] or number_experts
         if not experts or "param_names" in group or sum(param.ndim > 1 for param in group["params"]) < 2:
             continue
-        for start in range(0, len(places), 2 * experts):
-            layer = places[start : start + 2 * experts]
+        for start in range(0, len(locations), 2 * experts):
+            layer = locations[start : start + 2 * experts]
             if len(layer) < 2 * experts:
                 first, last = layer[0].slot(groups).name, layer[-1].slot(groups).name
                 left = f"{first} is" if len(layer) == 1 else f"{first} to {last} are"
@@ -93,42 +79,48 @@ def pairs_by_position(groups: Groups, number_experts: int | None) -> list[Pair]:
             advice = f" with number_experts={experts}. {_POSITION_HELP}"
             pairs += [_pair(groups, a, b, advice) for a, b in zip(layer[:experts], layer[experts:], strict=True)]
     for pair in pairs:
-        a, b = pair.a.slot(groups), pair.b.slot(groups)
-        if pair.shape.rank**2 * pair.shape.experts > max(a.param.numel(), b.param.numel()):
-            warn(f"{a.name} and {b.name} pair at rank {pair.shape.rank}, above both their widths; is B before A?")
+        a, b, shape = pair.a.slot(groups), pair.b.slot(groups), shape_of(groups, pair)
+        if shape.rank**2 * shape.experts > max(a.param.numel(), b.param.numel()):
+            warn(f"{a.name} and {b.name} pair at rank {shape.rank}, above both their widths; is B before A?")
     return pairs
 
 
-def _places(groups: Groups) -> Iterator[tuple[dict[str, Any], list[Place]]]:
+def _locations(groups: Groups) -> Iterator[tuple[dict[str, Any], list[Location]]]:
     start = 0
     for number, group in enumerate(groups):
         count = len(group["params"])
         if group.get("precondition", True):
-            yield group, [Place(number, index, start + index) for index in range(count)]
+            yield group, [Location(start + index, number, index) for index in range(count)]
         start += count
 
 
-def _named_factors(groups: Groups) -> Iterator[tuple[str, Place, Place | None, str]]:
-    """Each factor's letter and place, and its partner's place and name."""
-    factors: dict[str, tuple[Place, str, str]] = {}
-    for group, places in _places(groups):
-        for name, place in zip(group.get("param_names", ()), places, strict=False):
+def _named_factors(groups: Groups) -> Iterator[tuple[str, Location, Location | None, str]]:
+    """Each factor's letter and location, and its partner's location and name."""
+    factors: dict[str, tuple[Location, str, str]] = {}
+    for group, locations in _locations(groups):
+        for name, location in zip(group.get("param_names", ()), locations, strict=False):
             if parts := factor_name(name):
                 if name in factors:
                     raise ValueError(f"two parameters are named {name!r}, so their partners cannot be told apart")
-                factors[name] = (place, *parts)
-    for place, letter, partner in factors.values():
-        yield letter, place, factors[partner][0] if partner in factors else None, partner
+                factors[name] = (location, *parts)
+    for location, letter, partner in factors.values():
+        yield letter, location, factors[partner][0] if partner in factors else None, partner
 
 
-def _pair(groups: Groups, a: Place, b: Place, advice: str = "") -> Pair:
-    first, second = a.slot(groups), b.slot(groups)
+def _pair(groups: Groups, a: Location, b: Location, advice: str = "") -> Pair:
+    shape_of(groups, Pair(a, b), advice)
+    return Pair(a, b)
+
+
+def shape_of(groups: Groups, pair: Pair, advice: str = "") -> PairShape:
+    """From the factors as they are now."""
+    first, second = pair.a.slot(groups), pair.b.slot(groups)
     shape = _shape(first, second)
     if shape is None:
         raise ValueError(f"{first.name} and {second.name} do not pair as A (rank × in) and B (out × rank){advice}")
     if not 1 <= shape.rank <= MAX_RANK:
         raise ValueError(f"{first.name} and {second.name} have rank {shape.rank}; altopt takes 1 to {MAX_RANK}{advice}")
-    return Pair(a, b, shape)
+    return shape
 
 
 def _shape(first: Slot, second: Slot) -> PairShape | None:

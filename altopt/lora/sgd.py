@@ -5,8 +5,12 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
-from altopt.lora.base import AdapterOptimizer
-from altopt.lora.scaled import ScaledOptimizer
+from altopt.lora.rule import PairRule
+from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
+from altopt.optim.optimizer import RuleOptimizer
+from altopt.optim.options import TORCH_KEYWORDS
+from altopt.optim.rule import Rule
+from altopt.optim.sgd import SgdRule
 
 
 class ScaledSGD(ScaledOptimizer):
@@ -14,8 +18,8 @@ class ScaledSGD(ScaledOptimizer):
 
         optimizer = altopt.ScaledSGD(altopt.lora_param_groups(model), lr=0.1, optimizer_reg=1e-2)
 
-    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. Further keywords, which research scripts pass to
-    every optimizer, are ignored with a warning.
+    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. `maximize` and torch's hints are taken. Other
+    keywords, which research scripts pass to every optimizer, are ignored with a warning.
     """
 
     _algorithm = "scaled_sgd"
@@ -32,12 +36,15 @@ class ScaledSGD(ScaledOptimizer):
         backend: str = "auto",
         **ignored: Any,
     ) -> None:
-        _warn_of(ignored, self)
-        defaults = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
-        super().__init__(params, defaults | {"optimizer_reg": optimizer_reg, "number_experts": number_experts}, backend)
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
+        defaults |= {"optimizer_reg": optimizer_reg, "number_experts": number_experts}
+        super().__init__(params, defaults, backend, **_torch_keywords(ignored, self))
+
+    def _make_rules(self) -> list[Rule]:
+        return [ScaledPairRule(sgd := SgdRule()), sgd]
 
 
-class SGD(AdapterOptimizer):
+class SGD(RuleOptimizer):
     """The baseline for `ScaledSGD`: the same defaults and kernels, with no preconditioning."""
 
     _algorithm = "lora_sgd"
@@ -52,14 +59,17 @@ class SGD(AdapterOptimizer):
         backend: str = "auto",
         **ignored: Any,
     ) -> None:
-        _warn_of(ignored, self)
-        defaults = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
-        super().__init__(params, defaults, backend)
+        defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
+        super().__init__(params, defaults, backend, **_torch_keywords(ignored, self))
+
+    def _make_rules(self) -> list[Rule]:
+        return [PairRule(sgd := SgdRule()), sgd]
 
 
-def _warn_of(ignored: dict[str, Any], optimizer: AdapterOptimizer) -> None:
-    if ignored:
+def _torch_keywords(keywords: dict[str, Any], optimizer: RuleOptimizer) -> dict[str, Any]:
+    if ignored := [key for key in keywords if key not in TORCH_KEYWORDS]:
         warn(f"{type(optimizer).__name__} has no use for {', '.join(ignored)}, and ignores them")
+    return {key: value for key, value in keywords.items() if key in TORCH_KEYWORDS}
 
 
 SGDr = ScaledSGD

@@ -102,7 +102,9 @@ class AdamW(RuleOptimizer):
         self, params: ParamsT, lr: float, *, weight_decay: float = 1e-2, state_bits: int = 32, backend: str = "auto"
     ) -> None:
         adam = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay, "correct_bias": True}
-        super().__init__(params, adam | STORAGE_DEFAULTS | {"state_bits": state_bits, "stochastic_rounding": True}, backend)
+        super().__init__(
+            params, adam | STORAGE_DEFAULTS | {"state_bits": state_bits, "stochastic_rounding": True}, backend
+        )
 
     def _make_rules(self) -> list[Rule]:
         return [AdamWRule()]

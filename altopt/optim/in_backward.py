@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from altopt import _compat
 from altopt._warnings import warn
 from altopt.optim.backward_pass import call_when_backward_ends
-from altopt import _compat
-from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.held_gradients import HeldGradients
+from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.options import check_integer
 from altopt.optim.shards import is_dtensor
 from altopt.optim.slots import Slot, check_slot

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from altopt.optim.backward_pass import backward_is_running, never_traced
+from altopt._compat import CHECKPOINT_FUNCTION, backward_is_running, never_traced, next_sequence_number
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
@@ -19,7 +19,6 @@ from altopt.vcas.recompute import Recomputation, random_state
 from altopt.vcas.scheme import VcasSampleScheme
 
 logger = logging.getLogger("altopt.vcas")
-CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 class BlockForward:
@@ -77,7 +76,7 @@ class BlockForward:
         if self.scheme.sample or plan.probe:
             refuse_batch_statistics(self.batch_norms)
 
-        start = graph.next_sequence_number()
+        start = next_sequence_number()
         if plan.keep < 1 and args and isinstance(args[0], Tensor) and args[0].grad_fn and not args[0].is_nested:
             args = (args[0].view_as(args[0]), *args[1:])  # The branches' gradients meet here, still compact.
         recomputations: list[Recomputation] = []

@@ -11,9 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from altopt.optim.backward_pass import never_traced
+from altopt._compat import (
+    SOFTMAX_BACKWARD,
+    TO_COPY,
+    UNSAFE_VIEW,
+    never_traced,
+    no_torch_function,
+    schema_of,
+    tree_map_only,
+)
 from altopt.vcas.selection import Selection
 
 aten = torch.ops.aten
@@ -26,7 +33,7 @@ class Compact(Tensor):
     kept: Tensor
     selection: Selection
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, kept: Tensor, selection: Selection) -> "Compact":
@@ -46,7 +53,7 @@ class Compact(Tensor):
             result = rule(op, selection, *args, **kwargs)
             if result is not None:
                 return result
-        if op._schema.is_mutable and (isinstance(args[0], Compact) or isinstance(kwargs.get("out"), Compact)):
+        if schema_of(op).is_mutable and (isinstance(args[0], Compact) or isinstance(kwargs.get("out"), Compact)):
             raise RuntimeError(f"{op} changes a gradient in place inside a VCAS block; return a new tensor instead")
         args, kwargs = tree_map_only(Compact, dense, (args, kwargs))
         return op(*args, **kwargs)
@@ -102,12 +109,12 @@ def _masked(op: Any, selection: Selection, grad: Tensor, mask: Tensor, value: fl
     return _pointwise(op, selection, grad, mask, value) if value == 0 else None
 
 
-@rule_for(aten._softmax_backward_data.default)
+@rule_for(SOFTMAX_BACKWARD)
 def _softmax(op: Any, selection: Selection, grad: Tensor, output: Tensor, axis: int, dtype: Any) -> Tensor | None:
     return _pointwise(op, selection, grad, output, axis, dtype) if _not_samples(grad, axis) else None
 
 
-@rule_for(aten._to_copy.default)
+@rule_for(TO_COPY)
 def _cast(op: Any, selection: Selection, grad: Compact, **options: Any) -> Tensor | None:
     return Compact(op(grad.kept, **options), selection) if options.get("device") in (None, grad.device) else None
 
@@ -119,7 +126,7 @@ def _sum_of_two(op: Any, selection: Selection, left: Any, right: Any, **options:
     return None
 
 
-@rule_for(aten.view.default, aten._unsafe_view.default)
+@rule_for(aten.view.default, UNSAFE_VIEW)
 def _reshape(op: Any, selection: Selection, grad: Compact, shape: list[int]) -> Tensor | None:
     if not shape or not grad.numel():
         return None

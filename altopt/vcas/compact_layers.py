@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from altopt._compat import ATTENTION_BACKWARDS, RMS_NORM_BACKWARD, schema_of
 from altopt.vcas.compact import Compact, aten, dense, rule_for
 from altopt.vcas.selection import Selection
 
@@ -12,7 +13,7 @@ _PER_SAMPLE = {"input", "mean", "rstd", "query", "key", "value", "out", "logsume
 _BIAS_ALIGNMENT = 16  # CUDA's memory-efficient attention needs each row of its bias to start on such a boundary.
 
 
-@rule_for(aten.native_layer_norm_backward.default, aten._fused_rms_norm_backward.default)
+@rule_for(aten.native_layer_norm_backward.default, RMS_NORM_BACKWARD)
 def _norm(op: Any, selection: Selection, grad: Tensor, *args: Any) -> tuple[Any, ...] | None:
     named = _by_name(op, args)
     if not isinstance(grad, Compact) or len(named["normalized_shape"]) == grad.dim():
@@ -23,12 +24,7 @@ def _norm(op: Any, selection: Selection, grad: Tensor, *args: Any) -> tuple[Any,
     return None if grad_input is None else Compact(grad_input, selection), *parameter_grads
 
 
-@rule_for(
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-    aten._scaled_dot_product_flash_attention_backward.default,
-    aten._scaled_dot_product_efficient_attention_backward.default,
-    aten._scaled_dot_product_cudnn_attention_backward.default,
-)
+@rule_for(*ATTENTION_BACKWARDS)
 def _attention(op: Any, selection: Selection, grad: Tensor, *args: Any, **options: Any) -> tuple[Any, ...] | None:
     named = _by_name(op, args) | options
     learns_bias = named.get("grad_input_mask", [False])[-1]
@@ -43,13 +39,13 @@ def _attention(op: Any, selection: Selection, grad: Tensor, *args: Any, **option
         if (bias := kept.get("attn_bias")) is not None:
             kept["attn_bias"] = _aligned(bias)
         grads = op(_like(kept["out"], grad.kept), **kept)[:3]
-    unused_bias_grad = [None] * (len(op._schema.returns) - 3)
+    unused_bias_grad = [None] * (len(schema_of(op).returns) - 3)
     return *(None if each is None else Compact(each, selection) for each in grads), *unused_bias_grad
 
 
 def _by_name(op: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     """The arguments after the gradient."""
-    return {argument.name: value for argument, value in zip(op._schema.arguments[1:], args, strict=False)}
+    return {argument.name: value for argument, value in zip(schema_of(op).arguments[1:], args, strict=False)}
 
 
 def _kept_arguments(grad: Compact, named: dict[str, Any]) -> dict[str, Any] | None:

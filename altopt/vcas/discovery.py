@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from altopt._compat import BatchNorm
 from altopt._models import is_linear
 
 BlockClass = type[nn.Module] | tuple[type[nn.Module], ...]
@@ -34,11 +34,11 @@ def linear_layers(block: nn.Module) -> list[nn.Module]:
     return [each for each in block.modules() if each is not block and _is_plain_product(each) and each not in uncalled]
 
 
-def batch_norms(block: nn.Module, name: str) -> dict[str, _BatchNorm]:
-    return {path: each for path, each in block.named_modules(prefix=name) if isinstance(each, _BatchNorm)}
+def batch_norms(block: nn.Module, name: str) -> dict[str, BatchNorm]:
+    return {path: each for path, each in block.named_modules(prefix=name) if isinstance(each, BatchNorm)}
 
 
-def refuse_batch_statistics(norms: dict[str, _BatchNorm]) -> None:
+def refuse_batch_statistics(norms: dict[str, BatchNorm]) -> None:
     for name, norm in norms.items():
         if norm.training or norm.running_mean is None:
             raise ValueError(

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 import altopt.vcas.compact_layers  # noqa: F401  (registers its rules)
-from altopt.optim.backward_pass import never_traced
+from altopt._compat import never_traced, sequence_number
 from altopt.vcas.compact import dense
 
 # Nodes whose formulas only read their gradient, and only through torch's operations. Any other might write to it or
@@ -24,15 +24,6 @@ _SAMPLED_LINEAR = "VcasLinearBackward"
 _TAKES_COMPACT = {f"{name}Backward{overload}" for name in _READERS.split() for overload in "01"} | {_SAMPLED_LINEAR}
 
 
-def next_sequence_number() -> int:
-    """Nodes that this thread makes from now on have this number or a higher one."""
-    return torch.autograd._get_sequence_nr()
-
-
-def may_be_checkpointed() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
 def walk(root: Node, descend: Callable[[Node], bool]) -> Iterator[Node]:
     """Each node reached from `root` through those that `descend` accepts, once."""
     seen, pending = {root}, [root]
@@ -46,7 +37,7 @@ def walk(root: Node, descend: Callable[[Node], bool]) -> Iterator[Node]:
 
 
 def made_since(node: Node, start: int) -> bool:
-    return node._sequence_nr() >= start and not hasattr(node, "variable")
+    return sequence_number(node) >= start and not hasattr(node, "variable")
 
 
 def fence(root: Node, start: int) -> bool:
@@ -56,7 +47,7 @@ def fence(root: Node, start: int) -> bool:
     """
 
     def inside(node: Node) -> bool:
-        return node.name() in _TAKES_COMPACT and node._sequence_nr() >= start
+        return node.name() in _TAKES_COMPACT and sequence_number(node) >= start
 
     for node in filter(inside, walk(root, inside)):
         # Of a linear layer's gradients only the first can be compact.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from altopt._compat import own_buffers
 from altopt.vcas.graph import walk
 
 _PLAIN_STATE = (int, float, Tensor, type(None))
@@ -40,7 +41,7 @@ def scratch_state(model: nn.Module) -> Iterator[None]:
     def isolate(root: nn.Module, _: Any = None) -> None:
         for module in () if root in seen else set(root.modules()) - seen:
             seen.add(module)
-            buffers = module._buffers
+            buffers = own_buffers(module)
             undo.callback(buffers.update, dict(buffers))
             buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
             if isinstance(module, DistributedDataParallel):

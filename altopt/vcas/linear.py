@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._compat import never_traced, saved_tensors_have_hooks
+from altopt.kernels.precision import widest_float
 from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import Rows
-from altopt.kernels.precision import widest_float
-from altopt.optim.backward_pass import never_traced
 from altopt.vcas.compact import Compact
-from altopt.vcas.graph import may_be_checkpointed, refuse_double_backward
+from altopt.vcas.graph import refuse_double_backward
 from altopt.vcas.plan import Plan
 from altopt.vcas.sampler import as_matrix
 
@@ -28,7 +28,7 @@ class LinearForward:
     def __call__(self, input: Tensor) -> Tensor:
         module, plan = self.module, self.plan() if torch.is_grad_enabled() else None
         # A recomputation under another plan must save the same tensors, so there even an exact pass is ours.
-        if plan is None or (plan.is_exact(self.index) and (plan.replayed or not may_be_checkpointed())):
+        if plan is None or (plan.is_exact(self.index) and (plan.replayed or not saved_tensors_have_hooks())):
             return type(module).forward(module, input)
         operands = input, module.weight, module.bias
         if (

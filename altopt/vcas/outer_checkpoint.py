@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from altopt.vcas.block import CHECKPOINT_FUNCTION, BlockForward
+from altopt._compat import CHECKPOINT_FUNCTION
+from altopt.vcas.block import BlockForward
 
 
 def checkpoints_in_call(module: nn.Module) -> bool:

@@ -6,24 +6,32 @@ keeps its gradient. Only the block's output is cut from that graph and given the
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from altopt.optim.backward_pass import never_traced
+from altopt._compat import never_traced, next_sequence_number, tree_flatten, tree_unflatten, with_parameters
 from altopt.vcas import graph
 from altopt.vcas.plan import Plan
+from altopt.vcas.scheme import VcasSampleScheme
 from altopt.vcas.selection import Selection
-
-if TYPE_CHECKING:
-    from altopt.vcas.block import BlockForward
 
 _FINGERPRINT_SIZE = 1024
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Block(Protocol):
+    """What a recomputation needs of the block that makes it."""
+
+    module: nn.Module
+    index: int
+    scheme: VcasSampleScheme
+
+    def run(self, plan: Plan, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def recomputes_all(self, reason: str) -> None: ...
 
 
 def random_state(device: torch.device) -> Tensor:
@@ -35,8 +43,8 @@ def random_state(device: torch.device) -> Tensor:
 class Recomputation:
     """One call of a block, made just before it runs."""
 
-    def __init__(self, block: "BlockForward", plan: Plan, function: Any, args: tuple[Any, ...]) -> None:
-        self.block, self.plan, self.start = block, plan, graph.next_sequence_number()
+    def __init__(self, block: Block, plan: Plan, function: Any, args: tuple[Any, ...]) -> None:
+        self.block, self.plan, self.start = block, plan, next_sequence_number()
         kwargs = {}
         if isinstance(function, functools.partial):
             function, kwargs = functools.partial(function.func, *function.args), function.keywords
@@ -129,7 +137,7 @@ class Recomputation:
         with (
             torch.enable_grad(),
             torch.autocast(self.device.type, **self.autocast, cache_enabled=False),  # type: ignore[arg-type]
-            _reparametrize_module(self.block.module, dict(zip(self.parameters, remaining, strict=True)), True),
+            with_parameters(self.block.module, dict(zip(self.parameters, remaining, strict=True)), True),
         ):
             output = self.block.run(plan, self.function, *args, **kwargs)
         return output if isinstance(output, Tensor) else output[0], leaves

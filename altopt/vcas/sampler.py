@@ -7,8 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from altopt._warnings import warn
-from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend, select_backend
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
 from altopt.vcas.selection import Selection
 

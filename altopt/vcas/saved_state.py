@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from altopt.optim.saved_state import check_format_version
+from altopt.optim.saved_groups import check_format_version
 from altopt.vcas.ratios import checked_ratios
 
 FORMAT_VERSION = 1

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from altopt import _compat
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact, dense
 from altopt.vcas.selection import Selection
@@ -40,7 +41,7 @@ MIXES_SAMPLES = {
 
 def both_ways(function, x):
     """The input's gradient from a compact gradient, with the count of scatters that took, and from the dense one."""
-    start = graph.next_sequence_number()
+    start = _compat.next_sequence_number()
     output = function(x.view_as(x))
     selection, scatters = Selection(torch.tensor([3, 1], device=x.device), N), []
     grad = Compact(torch.randn(2, *output.shape[1:]).to(output), selection)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from altopt.kernels.adam.spec import ADAM_RECORD, AdamJob
 from altopt.kernels.native.libraries import Library
 from altopt.kernels.operands import address
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
-from altopt.kernels.adam.spec import ADAM_RECORD, AdamJob
 
 BACKENDS = ("cpp", "cuda")
 

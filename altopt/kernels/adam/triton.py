@@ -15,7 +15,7 @@ from altopt.kernels.plan import Plan
 from altopt.kernels.triton.codec import BLOCK, decode, encode
 from altopt.kernels.triton.numerics import widen
 from altopt.kernels.triton.random import MOMENT_ROUNDING, WEIGHT_ROUNDING, stream_key
-from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer, fields
+from altopt.kernels.triton.records import Launches, fields, locate, read_float, read_pointer
 from altopt.kernels.triton.update import adam_direction, moved_weight, read_coefficients
 
 _SPAN = 32 * BLOCK_SIZE

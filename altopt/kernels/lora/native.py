@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from altopt.kernels.lora.spec import PAIR_RECORD, PairJob, pair_rows
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import address
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
-from altopt.kernels.lora.spec import PAIR_RECORD, PairJob, pair_rows
 
 BACKENDS = ("cpp", "cuda")
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from altopt.kernels.lora.spec import RESCUE_DAMPING, SMALLEST_PIVOT, Factor, PairJob, PairShape
-from altopt.kernels.linalg import from_host, on_host
-from altopt.kernels.precision import widest_float
 from altopt.kernels.adam.reference import adam_direction
+from altopt.kernels.linalg import from_host, on_host
+from altopt.kernels.lora.spec import RESCUE_DAMPING, SMALLEST_PIVOT, Factor, PairJob, PairShape
+from altopt.kernels.precision import widest_float
 from altopt.kernels.sgd.reference import sgd_direction
 from altopt.kernels.update import move_weight
 

@@ -9,9 +9,9 @@ import triton
 from torch import Tensor
 
 from altopt.kernels.lora.spec import PAIR_RECORD, Factor, PairJob, PairShape, gram_splits, pair_rows
-from altopt.kernels.plan import Plan
 from altopt.kernels.lora.triton_inverse import gram_kernel, inverse_kernel
 from altopt.kernels.lora.triton_update import plain_kernel, preconditioned_kernel, usage_kernel
+from altopt.kernels.plan import Plan
 from altopt.kernels.triton.records import launch
 
 _A, _B = range(2)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from altopt.kernels.lora.spec import FACTOR_RECORD, PAIR_RECORD
-from altopt.kernels.triton.records import read_pointer, fields
+from altopt.kernels.triton.records import fields, read_pointer
 
 FACTOR_FIELDS = tl.constexpr(len(FACTOR_RECORD))
 WEIGHT, GRAD, M, V, STEPS, CORRECTIONS, LENGTH = fields(FACTOR_RECORD, "weight grad m v steps corrections length")

@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
+from altopt.kernels.moments.spec import CONVERT_RECORD, ConvertJob
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import address
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
-from altopt.kernels.moments.spec import CONVERT_RECORD, ConvertJob
 
 BACKENDS = ("cpp", "cuda")
 

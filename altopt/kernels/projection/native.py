@@ -4,13 +4,18 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from altopt.kernels.adam.native import adam_update
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import address
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
-from altopt.kernels.projection.spec import PROJECT_BACK_RECORD, PROJECT_RECORD, ProjectAdamJob, ProjectBackJob, ProjectJob
 from altopt.kernels.projection import cublas
-from altopt.kernels.adam.native import adam_update
+from altopt.kernels.projection.spec import (
+    PROJECT_BACK_RECORD,
+    PROJECT_RECORD,
+    ProjectAdamJob,
+    ProjectBackJob,
+    ProjectJob,
+)
 
 BACKENDS = ("cpp", "cuda")
 

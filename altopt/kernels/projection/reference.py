@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
 from altopt.kernels.adam.reference import adam_update
-from altopt.kernels.update import move_weight
+from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
 from altopt.kernels.slabs import matrix_slabs, slab_size, stacked
+from altopt.kernels.update import move_weight
 
 
 def project(jobs: Sequence[ProjectJob]) -> None:

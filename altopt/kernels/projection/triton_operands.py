@@ -1,7 +1,6 @@
 """The operands of GaLore's products: how the large ones lie in memory, and the small ones made fit for tensor cores."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
 from altopt.kernels.records import Record
 from altopt.kernels.triton.numerics import narrow
-from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer, fields
+from altopt.kernels.triton.records import Launches, fields, locate, read_multiple, read_pointer
 
 STRIDED, CONTIGUOUS, WIDE = range(3)
 """What a kernel may assume of a matrix's lines: nothing, unit stride, or whole aligned runs of 8 elements too."""

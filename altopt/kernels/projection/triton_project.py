@@ -11,28 +11,28 @@ import triton.language as tl
 from torch import Tensor
 
 from altopt.kernels.adam.spec import ADAM_RECORD
+from altopt.kernels.adam.triton import add_adam, is_aligned, update_span
 from altopt.kernels.codec import BLOCK_SIZE
 from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
 from altopt.kernels.projection.spec import PROJECT_RECORD, ProjectAdamJob, ProjectJob
-from altopt.kernels.records import Record
-from altopt.kernels.adam.triton import add_adam, is_aligned, update_span
-from altopt.kernels.triton.numerics import dot, finished, widen
 from altopt.kernels.projection.triton_operands import (
     WIDE,
     Form,
-    packed,
     at_most,
     form_of,
     input_dtype,
     is_hopper,
     layout_of,
+    packed,
     pitch,
     read_length,
     read_matrix,
     tile_offsets,
 )
-from altopt.kernels.triton.records import Launches, locate, read_multiple, read_pointer, fields
+from altopt.kernels.records import Record
+from altopt.kernels.triton.numerics import dot, finished, widen
+from altopt.kernels.triton.records import Launches, fields, locate, read_multiple, read_pointer
 
 _DECLARATION = f"pointer packed_basis; int lines_are_columns; {PROJECT_RECORD.member('job')}"
 _RECORD = Record("Project", _DECLARATION)

@@ -13,29 +13,29 @@ import torch
 import triton
 import triton.language as tl
 
-from altopt.kernels.projection.spec import ProjectBackJob
-from altopt.kernels.records import Record
-from altopt.kernels.random import SEED_RECORD
-from altopt.kernels.plan import Plan
 from altopt.kernels.operands import address
-from altopt.kernels.triton.numerics import dot, widen
+from altopt.kernels.plan import Plan
+from altopt.kernels.projection.spec import ProjectBackJob
 from altopt.kernels.projection.triton_operands import (
     STRIDED,
     WIDE,
     Form,
-    packed,
     at_most,
     form_of,
     input_dtype,
     is_hopper,
     layout_of,
+    packed,
     pitch,
     read_length,
     read_matrix,
     tile_offsets,
 )
+from altopt.kernels.random import SEED_RECORD
+from altopt.kernels.records import Record
+from altopt.kernels.triton.numerics import dot, widen
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
-from altopt.kernels.triton.records import Launches, locate, read_float, read_pointer, fields
+from altopt.kernels.triton.records import Launches, fields, locate, read_float, read_pointer
 from altopt.kernels.triton.update import moved_weight
 
 _RECORD = Record(

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import address
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
 from altopt.kernels.residual.spec import RESIDUAL_RECORD, ResidualJob

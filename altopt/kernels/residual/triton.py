@@ -12,7 +12,7 @@ from altopt.kernels.plan import Plan
 from altopt.kernels.records import Record
 from altopt.kernels.residual.spec import NORM_EPS, RESIDUAL_RECORD, ResidualJob
 from altopt.kernels.triton.numerics import is_finite, square_root
-from altopt.kernels.triton.records import Launches, locate, read_double, read_float, read_pointer, fields
+from altopt.kernels.triton.records import Launches, fields, locate, read_double, read_float, read_pointer
 
 _ROWS = 16
 _TILE_ROWS, _TILE_RANK = tl.constexpr(_ROWS), tl.constexpr(64)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from altopt.kernels.sampling.spec import CERTAIN, DrawJob, Rows
 from altopt.kernels.precision import widest_float
+from altopt.kernels.sampling.spec import CERTAIN, DrawJob, Rows
 from altopt.kernels.slabs import matrix_slabs, slab_size
 
 

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from altopt.kernels.sampling.spec import Rows
-from altopt.kernels.triton.numerics import LARGEST_FLOAT, narrow, square_root, widen
 from altopt.kernels.sampling.triton_draw import draw as draw
+from altopt.kernels.triton.numerics import LARGEST_FLOAT, narrow, square_root, widen
 
 _TILE = 4096
 
