@@ -94,7 +94,8 @@ def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
 # Modules and optimizers.
 
 with_parameters = _reparametrize_module
-Convolution, BatchNorm = nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+BatchNorm = nn.modules.batchnorm._BatchNorm
 """The base classes of all of them, the lazy and synchronised ones too."""
 COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
 """Where the wrappers of `torch.compile` and of activation checkpointing keep their module."""

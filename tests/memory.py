@@ -30,4 +30,4 @@ class PeakOfNewTensors(TorchDispatchMode):
 
 def _storages(values):
     storages = (value.untyped_storage() for value in tree_leaves(values) if isinstance(value, torch.Tensor))
-    return {storage.data_ptr(): storage for storage in storages}
+    return {storage.data_ptr(): storage for storage in storages if storage.device.type != "meta"}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from altopt.optim.options import Check, check_choice, check_flag, check_integer, check_number
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Field, Layout
 
 GROUP_DEFAULTS = {
@@ -29,6 +29,13 @@ PROJECTION_OPTIONS: dict[str, Check] = {
     **dict.fromkeys(("residual", "residual_limiter", "convolution"), check_flag),
 }
 BASIS_KEYS = {True: "left_basis", False: "right_basis"}
+
+
+def check_projection_options(group: Group) -> None:
+    for key, check in PROJECTION_OPTIONS.items():
+        check(key, group[key])
+    if group["residual"] and group["proj_type"] == "full":
+        raise ValueError("residual=True needs a one-sided projection, not proj_type='full'")
 
 
 class Geometry(NamedTuple):

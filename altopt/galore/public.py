@@ -28,7 +28,7 @@ class AdamW8bit(GaLore):
         is_paged: Keeps a GPU parameter's moments in pinned host memory.
         stochastic_rounding: Rounds bf16 weights so that small updates add up.
         backend: "auto", "triton", "cuda", "cpp" or "reference".
-        torch_keywords: `maximize`, and the hints `foreach` and `fused`. `capturable` and `differentiable` must be False.
+        torch_keywords: `maximize`; the hints `foreach` and `fused`. `capturable` and `differentiable` must be False.
     """
 
     def __init__(

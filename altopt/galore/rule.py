@@ -7,7 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from altopt._warnings import warn
-from altopt.galore.geometry import GROUP_DEFAULTS, PROJECTION_OPTIONS, geometry_of, projected_geometry
+from altopt.galore.geometry import (
+    GROUP_DEFAULTS,
+    PROJECTION_OPTIONS,
+    check_projection_options,
+    geometry_of,
+    projected_geometry,
+)
 from altopt.galore.projector import Projector, projector_of
 from altopt.galore.refresh import is_due, refresh
 from altopt.galore.step import plan_projected
@@ -60,9 +66,7 @@ class GaLoreRule(Rule):
         if "rank" not in group:
             return
         group |= GROUP_DEFAULTS | group
-        super().check_group(group)
-        if group["residual"] and group["proj_type"] == "full":
-            raise ValueError("residual=True needs a one-sided projection, not proj_type='full'")
+        check_projection_options(group)
         if group.get("has_matrices") and group["params"] and all(param.ndim == 1 for param in group["params"]):
             raise ValueError(
                 "the matrices of a projected group were flattened, as ZeRO and FSDP1 do; "

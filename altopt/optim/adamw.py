@@ -79,7 +79,7 @@ class AdamWRule(Rule):
 
 
 def adam_job(plan: Plan, of: Operands, grad: Tensor, target: Tensor, move: Move | None, offset: int) -> AdamJob:
-    """`offset` is that of this process's part of the moments. Clipping is added to the plan, so `grad` must be ready."""
+    """`offset` is that of this process's part of the moments. Clipping is planned here, so `grad` must be ready."""
     scale = plan_clipping(plan, of, grad) if "grad_norms" in of.state else None
     return AdamJob(grad, target, moments_of(of), coefficients_of(of), of.seed._replace(offset=offset), move, scale)
 

@@ -199,7 +199,7 @@ class RuleOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. With sharded parameters, every process must call it."""
-        with self.register_state_dict_post_hook(type(self)._export, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, packed: self._export(packed), prepend=True):
             return super().state_dict()
 
     def _export(self, packed: dict[str, Any]) -> None:
@@ -235,8 +235,8 @@ class RuleOptimizer(Optimizer):
         for slot in slots_of(groups):
             group = saved[slot.group_number]
             if entry := entries.pop(group["params"][slot.index_in_group], None):
-                then = slot._replace(group=slot.group | self._late_defaults | group | {"params": slot.group["params"]})
-                saved_state.check_scales_arrived(slot, self._layout(then), entry)
+                then = {**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
+                saved_state.check_scales_arrived(slot, self._layout(slot._replace(group=then)), entry)
                 labels = group["format_version"], group.get(saved_groups.USER_KEYS, ())
                 states[slot.param] = saved_state.restored_state(slot, self._layout(slot), entry, *labels)
         states |= copy.deepcopy(entries)  # What is left is under keys that are no parameters.

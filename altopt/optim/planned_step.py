@@ -136,7 +136,8 @@ class PlannedStep:
         tensors = params + [states[index].get(key) for index, key in self._fields] + [slot[1] for slot in slots]
         if set(map(type, tensors)).issubset(PLAIN_TYPES):
             return Inputs(params, states, tensors, [], [])
-        placements = [(each.placements, each.shape, each.device_mesh) for each in tensors if is_dtensor(each)]
+        sharded: list[Any] = list(filter(is_dtensor, tensors))
+        placements = [(each.placements, each.shape, each.device_mesh) for each in sharded]
         return Inputs(params, states, list(map(local, tensors)), placements, [])
 
     def _write_plans(self, slots: Sequence[Slot], units: Sequence[Unit], inputs: Inputs) -> list[Plan]:
@@ -155,7 +156,7 @@ class PlannedStep:
             batches.setdefault(devices.pop(), {}).setdefault((rule, turn), []).extend(members)
 
         # Parameters of one rule, group and count have the same numbers.
-        counts, schedules, schedule_of = dict(reversed(self._advancing)), {}, {}
+        counts, schedules, schedule_of = dict(reversed(self._advancing)), dict[Any, Any](), {}
         for rule, indices in self._stepped.items():
             for index in indices:
                 count = (index, counts[index]) if index in counts else None

@@ -79,7 +79,7 @@ def fields_of(layout: Layout) -> dict[str, Field]:
 
 def settled(slot: Slot, layout: Layout, state: Mapping[str, Any]) -> State:
     """`state` as the layout asks, with the user's own keys. It changes nothing, and copies only what it converts."""
-    ours, result = keys_of(layout), {}
+    ours, result = keys_of(layout), State()
     is_new = ours.isdisjoint(state)
     for key, entry in layout.items():
         if entry is None:
@@ -119,7 +119,7 @@ def as_count(name: str, value: Any) -> int:
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
     if not isinstance(number, Real) or not 0 <= float(number) < 2**53 or number % 1:
         raise ValueError(f"{name} is {value!r}, not a count")
-    return math.floor(number)
+    return int(float(number))
 
 
 def _new(slot: Slot, key: str, entry: Count | Field | Moment) -> State:

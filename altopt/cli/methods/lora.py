@@ -20,7 +20,12 @@ def _add_adapters(setup: Setup, experts: int = 1) -> None:
     if experts == 1 and not isinstance(setup.model, TinyModel):
         _add_peft_adapters(setup.model, setup.rank)
         return
-    options = {"num_experts": experts, "rank": setup.rank, "top_k": min(experts, 2), "alpha": 2 * setup.rank}
+    options: dict[str, Any] = {
+        "num_experts": experts,
+        "rank": setup.rank,
+        "top_k": min(experts, 2),
+        "alpha": 2 * setup.rank,
+    }
     altopt.add_moe_lora(setup.model, "all-linear", **options)
     if experts == 1:  # A single expert is always chosen, with a gate of 1, which is plain LoRA.
         for name, param in setup.model.named_parameters():

@@ -87,7 +87,7 @@ def project_back(plan: Plan, jobs: Sequence[ProjectBackJob]) -> None:
 def _choose(
     weight: Form, grad: Form | None, left: bool, rank: int, stochastic: bool, hopper: bool
 ) -> tuple[_Kind, bool, tuple[int, ...], int]:
-    """The kernel, whether lines are the projection's rows, the record's strides and sizes, and the number of programs."""
+    """The kernel, whether lines are the projection's rows, the record's strides and sizes, and the grid's size."""
     dtype, (*stack, height, width), _, _ = weight
     flipped, access = layout_of(weight)
     if grad:

@@ -1,4 +1,4 @@
-"""From its third step on, an optimizer replays a recording. Whatever changes, it must step as a new one would."""
+"""An optimizer keeps the plan of its last step. Whatever changes, it must step as a new one would."""
 
 import copy
 import gc
@@ -11,12 +11,11 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import altopt
-from altopt.kernels.recording import Recorder, Recording
-from altopt.optim.replay import Replay
+from altopt.optim.planned_step import PlannedStep
 from tests.lora.oracle import make_pair
 from tests.optim.cases import each_optimizer
 from tests.training import assert_identical, give_gradients, parameters, params_of, snapshot, train
-from tests.variants import on
+from tests.variants import each_backend, on
 
 
 def lora(cls):
@@ -67,39 +66,41 @@ def steady(optimizer):
     return optimizer
 
 
-def counting_replays():
-    return mock.patch.object(Recording, "run", autospec=True, side_effect=Recording.run)
+def counting_plans():
+    return mock.patch.object(PlannedStep, "__init__", autospec=True, side_effect=PlannedStep.__init__)
+
+
+def always_planning():
+    return mock.patch.object(PlannedStep, "inputs_if_it_fits", return_value=None)
 
 
 def step_beside_a_copy(optimizer):
-    """Returns whether the optimizer replayed its step. A copy never does."""
+    """Returns whether the optimizer reused its plan. A copy has none to reuse."""
     other = copy.deepcopy(optimizer)
     for ours, theirs in zip(params_of(optimizer), params_of(other), strict=True):
         theirs.grad = ours.grad
-    with counting_replays() as replays:
-        other.step()
-        assert not replays.called
+    other.step()
+    with counting_plans() as plans:
         optimizer.step()
     assert_identical(snapshot(optimizer), snapshot(other))
-    return replays.called
+    return not plans.called
 
 
-@on("cpp", "triton", "cuda")
+@each_backend
 @each_build
-def test_a_steady_step_is_replayed_and_follows_the_schedule(variant, build):
+def test_a_steady_step_reuses_its_plan_and_follows_the_schedule(variant, build):
     optimizer = steady(build(variant.name, variant.device))
     optimizer.param_groups[0].update(lr=0.03, betas=(0.5, 0.9), eps=0.1, weight_decay=0.5)
     optimizer.param_groups[0]["scale" if "rank" in optimizer.param_groups[0] else "lr_ratio"] = 0.7
     versions = [param._version for param in params_of(optimizer)]
-    multiplies_in_torch = variant.name == "cuda" and isinstance(optimizer, altopt.AdamW8bit)
-    assert step_beside_a_copy(optimizer) != multiplies_in_torch
+    assert step_beside_a_copy(optimizer)
     for param, version in zip(params_of(optimizer), versions, strict=True):
         assert (param._version > version) == param.requires_grad
 
 
 @each_optimizer
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_run_is_the_same_with_and_without_replays(build, dtype):
+def test_a_run_is_the_same_with_and_without_kept_plans(build, dtype):
     def run():
         optimizer = build(dtype)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(step - 1, 0) / 8)
@@ -109,32 +110,44 @@ def test_a_run_is_the_same_with_and_without_replays(build, dtype):
             schedule.step()
         return snapshot(optimizer)
 
-    with mock.patch.object(Replay, "fits", return_value=False):
+    with always_planning():
         expected = run()
     assert_identical(run(), expected)
 
 
-def test_a_refresh_is_not_replayed_and_the_steps_after_it_are():
-    optimizer = steady(galore(update_proj_gap=3)())
-    assert [step_beside_a_copy(optimizer) for _ in range(6)] == [True, False, True, True, False, True]
+@pytest.mark.parametrize("keys", [{}, {"proj_type": "full"}, {"percentile_clipping": 5}, {"residual": True}])
+def test_one_plan_serves_every_step_and_refresh(keys):
+    optimizer = steady(galore(update_proj_gap=3, **keys)())
+    assert all(step_beside_a_copy(optimizer) for _ in range(6))
 
 
-@pytest.mark.parametrize("keys", [{"proj_type": "full"}, {"percentile_clipping": 5}])
-def test_a_step_that_computes_in_torch_is_never_replayed(keys):
-    optimizer = steady(galore(**keys)())
-    assert not any(step_beside_a_copy(optimizer) for _ in range(3))
-
-
-def test_steps_during_backward_are_replayed():
+def test_steps_during_backward_reuse_their_plans():
     ours, theirs = galore()(), galore()()
-    with altopt.step_in_backward(ours), counting_replays() as replays:
+    with altopt.step_in_backward(ours), counting_plans() as plans:
         for step in range(4):
             give_gradients(theirs, step)
             torch.autograd.backward(params_of(ours), [param.grad for param in params_of(theirs)])
-            with mock.patch.object(Replay, "fits", return_value=False):
-                theirs.step()
-    assert replays.call_count == 2 * len(params_of(ours))
+    train(theirs, 4)
+    assert plans.call_count == len(params_of(ours))
     assert_identical(snapshot(ours), snapshot(theirs))
+
+
+def test_what_a_subclass_adds_runs_in_every_step():
+    class WarmingUp(altopt.AdamW8bit):
+        taken = 0
+
+        def step(self, closure=None):
+            self.taken += 1
+            self.param_groups[0]["lr"] = 0.01 * self.taken / 8
+            return super().step(closure)
+
+    scheduled = altopt.AdamW8bit(parameters((70, 70)))
+    for step in range(8):
+        scheduled.param_groups[0]["lr"] = 0.01 * (step + 1) / 8
+        with always_planning():
+            train(scheduled, [step])
+    train(warming := WarmingUp(parameters((70, 70))), 8)
+    assert_identical(params_of(warming), params_of(scheduled))
 
 
 def first(optimizer):
@@ -217,7 +230,7 @@ def test_gradients_that_were_one_tensor_may_part():
         (lambda optimizer: setattr(first(optimizer), "grad", first(optimizer).grad.to_sparse()), "sparse"),
         (lambda optimizer: optimizer.state[first(optimizer)]["exp_avg"].resize_(2), "shape"),
         (lambda optimizer: first(optimizer).grad.untyped_storage().resize_(0), "no memory"),
-        (lambda optimizer: optimizer.param_groups[1].update(lr=-1.0), "lr"),
+        (lambda optimizer: optimizer.param_groups[1].update(lr=float("nan")), "lr"),
     ],
 )
 def test_the_checks_still_hold(build, spoil, cause):
@@ -251,13 +264,13 @@ def test_no_tensor_is_kept_alive(build):
     assert not any(each() is not None for each in watched)
 
 
-def test_a_replay_shares_its_working_memory_between_weights():
+def test_a_plan_shares_its_working_memory_between_weights():
     def allocated(count):
         optimizer = altopt.AdamW8bit([{"params": parameters(*[(1024, 128)] * count), "rank": 64, "residual": True}])
         train(optimizer, 2)
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, counting_replays() as replays:
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run, counting_plans() as plans:
             optimizer.step()
-        assert replays.called
+        assert not plans.called
         return sum(max(event.self_cpu_memory_usage, 0) for event in run.events())
 
     assert 2 * 1024 * 64 * 4 <= allocated(1) <= allocated(6) < 1.01 * allocated(1)
@@ -265,9 +278,7 @@ def test_a_replay_shares_its_working_memory_between_weights():
 
 @on("cpp", "triton", "cuda")
 @each_build
-def test_a_copy_is_not_taken_for_a_view_in_inference_mode(variant, build):
-    """That mode shows `contiguous`, `to` and `flatten` as views, even where they copy."""
-
+def test_a_step_is_the_same_in_inference_mode(variant, build):
     def run(mode):
         torch.manual_seed(0)
         optimizer = build(variant.name, variant.device)
@@ -282,18 +293,8 @@ def test_a_copy_is_not_taken_for_a_view_in_inference_mode(variant, build):
     assert_identical(run(torch.inference_mode), run(torch.no_grad))
 
 
-@pytest.mark.parametrize("copy_of", [torch.Tensor.contiguous, torch.Tensor.flatten, torch.Tensor.bfloat16])
-def test_a_copy_that_looks_like_a_view_counts_as_computing(copy_of):
-    strided, recorder = torch.ones(3, 4).T, Recorder()
-    with torch.inference_mode(), recorder.watching():
-        strided.T.contiguous().flatten().float().split(5)
-        assert not recorder._computed_in_torch
-        copy_of(strided)
-    assert recorder._computed_in_torch
-
-
 @pytest.mark.parametrize("cls", [altopt.ScaledSGD, altopt.lora.SGD])
 def test_state_without_tensors_may_be_cleared(cls):
     optimizer = steady(cls(list(zip(("x.lora_A", "x.lora_B"), make_pair(3, 9, 8), strict=True)), 0.01))
     optimizer.state.clear()
-    assert [step_beside_a_copy(optimizer) for _ in range(3)] == [False, False, True]
+    assert [step_beside_a_copy(optimizer) for _ in range(3)] == [False, True, True]
