@@ -19,10 +19,12 @@ get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 
 copy_each, multiply_each, norm_of_each = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
+update_loss_scale = torch._amp_update_scale_
 assert_without_waiting = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
+make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
-FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id")
+FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO leave one of these on a parameter that they take over."""
 
 

@@ -1,6 +1,8 @@
 """The package as a whole: what it imports, and how it behaves without its compiled modules."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +17,7 @@ from tests.training import parameters, train
 ROOT = Path(altopt.__file__).parent
 METHODS = {"galore", "lora", "vcas", "local"}
 LAYERS = [
+    {"_compat"},
     {"_warnings", "_models"},
     {"kernels"},
     {"optim"},
@@ -24,7 +27,7 @@ LAYERS = [
     {"__init__", "cli"},
     {"__main__"},
 ]
-BACKEND_PACKAGES = tuple(f"altopt.kernels.{name}" for name in ("reference", "native", "triton"))
+BACKEND_MODULE = re.compile(r"altopt\.kernels\.(\w+\.)?(reference|native|triton|cublas)")
 
 
 def imports_of(path):
@@ -48,10 +51,24 @@ def test_imports_point_one_way():
         for name in imports_of(path):
             target = (*name.split("."), "__init__")[1]
             upwards = target != home and layer_of.get(target, layer_of["__init__"]) >= layer_of[home]
-            names_a_backend = name.startswith(BACKEND_PACKAGES) and home not in ("kernels", "cli")
+            names_a_backend = BACKEND_MODULE.match(name) and home not in ("kernels", "cli")
             if (upwards and home != "cli") or names_a_backend:
                 wrong.append(f"{path.relative_to(ROOT)} imports {name}")
     assert not wrong
+
+
+def test_no_module_is_in_an_import_circle():
+    """Imports for types count too. A package's `__init__` only gathers its names."""
+    paths = [path for path in ROOT.rglob("*.py") if path.stem != "__init__"]
+    modules = {".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path for path in paths}
+    needs = {}
+    for module, path in modules.items():
+        nodes = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
+        named = {
+            name for node in nodes for alias in node.names for name in (node.module, f"{node.module}.{alias.name}")
+        }
+        needs[module] = named & modules.keys()
+    assert set(graphlib.TopologicalSorter(needs).static_order()) == set(modules)
 
 
 def test_importing_and_a_first_step_load_nothing_heavy_and_start_no_compiler():

@@ -35,7 +35,7 @@ class GaLoreRule(Rule):
     projects = True
 
     def __init__(self, adamw: AdamWRule) -> None:
-        self._adamw = adamw
+        self._adamw, self._told_of_clamping = adamw, False
 
     def takes(self, slot: Slot) -> bool:
         return geometry_of(slot) is not None
@@ -79,7 +79,9 @@ class GaLoreRule(Rule):
         elif idle := [key for key in GROUP_DEFAULTS if key in group]:
             warn(f"a group without a 'rank' is not projected, so its {', '.join(idle)} has no effect")
         self.check_group(group)
-        if clamped := [slot for slot in slots if (shape := geometry_of(slot)) and shape.rank < group["rank"]]:
+        clamped = [slot for slot in slots if (shape := geometry_of(slot)) and shape.rank < group["rank"]]
+        if clamped and not self._told_of_clamping:
+            self._told_of_clamping = True
             warn(f"rank {group['rank']} is above the short side of {clamped[0].name}; such ranks are clamped to it")
 
     def low_rank_gradient(self, slot: Slot, state: State, backend: str) -> Tensor | None:

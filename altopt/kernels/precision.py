@@ -12,6 +12,8 @@ def widest_float(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         try:
             torch.ones((), dtype=torch.float64, device=device)
+        except torch.OutOfMemoryError:
+            raise
         except (TypeError, RuntimeError):
             return torch.float32
     return torch.float64

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from altopt._compat import unscale_each
+from altopt._compat import unscale_each, update_loss_scale
 from altopt.optim.collectives import sum_whole
 
 
@@ -31,7 +31,7 @@ class LossScale:
         self._overflowed = torch.maximum(self._overflowed, overflowed)
 
     def update(self) -> None:
-        torch._amp_update_scale_(self.value, self.good_steps, self._overflowed, *self._rule)
+        update_loss_scale(self.value, self.good_steps, self._overflowed, *self._rule)
         self._overflowed.zero_()
 
 

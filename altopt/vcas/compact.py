@@ -21,6 +21,7 @@ from altopt._compat import (
     schema_of,
     tree_map_only,
 )
+from altopt._compat import make_wrapper_subclass
 from altopt.vcas.selection import Selection
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ class Compact(Tensor):
     @staticmethod
     def __new__(cls, kept: Tensor, selection: Selection) -> "Compact":
         shape = (kept.shape[0] // selection.kept * selection.size, *kept.shape[1:])
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=kept.dtype, device=kept.device)
+        self = make_wrapper_subclass(cls, shape, dtype=kept.dtype, device=kept.device)
         self.kept, self.selection = kept, selection
         return self
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from altopt._compat import own_buffers
+from altopt._compat import gradient_hooks, own_buffers
 from altopt.vcas.graph import walk
 
 _PLAIN_STATE = (int, float, Tensor, type(None))
@@ -68,7 +68,7 @@ def backward_to(anchor: Tensor, loss: Tensor, scale: float, model: nn.Module) ->
 
     # Reentrant checkpointing works only under a full backward pass.
     leaves = {*model.parameters(), *(node.variable for node in nodes if hasattr(node, "variable"))}
-    if any(leaf._post_accumulate_grad_hooks for leaf in leaves):
+    if any(map(gradient_hooks, leaves)):
         raise RuntimeError("a probe under reentrant checkpointing would run the parameters' hooks; use_reentrant=False")
     with contextlib.ExitStack() as undo:
         for leaf in leaves:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import altopt
-from altopt.optim import adam_batch
+from altopt.optim import staging
 from tests.training import assert_identical, gradient, parameters, relative_error, snapshot, train
 
 SHAPES = (80, 70), (33,), (4, 3, 2, 2), (), (0, 3)
@@ -59,7 +59,7 @@ def test_bf16_decay_is_rounded_stochastically_unless_switched_off(stochastic):
 
 @pytest.mark.parametrize("shape", [(700, 301), (3, 30000), (40, 30, 8, 9)])
 def test_strided_weights_go_slab_by_slab_to_the_same_result(shape, monkeypatch):
-    monkeypatch.setattr(adam_batch, "_SMALLEST_SLAB", 1)
+    monkeypatch.setattr(staging, "_SMALLEST_SLAB", 1)
     dense, strided = (altopt.AdamW8bit(parameters(shape, dtype=torch.bfloat16)) for _ in range(2))
     (weight,) = strided.param_groups[0]["params"]
     weight.data = weight.data.mT.contiguous().mT

@@ -170,7 +170,11 @@ def test_another_projection_is_refused_in_a_checkpoint_and_in_a_live_group(keys)
         other.load_state_dict(optimizer.state_dict())
     assert not other.state
     optimizer.param_groups[0].update(keys)
-    with pytest.raises(ValueError, match=r"changed its .* after its first step"):
+    if "residual" in keys:  # It needs nothing that the state lacks, so a live group may take it up.
+        assert train(optimizer, 1)[0].all()
+        assert next(iter(optimizer.state.values()))["residual_norm"] > 0
+        return
+    with pytest.raises(ValueError, match=r"parameter 0 .* options changed after its first step"):
         optimizer.step()
 
 

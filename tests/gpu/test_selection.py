@@ -9,8 +9,9 @@ import torch
 import altopt
 from altopt.kernels import backends
 from altopt.kernels.backends import select_backend
-from altopt.kernels.native import libraries, projection_cuda
+from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError, Library
+from altopt.kernels.projection import cublas
 
 GPU = torch.device("cuda:0")
 V100, T4, A100, H100 = (7, 0), (7, 5), (8, 0), (9, 0)
@@ -30,7 +31,7 @@ def pretend(monkeypatch):
 
     def forget():
         select_backend.cache_clear()
-        projection_cuda._multiplies_bfloat16.cache_clear()
+        cublas._input_dtype.cache_clear()
 
     forget()
     yield have
@@ -73,4 +74,4 @@ def test_other_kinds_of_device_get_the_reference(kind):
 @pytest.mark.parametrize(("capability", "expected"), [(T4, torch.float32), (A100, torch.bfloat16)], ids=str)
 def test_products_beside_bf16_take_a_type_that_the_card_has(pretend, capability, expected):
     pretend(capability)
-    assert projection_cuda._input_dtype(mock.Mock(dtype=torch.bfloat16, device=GPU)) is expected
+    assert cublas._input_dtype(torch.bfloat16, GPU) is expected

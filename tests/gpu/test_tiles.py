@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from altopt.kernels.update import Seed
-from altopt.kernels.native import projection_cuda
+from altopt.kernels.projection import cublas
 from altopt.kernels.projection.spec import project, project_adam, project_back
+from altopt.kernels.random import Seed
 from tests.kernels.arena import Arena, beside_oracle
 from tests.kernels.cases import assert_adam_agrees, back_job, project_adam_job, project_job
 from tests.variants import on
@@ -51,7 +51,7 @@ def test_fused_update_of_several_tiles(variant, left):
 @each_side
 @pytest.mark.parametrize("layout", ["contiguous", "transposed", "strided"])
 def test_slabs_of_rows_and_of_matrices(variant, left, layout, monkeypatch):
-    monkeypatch.setattr(projection_cuda, "_SMALLEST_SLAB", 1000)
+    monkeypatch.setattr(cublas, "_SMALLEST_SLAB", 1000)
     shapes = [(300, 7), (45, 67), (2, 40, 41), (7, 16, 24), (2, 1100)]
     check_products(variant, [(shape, 2, left, dtype, layout) for shape in shapes for dtype in (BF16, torch.float16)])
 
@@ -59,15 +59,15 @@ def test_slabs_of_rows_and_of_matrices(variant, left, layout, monkeypatch):
 @on("cuda")
 @each_side
 def test_a_card_without_bf16_products_multiplies_in_fp32(variant, left, monkeypatch):
-    multiply, input_dtypes = projection_cuda._multiply, set()
+    multiply, input_dtypes = cublas._multiply, set()
 
     def watched(a, b, out):
         input_dtypes.update((a.dtype, b.dtype))
         multiply(a, b, out)
 
-    monkeypatch.setattr(projection_cuda, "_multiplies_bfloat16", lambda _: False)
-    monkeypatch.setattr(projection_cuda, "_multiply", watched)
-    monkeypatch.setattr(projection_cuda, "_SMALLEST_SLAB", 1000)
+    monkeypatch.setattr(cublas, "_input_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(cublas, "_multiply", watched)
+    monkeypatch.setattr(cublas, "_SMALLEST_SLAB", 1000)
     check_products(variant, [((45, 67), 5, left, BF16, layout) for layout in ("contiguous", "transposed")])
     assert input_dtypes == {torch.float32}
 
@@ -76,7 +76,7 @@ def test_a_card_without_bf16_products_multiplies_in_fp32(variant, left, monkeypa
 def test_the_bf16_product_that_only_a_gpu_runs_is_a_valid_call():
     a, b = (torch.empty(shape, dtype=BF16, device="meta") for shape in ((1, 4, 5), (1, 5, 6)))
     out = torch.empty(1, 4, 6, device="meta")
-    projection_cuda._multiply(a, b, out)
+    cublas._multiply(a, b, out)
     assert (out.shape, out.dtype) == ((1, 4, 6), torch.float32)
 
 

@@ -23,6 +23,13 @@ class Kernel(NamedTuple):
     def __repr__(self):
         return f"{self.name} on sm_{self.architecture}: {self.registers} registers, {self.shared_bytes} B shared"
 
+    def longest_loop(self):
+        """The instructions from the target of a backward branch up to that branch."""
+        code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", self.sass)}
+        branches = ((re.search(r"\bBRA\b.*0x([0-9a-f]+)", text), address) for address, text in code.items())
+        loops = (range(int(target[1], 16), address + 1, 16) for target, address in branches if target)
+        return [code[address] for address in max(loops, key=len)]
+
     def check(self, registers=255):
         assert self.stack_bytes == 0, f"{self} spills {self.stack_bytes} B"
         assert 0 < self.registers <= registers, f"{self}, over {registers} registers"

@@ -19,7 +19,7 @@ def kernels():
         pytest.skip("no nvcc")
     module = importlib.util.find_spec("altopt.kernels.native._cuda")
     assert module, "nvcc is here but the CUDA module is not built: run `make kernels`"
-    return read_kernels(shutil.which("cuobjdump") or triton.knobs.nvidia.cuobjdump.path, module.seed)
+    return read_kernels(shutil.which("cuobjdump") or triton.knobs.nvidia.cuobjdump.path, module.origin)
 
 
 @pytest.mark.parametrize("architecture", CUDA_ARCHITECTURES)

@@ -10,8 +10,7 @@ import torch
 
 import altopt
 from altopt.kernels.backends import Backend
-from altopt.kernels.lora.spec import MAX_RANK, Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora.spec import step_pairs
+from altopt.kernels.lora.spec import MAX_RANK, Factor, PairJob, PairShape, step_pairs
 from altopt.kernels.projection.spec import project, project_adam, project_back
 from tests.gpu_compile import specimens
 from tests.gpu_compile.pending_dots import find_hazards
@@ -57,8 +56,8 @@ def launch_lora_steps():
     def factor(rank, dtype, adam, stochastic):
         weight, grad = torch.zeros(2, 2, rank, 8, dtype=dtype)
         moments = torch.zeros(2, *weight.shape) if adam else (None, None)
-        rule = FactorRule(0.9, 0.999, 1e-8, 0.1, 1.0, True, stochastic)
-        return Factor(weight, grad, *moments, torch.zeros(2, dtype=torch.int64), 0, 0, rule)
+        steps = torch.zeros(2, dtype=torch.int64)
+        return Factor(weight, grad, *moments, steps, torch.ones(2), move=MOVE._replace(stochastic=stochastic))
 
     # A small tile, a large one, and several.
     for rank, interleaved, *options in itertools.product((16, 32, MAX_RANK), BOTH, DTYPES.values(), BOTH, BOTH):

@@ -47,6 +47,14 @@ def test_the_bf16_step_uses_tensor_cores_and_wide_asynchronous_copies():
         assert not re.search(r"(LDG|STG)\.E\.[US](8|16)", kernel.sass), kernel
 
 
+def test_the_8_bit_loop_takes_at_most_100_instructions_a_bf16_weight():
+    job = adam_job(Arena(CPU), 256, 8, torch.bfloat16)
+    (hopper,) = (each for each in compile_launches(lambda: adam_update(TRITON, [job])) if each.architecture == 90)
+    loop = hopper.longest_loop()
+    weights = 8 * len(re.findall(r"STG\.E\.128", "".join(loop)))  # Each such store is eight of a thread's weights.
+    assert 30 < len(loop) / weights <= 100
+
+
 def test_the_residuals_bf16_projection_fits_and_waits_for_each_product():
     job = project_job(Arena(CPU), SHAPE, RANK, False, torch.bfloat16, squares=True)
     kernels = compile_launches(lambda: project(TRITON, [job]))

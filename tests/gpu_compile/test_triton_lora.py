@@ -27,7 +27,8 @@ def test_packed_bfloat16_experts_of_the_largest_rank():
     a, b = make_pair(512, dtype=torch.bfloat16)
     a.requires_grad_(False)
     scaled = step_of([a, b], param_names=["lora_A", "lora_B"], packed={"lora_A": 2})
-    plain = step_of(make_pair(4, dtype=torch.float16)[:1], altopt.lora.SGD)
+    packed = make_pair(4, dtype=torch.float16, experts=(2,))
+    plain = step_of(packed, altopt.lora.SGD, param_names=["lora_A", "lora_B"])
     kernels = compile_launches(lambda: (scaled(), plain()))
     assert {kernel.name.partition("_")[0] for kernel in kernels} == {
         "usage",

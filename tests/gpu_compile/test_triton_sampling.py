@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import Rows
 
 pytest.importorskip("triton")

@@ -17,7 +17,7 @@ import torch
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from altopt.kernels.triton import operands
+from altopt.kernels.projection import triton_operands
 from tests.gpu_compile.resources import TRITON_ARCHITECTURES
 
 
@@ -38,7 +38,7 @@ def record_launches(run):
 
 
 def distinct_launches(run, architecture):
-    with mock.patch.object(operands, "_generation", return_value=architecture // 10):
+    with mock.patch.object(triton_operands, "_generation", return_value=architecture // 10):
         launches = list({repr(launch): launch for launch in record_launches(run)}.values())
     assert launches, "no Triton kernel was launched"
     return launches

@@ -2,15 +2,17 @@
 
 import torch
 
-from altopt.kernels.adam.spec import AdamJob, Moments
-from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
-from altopt.kernels.residual.spec import ResidualJob
-from altopt.kernels.update import Coefficients, Seed, Move
+from altopt.kernels.adam.spec import AdamJob, Coefficients
 from altopt.kernels.codec import decode, encode
-from altopt.kernels.residual.spec import fold_residual, measure_residual
+from altopt.kernels.moments.spec import ConvertJob, Moments
+from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
+from altopt.kernels.random import Seed
+from altopt.kernels.residual.spec import ResidualJob, fold_residual, measure_residual
+from altopt.kernels.sgd.spec import SgdJob
+from altopt.kernels.update import Move
 from tests.kernels.arena import assert_within, last_place, representable
 
-RULE = Coefficients(0.9, 0.999, 1e-8, 0.7)
+COEFFICIENTS = Coefficients(0.9, 0.999, 1e-8, 0.7)
 SEED = Seed(position=3, step=17)
 MOVE = Move(2**-10, 1 - 2**-6, True)  # Exact in fp32 on whole numbers.
 _FEW_DENORMALS = 2.0**-147
@@ -28,6 +30,12 @@ def moment_values(moments):
     return (m, v) if m_absmax is None else (decode(m, m_absmax, signed=True), decode(v, v_absmax, signed=False))
 
 
+def torch_coefficients(step, eps):
+    """Those of torch's AdamW with its default betas."""
+    root = (1 - 0.999**step) ** 0.5
+    return Coefficients(0.9, 0.999, eps * root, root / (1 - 0.9**step))
+
+
 def random_moments(arena, scale, bits):
     m, other = arena.normal(*scale.shape) * scale, arena.normal(*scale.shape) * scale
     m = m.clamp(-1e19, 1e19)  # No gradient that Adam accepts leads further.
@@ -40,11 +48,26 @@ def adam_job(arena, size, bits=8, dtype=torch.float32, grad_dtype=None, *, magni
     grad = representable(arena.normal(size) * scale, grad_dtype or dtype)
     for index, value in spoil:
         grad[index] = value
-    fields = {"rule": RULE, "seed": SEED, "move": MOVE} | fields
+    fields = {"coefficients": COEFFICIENTS, "seed": SEED, "move": MOVE} | fields
     if "grad_scale" in fields:
         fields["grad_scale"] = arena.place(torch.tensor(fields["grad_scale"]), read_only=True)
     target = arena.place((0.02 * arena.normal(size)).to(dtype)) if fields["move"] else arena.output(size)
     return AdamJob(arena.place(grad, read_only=True), target, random_moments(arena, scale, bits), **fields)
+
+
+def sgd_job(arena, size, dtype=torch.float32, direction_dtype=None, spoil=None):
+    """All numbers are whole, so the result is exact before its last rounding."""
+    direction = arena.integers(8, size).to(direction_dtype or dtype)
+    if spoil is not None:
+        direction[size // 2] = spoil
+    weight = arena.place((arena.integers(128, size) / 64).to(dtype))
+    return SgdJob(arena.place(direction, read_only=True), weight, SEED, MOVE)
+
+
+def convert_job(arena, size, *, decodes, seed=SEED):
+    scale = 10 ** (-4 * arena.uniform(size))
+    values = (arena.output(size), arena.output(size)) if decodes else random_moments(arena, scale, 32)[:2]
+    return ConvertJob(random_moments(arena, scale, 8), *values, seed)
 
 
 def assert_adam_agrees(job, expected):
@@ -107,7 +130,7 @@ def project_job(arena, shape, rank, left, dtype=torch.float32, layout="contiguou
 def project_adam_job(arena, *arguments, bits=8, seed=SEED):
     project = project_job(arena, *arguments)
     moments = random_moments(arena, torch.full(project.low_rank.shape, 100.0), bits)
-    return ProjectAdamJob(project, AdamJob(project.low_rank, project.low_rank, moments, RULE, seed))
+    return ProjectAdamJob(project, AdamJob(project.low_rank, project.low_rank, moments, COEFFICIENTS, seed))
 
 
 def back_job(

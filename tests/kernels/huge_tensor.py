@@ -7,14 +7,13 @@ import pytest
 import torch
 
 import altopt
-from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.adam.spec import AdamJob, adam_update
 from altopt.kernels.backends import Backend
-from altopt.kernels.adam.spec import AdamJob
-from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob
-from altopt.kernels.update import Seed, Move, adam_rule
-from altopt.kernels.projection.spec import project, project_back
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob, project, project_back
+from altopt.kernels.random import Seed
+from altopt.kernels.update import Move
 from tests.kernels.arena import CPU, Arena
-from tests.kernels.cases import MOVE, SEED, stored_moments
+from tests.kernels.cases import MOVE, SEED, stored_moments, torch_coefficients
 from tests.variants import HAS_GPU, on
 
 HEIGHT, WIDTH, BAND = 2**16 + 64, 2**15, 16
@@ -40,10 +39,10 @@ def test_adamw8bit(variant):
     optimizer = altopt.AdamW8bit([weight], lr=0.3, weight_decay=0.0, backend=variant.name)
     optimizer.step()
 
-    rule = adam_rule(1, 0.9, 0.999, 1e-8, correct_bias=True, torch_eps=True)
+    coefficients = torch_coefficients(1, 1e-8)
     for band, expected in zip(BANDS, before, strict=True):
         moments, seed = stored_moments(Arena(CPU), zeros, zeros, 8), Seed(0, 1, band.start * WIDTH)
-        job = AdamJob(weight.grad[band].cpu(), expected, moments, rule, seed, Move(0.3, 1.0, True))
+        job = AdamJob(weight.grad[band].cpu(), expected, moments, coefficients, seed, Move(0.3, 1.0, True))
         adam_update(ORACLE, [job])
         state = optimizer.state[weight]
         for found, wanted in [(weight, expected), (state["exp_avg"], moments.m), (state["exp_avg_sq"], moments.v)]:

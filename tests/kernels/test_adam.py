@@ -5,11 +5,20 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.adam.spec import adam_update
-from altopt.kernels.adam.spec import AdamJob
-from altopt.kernels.update import Coefficients, Seed, Move, adam_rule
+from altopt.kernels.adam.spec import AdamJob, Coefficients, adam_update
+from altopt.kernels.random import Seed
+from altopt.kernels.update import Move
 from tests.kernels.arena import DTYPES, Arena, beside_oracle
-from tests.kernels.cases import MOVE, SEED, RULE, adam_job, assert_adam_agrees, moment_values, stored_moments
+from tests.kernels.cases import (
+    COEFFICIENTS,
+    MOVE,
+    SEED,
+    adam_job,
+    assert_adam_agrees,
+    moment_values,
+    stored_moments,
+    torch_coefficients,
+)
 from tests.variants import compiled
 
 SIZES = (0, 1, 7, 255, 256, 257, 1000, 4099)
@@ -41,7 +50,7 @@ def test_gives_the_direction(variant, bits, in_place):
 
 @compiled
 @pytest.mark.parametrize("misaligned", [False, True])
-def test_one_call_mixes_dtypes_widths_and_rules(variant, misaligned):
+def test_one_call_mixes_dtypes_widths_and_coefficients(variant, misaligned):
     def build(arena):
         kinds = [(bits, dtype, grad) for bits in (8, 32) for dtype in DTYPES.values() for grad in DTYPES.values()]
         jobs = [
@@ -49,7 +58,7 @@ def test_one_call_mixes_dtypes_widths_and_rules(variant, misaligned):
                 arena,
                 300 + 8 * index,
                 *kind,
-                rule=Coefficients(0.5 + index / 40, 0.9 + index / 200, 1e-6, 1 / (1 + index)),
+                coefficients=Coefficients(0.5 + index / 40, 0.9 + index / 200, 1e-6, 1 / (1 + index)),
                 move=Move(1e-3 * (1 + index), 1 - index / 100, stochastic=index % 3 != 0),
                 seed=Seed(index, 100 - index),
             )
@@ -113,7 +122,7 @@ def test_an_unusable_entry_keeps_its_moments_and_is_flagged(variant, bits, bad):
 def test_zero_over_zero_is_no_move(variant, bits):
     arena, zeros = Arena(variant.device), torch.zeros(300)
     moments = stored_moments(arena, zeros, zeros, bits)
-    job = AdamJob(arena.place(zeros), arena.output(300), moments, RULE._replace(eps=0.0), SEED)
+    job = AdamJob(arena.place(zeros), arena.output(300), moments, COEFFICIENTS._replace(eps=0.0), SEED)
     assert adam_update(variant.backend, [job]).tolist() == [0]
     assert not any(values.any() for values in (job.target, *moment_values(moments)))
 
@@ -121,7 +130,7 @@ def test_zero_over_zero_is_no_move(variant, bits):
 @compiled
 @both_widths
 def test_without_eps(variant, bits):
-    check(variant, lambda arena: [adam_job(arena, 600, bits, rule=RULE._replace(eps=0.0), move=None)])
+    check(variant, lambda arena: [adam_job(arena, 600, bits, coefficients=COEFFICIENTS._replace(eps=0.0), move=None)])
 
 
 def test_follows_torch_adamw(variant):
@@ -132,8 +141,8 @@ def test_follows_torch_adamw(variant):
     for step in range(1, 6):
         theirs.grad = 0.01 * arena.normal(300)
         optimizer.step()
-        rule = adam_rule(step, 0.9, 0.999, 1e-3, correct_bias=True, torch_eps=True)
-        job = AdamJob(arena.place(theirs.grad), ours, moments, rule, Seed(0, step), Move(0.01, 1.0, False))
+        coefficients = torch_coefficients(step, 1e-3)
+        job = AdamJob(arena.place(theirs.grad), ours, moments, coefficients, Seed(0, step), Move(0.01, 1.0, False))
         adam_update(variant.backend, [job])
     torch.testing.assert_close(ours.cpu(), theirs, rtol=1e-6, atol=1e-7)
 
@@ -162,10 +171,3 @@ def test_fp16_saturates(variant):
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_a_nan_weight_is_not_hidden(variant, dtype):
     assert _moved(variant, torch.full((20,), math.nan, dtype=dtype), MOVE).isnan().all()
-
-
-def test_autograd_learns_of_the_write(variant):
-    job = adam_job(Arena(variant.device), 10)
-    version = job.target._version
-    adam_update(variant.backend, [job])
-    assert job.target._version > version

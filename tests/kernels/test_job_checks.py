@@ -6,8 +6,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from altopt.kernels.adam.spec import adam_update
+from altopt.kernels.moments.spec import decode_moments, encode_moments
 from altopt.kernels.projection.spec import project, project_adam, project_back
 from altopt.kernels.residual.spec import fold_residual, measure_residual
+from altopt.kernels.sgd.spec import sgd_update
 from tests.kernels import cases
 from tests.kernels.arena import CPU, Arena
 
@@ -15,6 +17,9 @@ STRIDED = (torch.float32, "padded")
 JOBS = {
     "adam8": (adam_update, lambda arena: cases.adam_job(arena, 600, 8, grad_scale=0.5)),
     "adam32": (adam_update, lambda arena: cases.adam_job(arena, 600, 32, move=None)),
+    "sgd": (sgd_update, lambda arena: cases.sgd_job(arena, 600)),
+    "decode": (decode_moments, lambda arena: cases.convert_job(arena, 600, decodes=True)),
+    "encode": (encode_moments, lambda arena: cases.convert_job(arena, 600, decodes=False)),
     "project": (project, lambda arena: cases.project_job(arena, (2, 6, 8), 3, True, *STRIDED, squares=True)),
     "project_adam": (project_adam, lambda arena: cases.project_adam_job(arena, (60, 8), 5, False, *STRIDED)),
     "project_back": (project_back, lambda arena: cases.back_job(arena, (6, 8), 3, False, *STRIDED, residual=STRIDED)),
@@ -47,7 +52,7 @@ FAULTS = {
 
 
 class Unreachable:
-    def operation(self, family, name):
+    def implementation(self, family, name):
         pytest.fail(f"{name} was reached")
 
 

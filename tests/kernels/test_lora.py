@@ -4,13 +4,13 @@ import pytest
 import torch
 
 import altopt
-from altopt.kernels.lora.spec import Factor, FactorRule, PairJob, PairShape
-from altopt.kernels.lora.spec import step_pairs
+from altopt.kernels.lora.spec import Factor, PairJob, PairShape, step_pairs
+from altopt.kernels.update import Move
 from tests.lora.oracle import Oracle, copies, error, give_gradients, make_pair, same
 from tests.variants import compiled, each_backend, on
 
 BETAS = (0.9, 0.999)
-SGD_RULE = FactorRule(0.0, 0.0, 0.0, 0.1, 1.0, False, True)
+MOVE = Move(0.1, 1.0, True)
 
 
 def follow_oracles(optimizer, pairs, oracles, steps, tolerance=1e-4):
@@ -215,7 +215,7 @@ def test_nothing_outside_the_tensors_changes(variant):
     memory = torch.randn(1000).to(variant.device)
     a, b, a_grad, b_grad = (memory[start : start + size] for start, size in [(1, 57), (101, 39), (201, 57), (301, 39)])
     before = memory.clone()
-    factors = [Factor(weight, grad, None, None, 1, 0, 0, SGD_RULE) for weight, grad in ((a, a_grad), (b, b_grad))]
+    factors = [Factor(weight, grad, move=MOVE) for weight, grad in ((a, a_grad), (b, b_grad))]
     assert step_pairs(variant.backend, [PairJob(*factors, PairShape(3), 1e-3, False)]).tolist() == [0, 0]
     assert (memory != before).nonzero().flatten().tolist() == [*range(1, 58), *range(101, 140)]
 
@@ -228,14 +228,17 @@ def test_nothing_outside_the_tensors_changes(variant):
         ({"grad": torch.zeros(8, 2).T}, "not contiguous"),
         ({"m": torch.zeros(2, 8)}, "one moment"),
         ({"m": torch.zeros(2, 8).half(), "v": torch.zeros(2, 8)}, "float16"),
-        ({"step": torch.zeros(1, dtype=torch.int64)}, "packed experts"),
+        ({"steps": torch.zeros(1, dtype=torch.int64)}, "packed experts"),
         ({"weight": torch.zeros(7)}, "does not hold"),
     ],
 )
 def test_a_bad_job_is_refused_before_any_job_runs(variant, change, message):
     weight = torch.ones(2, 8, device=variant.device)
-    good = Factor(weight, torch.ones_like(weight), None, None, 1, 0, 0, SGD_RULE)
+    good = Factor(weight, torch.ones_like(weight), move=MOVE)
     bad = good._replace(**{key: value.to(variant.device) for key, value in change.items()})
     with pytest.raises((TypeError, ValueError), match=message):
-        step_pairs(variant.backend, [PairJob(factor, None, PairShape(2), None, True) for factor in (good, bad)])
+        step_pairs(
+            variant.backend,
+            [PairJob(factor, Factor(weight.clone()), PairShape(2), None, True) for factor in (good, bad)],
+        )
     assert same([weight], [torch.ones_like(weight)])

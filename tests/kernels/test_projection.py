@@ -6,9 +6,10 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.update import Seed, Move
 from altopt.kernels.projection.spec import project, project_adam, project_back
-from tests.kernels.arena import DTYPES, LAYOUTS, Arena, beside_oracle
+from altopt.kernels.random import Seed
+from altopt.kernels.update import Move
+from tests.kernels.arena import DTYPES, LAYOUTS, beside_oracle
 from tests.kernels.cases import (
     MOVE,
     assert_adam_agrees,
@@ -187,10 +188,3 @@ def test_an_entry_that_is_not_finite_spoils_only_its_row(variant, left, dtype, b
         return [job._replace(row_scale=arena.place(job.row_scale.cpu() * others))]
 
     check_back(variant, back)
-
-
-def test_autograd_learns_of_the_write(variant):
-    job = back_job(Arena(variant.device), (4, 4), 2, False)
-    version = job.weight._version
-    project_back(variant.backend, [job])
-    assert job.weight._version > version

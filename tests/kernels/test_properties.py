@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from altopt.kernels.adam.spec import adam_update
-from altopt.kernels.update import Seed
 from altopt.kernels.projection.spec import project, project_adam, project_back
+from altopt.kernels.random import Seed
 from tests.kernels import cases
 from tests.kernels.arena import DTYPES, LAYOUTS, beside_oracle
 from tests.variants import compiled

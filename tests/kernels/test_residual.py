@@ -5,10 +5,9 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob, project, project_back
 from altopt.kernels.residual.spec import GROWTH_LIMIT, ResidualJob
 from altopt.kernels.update import Move
-from altopt.kernels.projection.spec import project, project_back
 from tests.kernels.arena import Arena, beside_oracle
 from tests.kernels.cases import SEED, assert_residual_agrees, measure_and_fold, residual_job
 from tests.variants import compiled

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.backends import Backend
+from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Rows
 from tests.variants import compiled, each_backend
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 
 import altopt
-from altopt.lora import gathering
+from altopt.lora import step as pair_step
 from altopt.optim.shards import is_dtensor, local
 from tests.distributed.ranks import run_ranks
 from tests.training import assert_identical, relative_error
@@ -110,7 +110,7 @@ def step_bfloat16(sharded, bucket):
     optimizer = altopt.ScaledAdamW(altopt.lora_param_groups(model), 1e-3)
     with (
         mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
-        mock.patch.object(gathering, "BUCKET_ELEMENTS", bucket),
+        mock.patch.object(pair_step, "BUCKET_ELEMENTS", bucket),
     ):
         for _ in range(2):
             for param in (param for param in model.parameters() if param.requires_grad):
@@ -124,7 +124,7 @@ def step_bfloat16(sharded, bucket):
     return [whole(param) for param in model.parameters()], gather.call_count
 
 
-@pytest.mark.parametrize(("bucket", "collectives"), [(gathering.BUCKET_ELEMENTS, 1), (80, 3)])
+@pytest.mark.parametrize(("bucket", "collectives"), [(pair_step.BUCKET_ELEMENTS, 1), (80, 3)])
 def test_shards_round_as_one_process_does_with_one_collective_a_bucket(bucket, collectives):
     expected, _ = step_bfloat16(False, bucket)
     for weights, count in run_ranks(3, step_bfloat16, True, bucket):

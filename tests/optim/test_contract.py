@@ -179,6 +179,8 @@ def test_bad_options_are_refused_whenever_they_appear(build, bad):
     with pytest.raises(ValueError, match=key):
         optimizer.add_param_group({"params": parameters((4, 8), (8, 4)), **bad})
     assert_identical(snapshot(optimizer), before)
+    if bad == {"lr": -1}:  # As in torch, a schedule may take the rate below zero.
+        return
     optimizer.param_groups[-1].update(bad)
     with pytest.raises(ValueError, match=key):
         optimizer.step()

@@ -230,7 +230,7 @@ def test_gradients_that_were_one_tensor_may_part():
         (lambda optimizer: setattr(first(optimizer), "grad", first(optimizer).grad.to_sparse()), "sparse"),
         (lambda optimizer: optimizer.state[first(optimizer)]["exp_avg"].resize_(2), "shape"),
         (lambda optimizer: first(optimizer).grad.untyped_storage().resize_(0), "no memory"),
-        (lambda optimizer: optimizer.param_groups[1].update(lr=float("nan")), "lr"),
+        (lambda optimizer: optimizer.param_groups[1].update(lr=float("inf")), "lr"),
     ],
 )
 def test_the_checks_still_hold(build, spoil, cause):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
-from altopt.optim.saved_state import FORMAT_VERSION
+from altopt.optim.saved_groups import FORMAT_VERSION
 from tests.optim.cases import each_optimizer
 from tests.training import assert_identical, params_of, relative_error, snapshot, through_a_file, train
 from tests.variants import on
@@ -80,7 +81,7 @@ SPOILERS = MOMENT_SPOILERS | {
     "groups of": lambda state: state["param_groups"][-1]["params"].pop(),
     "in no group": lambda state: state["state"].update({99: {}}),
     "needs the keys": lambda state: state.pop("state"),
-    "lr must be": lambda state: state["param_groups"][-1].update(lr=-1.0),
+    "lr must be": lambda state: state["param_groups"][-1].update(lr=float("inf")),
     "has the keys": lambda state: _last(state).update(momentum=0),
     "step": lambda state: _last(state).update(step=-1),
 }
@@ -98,6 +99,16 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(build, cause):
     with pytest.raises(ValueError, match=cause):
         optimizer.load_state_dict(state)
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_full_state_dict_loads_even_if_it_has_no_tensor(build):
+    optimizer, twin, full = build(), build(), StateDictOptions(full_state_dict=True)
+    train(optimizer, 2)
+    models = (torch.nn.ParameterList(params_of(each)) for each in (optimizer, twin))
+    state = get_optimizer_state_dict(next(models), optimizer, options=full)
+    set_optimizer_state_dict(next(models), twin, state, options=full)
+    assert_identical(twin.state_dict()["state"], optimizer.state_dict()["state"])
 
 
 def test_another_optimizers_state_is_refused(build):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from altopt.optim.saved_state import FORMAT_VERSION
+import altopt
+from altopt.optim.saved_groups import FORMAT_VERSION
 from tests.optim.cases import CASES
 from tests.training import params_of, relative_error, snapshot, train
 
@@ -28,7 +29,9 @@ def test_a_stored_checkpoint_continues_as_it_did(path):
     for param, weight in zip(params_of(optimizer), stored["weights"], strict=True):
         param.data.copy_(weight)
     optimizer.load_state_dict(stored["optimizer"])
-    assert relative_error(train(optimizer, STEPS_AFTER), stored["movement"]) < 1e-3
+    # Codes of format 1 are rounded once more when they migrate, and by other random bits from then on.
+    migrates = path.parent.name == "format-1" and isinstance(optimizer, altopt.AdamW8bit)
+    assert relative_error(train(optimizer, STEPS_AFTER), stored["movement"]) < (0.05 if migrates else 1e-3)
 
 
 def write_missing():

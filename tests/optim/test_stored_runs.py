@@ -26,7 +26,7 @@ from tests.optim.cases import CASES
 from tests.training import relative_error, train
 
 FOLDER = Path(__file__).parent / "checkpoints"
-each_version = pytest.mark.parametrize("version", [1])
+each_version = pytest.mark.parametrize("version", [1, 2])
 SHARDED = ("galore", "galore_8bit/residual", "adamw_8bit", "ScaledAdamW", "ScaledSGD")
 TRAINERS = ("galore_adamw", "galore_adamw_8bit")
 LOCAL = {"forward-forward": "adamw", "head": "adamw_8bit"}

@@ -119,7 +119,7 @@ def update_span(
         at = tl.max_contiguous(blocks * BLOCK + tl.arange(0, BLOCK)[None, :], [1, 8])
         inside, block_inside = at < count, blocks * BLOCK < count
         elements = first_element + at.to(tl.uint32)
-        grad = tl.where(inside, widen(tl.load(grads + at, inside)) * grad_scale, 0.0)
+        grad = widen(tl.load(grads + at, inside, 0.0)) * grad_scale
         m, v = tl.load(ms + at, inside, 0), tl.load(vs + at, inside, 0)
         if MOVES:
             weight = widen(tl.load(targets + at, inside))

@@ -16,11 +16,11 @@ _ONE_BITS, _DROPPED_BITS = tl.constexpr(oracle.ONE_BITS), tl.constexpr(oracle.DR
 
 @triton.jit
 def decode(codes: tl.tensor, absmax: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    wide = codes.to(tl.uint32)
+    wide = codes.to(tl.int8, bitcast=True).to(tl.int32) if SIGNED else codes.to(tl.int32)
     bits = ((wide & 0x7F if SIGNED else wide) << _DROPPED_BITS) + _ONE_BITS
     values = (bits.to(tl.float32, bitcast=True) - 1.0) * (absmax * (1 / (_SIGNED_TOP if SIGNED else _UNSIGNED_TOP)))
     if SIGNED:
-        values = (values.to(tl.uint32, bitcast=True) | (wide >> 7 << 31)).to(tl.float32, bitcast=True)
+        values = (values.to(tl.int32, bitcast=True) | (wide >> 31 << 31)).to(tl.float32, bitcast=True)
     return values
 
 
@@ -38,5 +38,5 @@ def encode(
     if SIGNED:
         codes = levels | (values.to(tl.int32, bitcast=True) >> 24 & 0x80)
     else:  # A positive second moment never becomes zero.
-        codes = tl.maximum(levels, (values > 0).to(tl.int32))
+        codes = tl.maximum(levels, tl.minimum(values.to(tl.int32, bitcast=True), 1))
     return codes.to(tl.uint8), absmax

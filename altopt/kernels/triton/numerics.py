@@ -45,7 +45,8 @@ def is_finite(values: tl.tensor) -> tl.tensor:
 def square_root(values: tl.tensor) -> tl.tensor:
     """`tl.sqrt` of fp32, but right for subnormal values, which a GPU's would take for zero."""
     tiny = values < 1e-30
-    return tl.sqrt(values * tl.where(tiny, 2.0**48, 1.0)) * tl.where(tiny, 2.0**-24, 1.0)
+    root = tl.sqrt(tl.where(tiny, values * 2.0**48, values))
+    return tl.where(tiny, root * 2.0**-24, root)
 
 
 @triton.jit

@@ -32,8 +32,7 @@ def adam_direction(
     m = tl.where(usable, m + gain1 * (grad - m), m)
     v = tl.where(usable, v + gain2 * (square - v), v)
     denominator = square_root(v) + eps
-    moves = usable & (denominator > 0)
-    return tl.where(moves, correction * m / tl.where(moves, denominator, 1.0), 0.0), m, v, usable
+    return tl.where(usable & (denominator > 0), correction * m / denominator, 0.0), m, v, usable
 
 
 @triton.jit

@@ -1,0 +1,216 @@
+"""The private names of other libraries: each still does what altopt needs, and only `_compat.py` spells one."""
+
+import ast
+import inspect
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import altopt
+from altopt import _compat
+from tests.distributed.ranks import run_ranks
+
+ROOT = Path(altopt.__file__).parent
+NAMED_TUPLE = {"_replace", "_make", "_fields", "_asdict"}
+
+
+def trees():
+    return {path: ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py") if path.name != "_compat.py"}
+
+
+def test_no_other_module_spells_a_private_name_that_is_not_ours():
+    ours, used = {*NAMED_TUPLE, *_compat.TRAINER_MEMBERS, *(path.stem for path in ROOT.rglob("_*.py"))}, {}
+    for path, tree in trees().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                ours.add(node.name)
+            elif isinstance(getattr(node, "ctx", None), ast.Store):
+                ours.add(getattr(node, "attr", None) or getattr(node, "id", None))
+            elif isinstance(node, ast.Attribute):
+                used[node.attr] = path
+            elif isinstance(node, ast.ImportFrom):
+                used |= dict.fromkeys([*node.module.split("."), *(alias.name for alias in node.names)], path)
+    private = {name: path for name, path in used.items() if name.startswith("_") and not name.endswith("__")}
+    assert len(private) > 50
+    assert {name: path for name, path in private.items() if name not in ours} == {}
+
+
+def test_every_name_is_tested_here():
+    tested = {
+        node.attr for node in ast.walk(ast.parse(Path(__file__).read_text("utf-8"))) if type(node) is ast.Attribute
+    }
+    body = ast.parse(inspect.getsource(_compat)).body
+    assigned = (name for node in body if isinstance(node, ast.Assign) for name in ast.walk(node.targets[0]))
+    defined = {getattr(node, "name", None) for node in body if isinstance(node, ast.FunctionDef)}
+    defined |= {name.id for name in assigned if isinstance(name, ast.Name)}
+    assert {name for name in defined - tested if not name.startswith("_")} == set()
+
+
+def test_signal_handlers():
+    before = signal.getsignal(signal.SIGUSR1)
+    _compat.set_signal_handler(int(signal.SIGUSR1), print)
+    try:
+        assert signal.getsignal(signal.SIGUSR1) is _compat.get_signal_handler(int(signal.SIGUSR1)) is print
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_operations_on_lists():
+    tensors, found = [torch.zeros(4), torch.zeros(1)], torch.zeros(())
+    _compat.copy_each(tensors, [torch.ones(4), torch.ones(1)])
+    _compat.multiply_each(tensors, torch.tensor(6.0))
+    _compat.unscale_each(tensors, found, torch.tensor(0.5))
+    assert (_compat.norm_of_each(tensors, 2, dtype=torch.float32), found) == ((6, 3), 0)
+    _compat.unscale_each([torch.tensor([torch.inf])], found, torch.tensor(1.0))
+    scale = torch.tensor(8.0)
+    _compat.update_loss_scale(scale, torch.zeros((), dtype=torch.int32), found, 2.0, 0.5, 100)
+    assert (found, scale) == (1, 4)
+    with pytest.raises(RuntimeError, match="the reason"):
+        _compat.assert_without_waiting(torch.tensor(False), "the reason")
+
+
+def test_trees():
+    leaves, structure = _compat.tree_flatten({"a": (1, "b")})
+    assert _compat.tree_map_only(int, str, _compat.tree_unflatten(leaves, structure)) == {"a": ("1", "b")}
+
+
+def test_tensors():
+    class Quiet(torch.Tensor):
+        __torch_function__ = _compat.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            return torch.ones(3)
+
+    tensor = torch.ones(3)
+    assert type(_compat.make_wrapper_subclass(Quiet, (3,)) + 1) is torch.Tensor
+    before = _compat.version_of(tensor)
+    tensor[1:].add_(1)
+    assert _compat.version_of(tensor) == before + 1
+
+
+def test_the_layout_guard_sees_all_that_a_kernel_depends_on():
+    tensor = torch.ones(4, 4)
+    guard = _compat.layout_guard([tensor])
+    assert guard(tensor.clone())
+    for other in (tensor.T, tensor[:3], tensor.half(), tensor.to("meta"), tensor.to_sparse(), torch._neg_view(tensor)):
+        assert not guard(other)
+    assert not guard(None)
+
+
+def test_the_operations_of_a_backward_pass():
+    seen = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.randn(2, 2, 4, 8, requires_grad=True)
+    with Watching():
+        attended = nn.functional.scaled_dot_product_attention(x, x, x)
+        (attended.softmax(-1) @ x.mT).double().sum().backward()
+    assert {_compat.SOFTMAX_BACKWARD, _compat.TO_COPY, _compat.UNSAFE_VIEW, _compat.ATTENTION_BACKWARDS[0]} <= seen
+    for operation in _compat.ATTENTION_BACKWARDS:
+        assert [each.name for each in _compat.schema_of(operation).arguments[1:4]] == ["query", "key", "value"]
+    assert "rstd" in [each.name for each in _compat.schema_of(_compat.RMS_NORM_BACKWARD).arguments]
+
+
+def test_autograd():
+    start, x, seen = _compat.next_sequence_number(), torch.ones(2, requires_grad=True), []
+    y = x.sin()
+
+    def hook(_):
+        seen.extend((_compat.backward_is_running(), _compat.running_node() is y.grad_fn))
+        _compat.queue_for_end_of_backward(lambda: seen.append(x.grad is not None))
+
+    y.register_hook(hook)
+    x.register_post_accumulate_grad_hook(after := lambda _: None)
+    y.sum().backward()
+    assert seen == [True, True, True]
+    assert not _compat.backward_is_running()
+    assert start <= _compat.sequence_number(y.grad_fn) < _compat.next_sequence_number()
+    assert _compat.gradient_hooks(x) == [after]
+    assert not _compat.saved_tensors_have_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.saved_tensors_have_hooks()
+
+
+def test_compiling():
+    untraced = _compat.never_traced(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: untraced(x) * 2, backend="eager")(torch.zeros(())) == 0
+    assert _compat.DYNAMO in sys.modules
+
+
+def test_modules():
+    layer, norm = nn.Linear(2, 1, bias=False), nn.SyncBatchNorm(2)
+    with _compat.with_parameters(layer, {"weight": torch.ones(1, 2)}, True):
+        assert layer(torch.ones(2)) == 2
+    assert getattr(torch.compile(layer), _compat.COMPILED_MODULE) is layer
+    assert getattr(checkpoint_wrapper(layer), _compat.CHECKPOINTED_MODULE) is layer
+    assert isinstance(norm, _compat.BatchNorm)
+    assert isinstance(nn.ConvTranspose1d(1, 1, 1), _compat.Convolution)
+    _compat.own_buffers(norm)["running_mean"] = None
+    assert norm.running_mean is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_optimizers():
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 0.5)
+    optimizer.register_load_state_dict_pre_hook(print), optimizer.register_load_state_dict_post_hook(repr)
+    assert _compat.load_hooks(optimizer) == ([print], [repr])
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    _compat.mark_as_stepped(optimizer)
+    scheduler.step()
+    assert scheduler.state_dict()[_compat.SCHEDULER_LAST_RATES] == [0.5]
+
+
+def test_loading_a_full_state_is_told_from_saving_one():
+    model, answers, full = nn.Linear(1, 1), [], StateDictOptions(full_state_dict=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: answers.append(_compat.is_loading_full_state()))
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer, options=full), options=full)
+    assert answers == [False, True]
+
+
+def local_part_is_the_shard():
+    weight = fully_shard(nn.Linear(4, 4)).weight
+    return _compat.local_part(weight).data_ptr() == weight.to_local().data_ptr() != 0
+
+
+def test_shards():
+    assert run_ranks(2, local_part_is_the_shard) == [True, True]
+    sources = Path(torch.distributed.fsdp.__file__).parent.glob("_*.py")
+    text = "".join(path.read_text("utf-8") for path in sources)
+    assert all(mark in text for mark in _compat.FLATTENED_MARKS[:2])  # FSDP1 needs a GPU to run.
+
+
+def test_transformers():
+    transformers = pytest.importorskip("transformers")
+    assert _compat.FLATTENED_MARKS[-1] in inspect.getsource(transformers.trainer_pt_utils)  # It counts ZeRO's weights.
+    model = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_head=1, n_embd=4))
+    model.gradient_checkpointing_enable()
+    assert callable(vars(model.h[0])[_compat.CHECKPOINT_FUNCTION])
+    for name, arguments in _compat.TRAINER_MEMBERS.items():
+        if arguments is None:
+            assert f"self.{name} = " in inspect.getsource(transformers.Trainer)
+        else:
+            assert (
+                tuple(inspect.signature(getattr(transformers.Trainer, name)).parameters)[1:][: len(arguments)]
+                == arguments
+            )
+
+
+def test_bitsandbytes():
+    optimizer = pytest.importorskip("bitsandbytes").optim.AdamW8bit([weight := nn.Parameter(torch.ones(4096))])
+    weight.grad = torch.ones(4096)
+    optimizer.step()
+    assert "qmap1" in optimizer.state_dict()["state"][0][_compat.BITSANDBYTES_STATE]
