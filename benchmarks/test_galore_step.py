@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import altopt
+from altopt.kernels.native.libraries import cpu_library
 from benchmarks import galore_workloads as work
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clamp:altopt.AltoptWarning")  # Rank 512 is above some short sides.
@@ -54,7 +55,7 @@ def test_bar_galore_step(side_by_side, toy):
 
 def test_bar_adamw_step(side_by_side, toy):
     ratio = time_adamw(side_by_side, work.weights(work.blocks(4, toy)), seconds=1.5)
-    side_by_side.bar("time / fused AdamW", ratio, at_most=1.5)
+    side_by_side.bar("time / fused AdamW", ratio, at_most=1.0 if cpu_library().variant == "avx512" else 1.5)
 
 
 def test_bar_residual_step(side_by_side, toy):

@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 import altopt.kernels
 from altopt.kernels.backends import Backend
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import map_leaves
+from altopt.kernels.operands import address, map_leaves
 from altopt.kernels.plan import Plan, run_now
 from altopt.kernels.records import Record
 from altopt.kernels.slabs import slab_size
@@ -58,6 +58,16 @@ def launch_native(library: Library, plan: Plan, kernel: str, record: Record, row
     """Add a launch of an `ALTOPT_OPERATION`."""
     if rows:
         plan.launch(library.starter(kernel, len(rows)), record, rows)
+
+
+def native(kernel: str, record: Record) -> Callable[..., None]:
+    """The native implementation of an operation that is one launch, with a record for each job."""
+
+    def add(library: Library, plan: Plan, jobs: Sequence[Any], flags: Tensor | None = None) -> None:
+        rows = [job.row() if flags is None else job.row(address(flags) + 4 * at) for at, job in enumerate(jobs)]
+        launch_native(library, plan, kernel, record, rows)
+
+    return add
 
 
 def all_operations() -> list[Operation]:

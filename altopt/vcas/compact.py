@@ -16,12 +16,12 @@ from altopt._compat import (
     SOFTMAX_BACKWARD,
     TO_COPY,
     UNSAFE_VIEW,
+    make_wrapper_subclass,
     never_traced,
     no_torch_function,
     schema_of,
     tree_map_only,
 )
-from altopt._compat import make_wrapper_subclass
 from altopt.vcas.selection import Selection
 
 aten = torch.ops.aten

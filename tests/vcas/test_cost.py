@@ -79,7 +79,7 @@ def test_products_cost_what_the_ratios_say(variant):
         with ProductCounter() as counter:
             loss.backward()
         flops.append(counter.flops)
-    assert flops[1] / flops[0] == (0.25 if variant.name == "triton" else 0.375)  # Triton's own product is not counted.
+    assert flops[1] / flops[0] == 0.375
 
 
 @pytest.mark.gpu

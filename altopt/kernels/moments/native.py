@@ -1,18 +1,8 @@
 """The `cpp` and `cuda` backends."""
 
-from collections.abc import Sequence
-
-from altopt.kernels.moments.spec import CONVERT_RECORD, ConvertJob
-from altopt.kernels.native.libraries import Library
-from altopt.kernels.operation import launch_native
-from altopt.kernels.plan import Plan
+from altopt.kernels.moments.spec import CONVERT_RECORD
+from altopt.kernels.operation import native
 
 BACKENDS = ("cpp", "cuda")
-
-
-def decode_moments(library: Library, plan: Plan, jobs: Sequence[ConvertJob]) -> None:
-    launch_native(library, plan, "decode_moments", CONVERT_RECORD, [job.row() for job in jobs])
-
-
-def encode_moments(library: Library, plan: Plan, jobs: Sequence[ConvertJob]) -> None:
-    launch_native(library, plan, "encode_moments", CONVERT_RECORD, [job.row() for job in jobs])
+decode_moments = native("decode_moments", CONVERT_RECORD)
+encode_moments = native("encode_moments", CONVERT_RECORD)
