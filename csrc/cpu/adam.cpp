@@ -10,7 +10,7 @@
 namespace altopt {
 namespace {
 
-constexpr int kPrefetchDistance = 2 * kBlockSize;
+constexpr int kPrefetchDistance = 3 * kBlockSize;
 
 // Takes a job's vectors in order, from the gradient to the target.
 template <class Grad, class Target, bool MovesWeight>
@@ -24,7 +24,8 @@ class Stepper {
         grad_(static_cast<const Grad*>(job.grad)),
         target_(static_cast<Target*>(job.target)),
         noise_(stream_key(job.seed.position, job.seed.step, kWeightRounding),
-               lane_indices() + uint32_t(job.seed.offset + first), kLanes) {}
+               lane_indices() + uint32_t(job.seed.offset + first), kLanes),
+        fetched_(first + kPrefetchDistance) {}
 
   ALTOPT_INLINE void step(int64_t at, Floats& m, Floats& v) {
     const Floats direction = adam_direction(load(grad_ + at), m, v, gains_, usable_);
@@ -35,10 +36,11 @@ class Stepper {
     }
   }
 
-  // What four vectors from `at` on will need.
-  ALTOPT_INLINE void fetch(int64_t at) const {
-    for (size_t line = 0; line < 4 * kLanes; line += kCacheLine / sizeof(Grad)) prefetch<1>(grad_, at + line);
-    for (size_t line = 0; line < 4 * kLanes; line += kCacheLine / sizeof(Target)) prefetch<1>(target_, at + line);
+  // Sends for what a later vector will need. Memory is kept busiest if a block's calls are spread over all its work.
+  ALTOPT_INLINE void fetch_next() {
+    prefetch<1>(grad_, fetched_);
+    prefetch<1>(target_, fetched_);
+    fetched_ += kLanes;
   }
 
   ALTOPT_INLINE bool all_usable() const { return all_lanes(usable_); }
@@ -50,6 +52,7 @@ class Stepper {
   const Grad* const grad_;
   Target* const target_;
   RandomLanes noise_;
+  int64_t fetched_;
   Ints usable_ = ~Ints{};
 };
 
@@ -72,10 +75,10 @@ ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, Stepper
     ALTOPT_EACH(4, at) m[at] = decode<true>(ms + first + at * kLanes, m_absmax);
     ALTOPT_EACH(4, at) {
       stepper.step(first + at * kLanes, m[at], v[at]);
+      if (at % 2) stepper.fetch_next();
       largest_m = larger_magnitude(wide.m[vector + at] = m[at], largest_m);
       largest_v = larger(wide.v[vector + at] = v[at], largest_v);
     }
-    stepper.fetch(first + kPrefetchDistance);
     prefetch<1>(ms, first + kPrefetchDistance);
     prefetch<1>(vs, first + kPrefetchDistance);
   }
@@ -83,10 +86,13 @@ ALTOPT_INLINE void decode_and_step(const AdamRecord& job, int64_t start, Stepper
   job.v_absmax[start / kBlockSize] = largest_lane(largest_v);
 }
 
-ALTOPT_INLINE void encode(const AdamRecord& job, int64_t start, uint32_t key, const WideMoments& wide) {
+template <class Stepper>
+ALTOPT_INLINE void encode(const AdamRecord& job, int64_t start, uint32_t key, const WideMoments& wide,
+                          Stepper& stepper) {
+  const auto fetch = [&] { stepper.fetch_next(); };
   const uint32_t bits = block_bits(key, job.seed.offset + start);
-  encode_block<true>(static_cast<uint8_t*>(job.m) + start, wide.m, job.m_absmax[start / kBlockSize], bits);
-  encode_block<false>(static_cast<uint8_t*>(job.v) + start, wide.v, job.v_absmax[start / kBlockSize], bits);
+  encode_block<true>(static_cast<uint8_t*>(job.m) + start, wide.m, job.m_absmax[start / kBlockSize], bits, fetch);
+  encode_block<false>(static_cast<uint8_t*>(job.v) + start, wide.v, job.v_absmax[start / kBlockSize], bits, fetch);
 }
 
 // Steps whole blocks, and says whether every entry was usable.
@@ -100,7 +106,7 @@ bool update_blocks(const AdamRecord& record, Range range) {
     // Encoding runs a block behind, so that it need not wait for its scales.
     for (int64_t start = range.begin, turn = 0; start <= range.end(); start += kBlockSize, turn ^= 1) {
       if (start < range.end()) decode_and_step(job, start, stepper, both[turn]);
-      if (start > range.begin) encode(job, start - kBlockSize, key, both[turn ^ 1]);
+      if (start > range.begin) encode(job, start - kBlockSize, key, both[turn ^ 1], stepper);
     }
   } else {
     float *const ms = static_cast<float*>(job.m), *const vs = static_cast<float*>(job.v);

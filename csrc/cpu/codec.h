@@ -13,7 +13,19 @@ constexpr int kVectors = kBlockSize / kLanes;
 
 template <bool Signed>
 ALTOPT_INLINE Floats decode(const uint8_t* codes, float absmax) {
-  return Codec<Signed>::template decode<Floats>(load_bytes<Signed>(codes), absmax);
+  const Words code = load_bytes<Signed>(codes);
+#if defined(__AVX2__)
+  // The same values as `Codec::decode` in fewer instructions, since a fused multiply-add rounds only once.
+  const float unit = absmax * (1 / Codec<Signed>::kTop);
+  if constexpr (Signed) {  // Above the bits of 2, a level needs no carry, so one mask brings its sign too.
+    const Words twice = (code << kDroppedBits & (kSignBit | 0x7Fu << kDroppedBits)) | 0x40000000u;
+    return multiply_add(Floats(twice), broadcast(unit / 2), Floats((twice & kSignBit) ^ Words(broadcast(-unit))));
+  } else {
+    return multiply_add(Floats((code << kDroppedBits) + kOneBits), broadcast(unit), broadcast(-unit));
+  }
+#else
+  return Codec<Signed>::template decode<Floats>(code, absmax);
+#endif
 }
 
 template <bool Signed>
@@ -23,12 +35,15 @@ inline constexpr auto kNoisePattern = [] {
   return pattern;
 }();
 
-template <bool Signed>
-ALTOPT_INLINE void encode_block(uint8_t* codes, const Floats* values, float absmax, uint32_t block_bits) {
+// `meanwhile` is called once for every four vectors.
+template <bool Signed, class Work = void (*)()>
+ALTOPT_INLINE void encode_block(
+    uint8_t* codes, const Floats* values, float absmax, uint32_t block_bits, Work meanwhile = [] {}) {
   const float scale = Codec<Signed>::kTop / absmax;
   const uint32_t key = Codec<Signed>::key(block_bits);
 #pragma GCC unroll 1
   for (int vector = 0; vector < kVectors; vector += 4) {
+    meanwhile();
     Words levels[4];
     ALTOPT_EACH(4, at) {
       const Words noise = load_raw<Words>(&kNoisePattern<Signed>[(vector + at) * kLanes]) ^ key;

@@ -75,6 +75,12 @@ ALTOPT_INLINE Floats square_root(Floats x) {
 #endif
 }
 
+#if defined(__AVX512F__)
+ALTOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+#elif defined(__AVX2__)
+ALTOPT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+#endif
+
 ALTOPT_INLINE Floats absolute(Floats x) { return Floats(Words(x) & 0x7FFFFFFFu); }
 
 // `y` where either is a NaN.
