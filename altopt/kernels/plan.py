@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -139,7 +140,8 @@ class Plan:
         table, (at, tensor, offset), integers, doubles = self._linked
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
         flags = torch.zeros(len(self.flag_names), dtype=torch.int32, device=self.device)
-        starts = np.array([0, scratch.data_ptr(), flags.data_ptr(), *(addresses or map(Tensor.data_ptr, tensors))])
+        pointers = [0, scratch.data_ptr(), flags.data_ptr(), *(addresses or map(Tensor.data_ptr, tensors))]
+        starts = np.frombuffer(struct.pack(f"{len(pointers)}q", *pointers), np.int64)  # Twice as fast as np.array.
         values, fields = np.array(numbers, np.float64), table.copy()
         fields[at] = starts[tensor] + offset
         fields[integers[0]] = values[integers[1]]

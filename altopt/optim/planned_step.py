@@ -1,5 +1,6 @@
 """The plans of one step, and what they were derived from. While that stays the same, later steps run them again."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -48,6 +49,18 @@ class Inputs(NamedTuple):
     addresses: list[int]
 
 
+class _Keys(list[tuple[int, str]]):
+    """Entries of the state: the index of a parameter among the inputs, and a key."""
+
+    @functools.cached_property
+    def _columns(self) -> tuple[list[int], list[str]]:
+        return [index for index, _ in self], [key for _, key in self]
+
+    def of(self, states: list[State]) -> list[Any]:
+        """None for one that is missing."""
+        return list(map(dict.get, map(states.__getitem__, self._columns[0]), self._columns[1]))
+
+
 class PlannedStep:
     """It holds no tensor. Each step goes through its tensors a few times, so those loops are written for speed."""
 
@@ -65,9 +78,9 @@ class PlannedStep:
         self._others, self._backend = [slot.location for slot in others], backend
         self._index = {slot.position: index for index, slot in enumerate([*slots, *others])}
         by_index = {self._index[position]: layout for position, layout in layouts.items()}
-        self._fields = [(index, key) for index, layout in by_index.items() for key in fields_of(layout)]
+        self._fields = _Keys((index, key) for index, layout in by_index.items() for key in fields_of(layout))
         counts = [(index, *item) for index, each in by_index.items() for item in each.items() if type(item[1]) is Count]
-        self._counts = [(index, key) for index, key, _ in counts]
+        self._counts = _Keys((index, key) for index, key, _ in counts)
         self._advancing = [(index, key) for index, key, count in counts if isinstance(count, Count) and count.advances]
         self._stepped: dict[Rule, list[int]] = {}
         for unit in units:
@@ -76,7 +89,7 @@ class PlannedStep:
         inputs = self.inputs(optimizer, slots)
         self._guard = _compat.layout_guard(inputs.tensors)
         self._signature, self._memory = (_where(slots), options), _memory(inputs, len(slots))
-        self._next_counts = [inputs.states[index][key] for index, key in self._counts]
+        self._next_counts = self._counts.of(inputs.states)
         self._plans = self._write_plans([*slots, *others], [unit for unit in units if unit.stepped], inputs)
 
     def inputs(self, optimizer: Optimizer, slots: Sequence[Slot]) -> Inputs:
@@ -89,7 +102,7 @@ class PlannedStep:
         if (_where(slots), options) != self._signature:
             return None
         inputs = self._gather(optimizer, slots)
-        counts = [inputs.states[index].get(key) for index, key in self._counts]
+        counts = self._counts.of(inputs.states)
         if not {int}.issuperset(map(type, counts)) or counts != self._next_counts or not self._guard(*inputs.tensors):
             return None
         inputs.addresses.extend(map(Tensor.data_ptr, inputs.tensors))
@@ -121,7 +134,7 @@ class PlannedStep:
                 raise
             for index, key in self._advancing:
                 states[index][key] += 1
-            self._next_counts = [states[index][key] for index, key in self._counts]
+            self._next_counts = self._counts.of(states)
             moved = list(itertools.chain.from_iterable(self._stepped.values()))
             for tensors in (inputs.tensors, inputs.params) if inputs.placements else (inputs.params,):
                 torch.autograd.graph.increment_version(list(map(tensors.__getitem__, moved)))
@@ -133,7 +146,7 @@ class PlannedStep:
         groups = optimizer.param_groups
         params = [slot[0] for slot in slots] + [groups[number]["params"][index] for _, number, index in self._others]
         states = list(map(optimizer.state.get, params, itertools.repeat({})))
-        tensors = params + [states[index].get(key) for index, key in self._fields] + [slot[1] for slot in slots]
+        tensors = params + self._fields.of(states) + [slot[1] for slot in slots]
         if set(map(type, tensors)).issubset(PLAIN_TYPES):
             return Inputs(params, states, tensors, [], [])
         sharded: list[Any] = list(filter(is_dtensor, tensors))
