@@ -75,7 +75,7 @@ class Rates:
     """A method's default peak learning rates."""
 
     built_in: float = 4e-3
-    pretrained: float = 2e-4
+    pretrained: float = 1e-4
 
 
 @dataclass(frozen=True)

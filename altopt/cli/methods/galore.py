@@ -22,7 +22,7 @@ def _quarter(width: int) -> int:
     return max(1, width // 4)
 
 
-_projected = partial(Method, rates=Rates(pretrained=4e-4), rank=_quarter)
+_projected = partial(Method, rates=Rates(pretrained=2e-4), rank=_quarter)
 METHODS = [
     Method("adamw-8bit", "AdamW with 8-bit moments", _adamw_8bit, short_list=True),
     _projected("galore-fp32", "AdamW's moments at a low rank", partial(_galore, "GaLoreAdamW")),

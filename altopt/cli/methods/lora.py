@@ -11,7 +11,8 @@ import altopt
 from altopt.cli.plugins import Method, Rates, Section, Setup, Training, backpropagation
 from altopt.cli.tiny_model import TinyModel
 
-_ADAM_RATES = Rates(2e-3, 1e-3)
+_ADAM_RATES = Rates(2e-3, 2e-3)
+_SCALED_ADAM_RATES = Rates(2e-3, 4e-4)
 _SGD_RATES = Rates(0.3, 0.3)  # Unlike Adam's, the rate does not depend on the size of the model's weights.
 
 
@@ -58,11 +59,12 @@ def _ours(class_name: str, setup: Setup, experts: int = 1, **options: Any) -> Tr
 
 _scaled_adamw = partial(_ours, "ScaledAdamW", optimizer_reg=1e-2)
 _adam = partial(Method, section=Section.ADAPTERS, rates=_ADAM_RATES, rank=8)
+_scaled_adam = partial(_adam, rates=_SCALED_ADAM_RATES)
 _sgd = partial(_adam, rates=_SGD_RATES, default=False)
 METHODS = [
     _adam("lora-adamw", "LoRA with torch's fused AdamW", _torch_adamw, short_list=True),
-    _adam("lora-scaled", "LoRA with preconditioned AdamW", _scaled_adamw, short_list=True),
-    _adam("lora-experts", "the same, with 2 of 4 experts", partial(_scaled_adamw, experts=4), rank=4),
+    _scaled_adam("lora-scaled", "LoRA with preconditioned AdamW", _scaled_adamw, short_list=True),
+    _scaled_adam("lora-experts", "the same, with 2 of 4 experts", partial(_scaled_adamw, experts=4), rank=4),
     _sgd("lora-sgd", "LoRA with plain SGD", partial(_ours, "SGD")),
     _sgd("lora-scaled-sgd", "LoRA with preconditioned SGD", partial(_ours, "ScaledSGD", optimizer_reg=1e-2)),
 ]
