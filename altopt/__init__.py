@@ -22,6 +22,7 @@ __all__ = [
     "lora",
     "lora_param_groups",
     "low_rank_all_reduce",
+    "low_rank_backward",
     "step_in_backward",
     "vcas",
 ]
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     )
     from altopt.local import ForwardForward, SyntheticGradients
     from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
+    from altopt.low_rank import low_rank_backward
     from altopt.optim.in_backward import step_in_backward
 else:
     # Each method loads on first use, so a program pays for those it names. `hf` needs transformers besides.
@@ -59,6 +61,7 @@ else:
         ),
         "local": ("ForwardForward", "SyntheticGradients"),
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups"),
+        "low_rank": ("low_rank_backward",),
         "optim.in_backward": ("step_in_backward",),
     }
 

@@ -3,11 +3,12 @@
 import _signal  # type: ignore[import-not-found]
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.parallel import distributed
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 from torch.utils import _pytree
@@ -48,6 +49,7 @@ def schema_of(operation: Any) -> Any:
 
 
 _aten = torch.ops.aten
+EACH = {name: getattr(_aten, f"_foreach_{name}") for name in ("zero_", "mul_", "div_", "norm")}
 SOFTMAX_BACKWARD, TO_COPY = _aten._softmax_backward_data.default, _aten._to_copy.default
 UNSAFE_VIEW, RMS_NORM_BACKWARD = _aten._unsafe_view.default, _aten._fused_rms_norm_backward.default
 ATTENTION_BACKWARDS = (
@@ -73,6 +75,20 @@ def running_node() -> Node | None:
 
 def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def accumulator_of(leaf: Tensor) -> Node:
+    return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def fate_of_gradient(accumulator: Node) -> Literal["accumulated", "returned", "unwanted"]:
+    """What the running backward pass does with a leaf's gradient. `torch.autograd.grad` returns it."""
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(accumulator) else "unwanted"
+    except RuntimeError as error:
+        if "autograd.grad()" not in str(error):
+            raise
+        return "returned"
 
 
 def next_sequence_number() -> int:
@@ -125,6 +141,31 @@ def is_loading_full_state() -> bool:
     while frame and frame.f_code.co_name != "_load_optim_state_dict":
         frame = frame.f_back
     return frame is not None
+
+
+# DistributedDataParallel.
+
+running_ddp = distributed.DistributedDataParallel._get_active_ddp_module
+"""The wrapper whose `forward` is running, or None."""
+tensors_in = distributed._find_tensors
+
+
+def is_joining(ddp: Any) -> bool:
+    return ddp._join_config.enable
+
+
+def rebuild_reducer(ddp: Any) -> None:
+    """Make new buckets, after `parameters_to_ignore` has changed. Communication hooks carry over."""
+    ddp._remove_autograd_hooks()
+    params, are_sparse = ddp._build_params_for_reducer()
+    if params:  # It cannot make a reducer for none, and the old one does nothing without its hooks.
+        ddp._ddp_init_helper(params, are_sparse, ddp._build_debug_param_to_name_mapping(params), ddp.static_graph)
+        hooks, ddp._comm_hooks = ddp._comm_hooks, []
+        for hook, state in hooks:
+            ddp.register_comm_hook(state, hook)
+        if ddp.static_graph:
+            ddp.static_graph = False
+            ddp._set_static_graph()
 
 
 # transformers and bitsandbytes.

@@ -193,6 +193,30 @@ def test_shards():
     assert all(mark in text for mark in _compat.FLATTENED_MARKS[:2])  # FSDP1 needs a GPU to run.
 
 
+def test_what_a_backward_pass_does_with_a_gradient():
+    x, y, fates = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
+    (product := x * y).register_hook(lambda _: fates.append(_compat.fate_of_gradient(_compat.accumulator_of(x))))
+    product.backward(retain_graph=True)
+    for wanted in (x, y):
+        torch.autograd.grad(product, wanted, retain_graph=True)
+    assert fates == ["accumulated", "returned", "unwanted"]
+    assert _compat.EACH["norm"]([x.detach()]) == [1]
+    assert list(_compat.tensors_in({"a": (x, 2)})) == [x]
+
+
+def ddp_forgets_a_parameter():
+    ddp, seen = nn.parallel.DistributedDataParallel(nn.Sequential(layer := nn.Linear(1, 1))), []
+    layer.register_forward_hook(lambda *_: seen.append((_compat.running_ddp() is ddp, _compat.is_joining(ddp))))
+    ddp.parameters_to_ignore.add("0.weight")
+    _compat.rebuild_reducer(ddp)
+    (ddp(torch.ones(1)) * torch.distributed.get_rank()).backward()
+    return seen, layer.weight.grad.item(), layer.bias.grad.item()
+
+
+def test_ddp():
+    assert run_ranks(2, ddp_forgets_a_parameter) == [([(True, False)], rank, 0.5) for rank in (0, 1)]
+
+
 def test_transformers():
     transformers = pytest.importorskip("transformers")
     assert _compat.FLATTENED_MARKS[-1] in inspect.getsource(transformers.trainer_pt_utils)  # It counts ZeRO's weights.

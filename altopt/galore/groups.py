@@ -9,8 +9,9 @@ from altopt._compat import Convolution
 from altopt._models import is_linear, target_pattern
 from altopt._warnings import warn
 from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
-from altopt.optim.options import misspelt_keys
+from altopt.optim.options import check_choice, misspelt_keys
 
+EMBEDDING_CHOICES = ("fp32", "8bit", "project")
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}
 _TOP_LEVEL_HEAD_NAMES = {"fc", "out", "output"}
@@ -42,6 +43,8 @@ def galore_param_groups(
     scale: float = 0.25,
     proj_type: str = "std",
     target_modules: str | Iterable[str] | None = None,
+    *,
+    embeddings: str | None = None,
     **other_group_keys: Any,
 ) -> list[dict[str, Any]]:
     """Every trainable parameter once: a plain group, then the projected one, which gets all these keys.
@@ -50,12 +53,17 @@ def galore_param_groups(
     routers, norms and biases are not. `target_modules` chooses others as in PEFT: a regular expression for a whole
     module name, a list of names or their endings, or "all-linear". Naming a block, such as "mlp", takes its matrices.
     One-dimensional convolutions, whose shape is that of a stack of experts, get a projected group of their own.
+
+    `embeddings` gives the embeddings and a language model's head a group of their own, which comes last: with "fp32"
+    or "8bit" moments, or, with "project", projected on their width. By default they are in the plain group.
     """
     options = {"rank": rank, "update_proj_gap": update_proj_gap, "scale": scale, "proj_type": proj_type}
-    for key, meant in misspelt_keys(other_group_keys, ["target_modules"]).items():
+    for key, meant in misspelt_keys(other_group_keys, ["target_modules", "embeddings"]).items():
         raise TypeError(f"galore_param_groups has no argument {key!r}; did you mean {meant!r}?")
     options |= other_group_keys
     check_projection_options(GROUP_DEFAULTS | options)
+    if embeddings is not None:
+        check_choice("embeddings", embeddings, EMBEDDING_CHOICES)
     matrices = [
         _Matrix(f"{path}.{name}" if path else name, module, param)
         for path, module in model.named_modules(remove_duplicate=False)
@@ -75,19 +83,38 @@ def galore_param_groups(
         each.param: convolutions if each.param.ndim == 3 and isinstance(each.owner, Convolution) else projected
         for each in chosen
     }
+    tables = (
+        options | {"proj_type": "right"}
+        if embeddings == "project"
+        else {"state_bits": 8 if embeddings == "8bit" else 32}
+    )
+    for param in embedding_weights(model) if embeddings else ():
+        if param not in homes and (embeddings != "project" or min(param.shape) > rank):
+            homes[param] = tables
     for name, param in model.named_parameters():
         if param.requires_grad:
             group: dict[str, Any] = homes.get(param, plain)
             group.setdefault("params", []).append(param)
             group.setdefault("param_names", []).append(name)
-    return [group for group in (plain, projected, convolutions) if "params" in group]
+    return [group for group in (plain, projected, convolutions, tables) if "params" in group]
+
+
+def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Those of its embeddings, and of a head that has a row for each token."""
+    tables: list[Any] = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
+    heads = [_output_embeddings(model), *(each for path, each in model.named_modules() if path.endswith("lm_head"))]
+    return {module.weight for module in tables + [head for head in heads if isinstance(head, nn.Linear)]}
+
+
+def _output_embeddings(model: Any) -> nn.Module | None:
+    return model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
 
 
 def _body(model: nn.Module, matrices: list[_Matrix]) -> Iterator[_Matrix]:
     """The linear maps, without the head, routers and whatever is tied to an embedding."""
     linear = [matrix for matrix in matrices if matrix.is_linear]
     spared = {matrix.param for matrix in matrices if isinstance(matrix.owner, _EMBEDDINGS)}
-    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
+    head = _output_embeddings(model)
     if head is None and isinstance(model, nn.Sequential) and len(linear) > 1 and len(linear[-1].path) == 1:
         head = linear[-1].owner
     spared.update(head.parameters() if head is not None else ())

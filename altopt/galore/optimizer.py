@@ -4,11 +4,13 @@ import math
 from typing import ClassVar
 
 from altopt.galore.geometry import geometry_of
+from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
 from altopt.galore.report import MemoryReport
 from altopt.galore.rule import GaLoreRule
 from altopt.optim.adamw import AdamWRule
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.rule import Rule
+from altopt.optim.slots import Slot
 from altopt.optim.state import fields_of
 
 
@@ -21,6 +23,18 @@ class GaLore(RuleOptimizer):
     def _make_rules(self) -> list[Rule]:
         adamw = AdamWRule(self._torch_eps)
         return [GaLoreRule(adamw), adamw]
+
+    def _gradients(self) -> list[Slot]:
+        slots = super()._gradients()
+        if self._check_backward is not None:
+            self._check_backward()
+        if LowRankGradient not in {type(slot[1]) for slot in slots}:
+            return slots
+        projections = [projection_of(slot.grad) for slot in slots]
+        return [
+            projection.for_step(slot, self.state.get(slot.param, {})) if projection else slot
+            for slot, projection in zip(slots, projections, strict=True)
+        ]
 
     def memory_report(self) -> MemoryReport:
         """How many weights are projected, and the bytes of state beside AdamW's. Works before the first step too."""

@@ -14,8 +14,9 @@ from altopt.galore.geometry import (
     geometry_of,
     projected_geometry,
 )
+from altopt.galore.low_rank_gradient import projection_of
 from altopt.galore.projector import Projector, projector_of
-from altopt.galore.refresh import is_due, refresh
+from altopt.galore.refresh import adopt, is_due, refresh
 from altopt.galore.step import plan_projected
 from altopt.kernels.backends import select_backend
 from altopt.kernels.plan import Plan
@@ -52,14 +53,23 @@ class GaLoreRule(Rule):
         plan_projected(plan, parameters)
 
     def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
-        projected = {}
+        due = []
         for slot, state in zip(slots, states, strict=True):
-            if is_due(state, slot.group) and not slot.low_rank:
-                geometry = projected_geometry(slot)
-                refresh(select_backend(backend, slot.param.device), slot, state, geometry, undo)
-                if len(geometry.sides) == 2 and slot.group["refresh"] == "svd" and not shard_of(slot.param):
-                    grad = projector_of(geometry, state).down_like_galore_torch(local(slot.grad))
-                    projected[slot.position] = slot._replace(grad=grad, low_rank=True)
+            projection = projection_of(slot.param.grad) if slot.low_rank else None
+            if projection and projection.is_renewed:
+                adopt(slot, state, projection.bases, undo)
+            elif is_due(state, slot.group):
+                if slot.low_rank:
+                    adopt(slot, state, None, undo)
+                else:
+                    due.append((slot, state))
+        refresh(backend, due, undo)
+        projected = {}
+        for slot, state in due:
+            geometry = projected_geometry(slot)
+            if len(geometry.sides) == 2 and slot.group["refresh"] == "svd" and not shard_of(slot.param):
+                grad = projector_of(geometry, state).down_like_galore_torch(local(slot.grad))
+                projected[slot.position] = slot._replace(grad=grad, low_rank=True)
         return [projected.get(slot.position, slot) for slot in slots] if projected else slots
 
     def check_group(self, group: Group) -> None:

@@ -29,8 +29,9 @@ class _Weight:
         self.summed_over = self.shard if projector.geometry.mixes_rows else None
         self.grad = of.grad if of.slot.low_rank else projector.matrices(plan, of.grad)
         shape = projector.low_rank_shape
-        self.low_rank = plan.scratch(shape)
-        self.direction = plan.scratch(shape) if self.has_residual else self.low_rank
+        reads_in_place = of.slot.low_rank and not self.summed_over and of.grad.is_contiguous()
+        self.low_rank = of.grad if reads_in_place else plan.scratch(shape)
+        self.direction = plan.scratch(shape) if self.has_residual or reads_in_place else self.low_rank
         self.row_squares = [plan.scratch(shape[:-1])] if self.has_residual else []
         self.row_scale = [plan.scratch(shape[:-1])] if self.has_residual else []
 
@@ -85,7 +86,8 @@ def _find_directions(plan: Plan, weights: list[_Weight]) -> None:
     fused, names, projections, apart = [], [], [], []
     for weight in weights:
         if weight.of.slot.low_rank:
-            plan.call(Tensor.copy_, weight.low_rank, weight.grad)
+            if weight.low_rank is not weight.grad:
+                plan.call(Tensor.copy_, weight.low_rank, weight.grad)
             apart.append(weight)
             continue
         down = weight.projector.down_job(plan, weight.grad, weight.low_rank, *weight.row_squares)

@@ -1,4 +1,8 @@
-"""The top singular vectors of one finite fp32 matrix whose largest entry is near 1."""
+"""The top singular vectors of a batch of gradient matrices."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,76 +13,168 @@ from altopt.kernels.precision import widest_float
 from altopt.kernels.projection.spec import ProjectJob, project
 
 _EXTRA_COLUMNS = 16
-_POWER_ITERATIONS = range(2, 7)
-_ALLOWED_SHORTFALL = 0.003  # Of the energy; the promise is 1%, and the estimate of what is missing runs low.
+_NOISE_ON_PREVIOUS = 0.3  # The new gradient may have nothing in the previous subspace.
+_MOST_ROUNDS = 6
+_ALLOWED_SHORTFALL = 0.005  # Of the energy; the promise is 1%, and the estimate of what is missing runs low.
 _GRAM_SLAB = 1 << 20
+_LARGEST_ON_HOST = 320  # Up to this side, the host solves an eigenproblem sooner than a GPU.
 
 
-def exact_bases(matrix: Tensor, rank: int) -> dict[bool, Tensor]:
-    """Both bases by the SVD, keyed by whether they are the left one."""
-    left, _, right = factorise("svd", matrix, full_matrices=False)
-    return {True: left[:, :rank], False: right[:rank].mT}
+class Tall(Protocol):
+    """A batch of matrices, none wider than it is high. They need not exist whole. All results are fp32."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]: ...
+
+    def largest(self) -> Tensor:
+        """For each, roughly the size of its largest entry."""
+
+    def times(self, columns: Tensor, transposed: bool = False) -> Tensor: ...
+
+    def slabs(self, rows: int) -> Iterator[Tensor]: ...
 
 
-def fast_bases(backend: Backend, matrix: Tensor, rank: int, sides: tuple[bool, ...], seed: int) -> dict[bool, Tensor]:
-    """The bases on `sides`, with at least 99% of the exact ones' energy."""
-    left = matrix.shape[0] < matrix.shape[1]
-    tall = matrix.mT if left else matrix
-    short_basis = None
-    if tall.shape[1] > max(128, 2 * (rank + _EXTRA_COLUMNS)):
-        short_basis = _by_subspace_iteration(backend, tall, rank, seed)
-    if short_basis is None:
-        short_basis = _by_gram_matrix(tall, rank)[1]
-    bases = {left: short_basis}
-    if (not left) in sides:
-        bases[not left] = _orthonormal(_times(backend, tall, short_basis))
-    return bases
+class Dense(NamedTuple):
+    backend: Backend
+    matrices: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, height, width = self.matrices.shape
+        return count, height, width
+
+    def largest(self) -> Tensor:
+        return torch.maximum(self.matrices.amax((1, 2)), -self.matrices.amin((1, 2)))
+
+    def times(self, columns: Tensor, transposed: bool = False) -> Tensor:
+        product = columns.new_empty(len(columns), self.shape[2 if transposed else 1], columns.shape[2])
+        project(self.backend, [ProjectJob(self.matrices, transposed, columns.contiguous(), product)])
+        return product
+
+    def slabs(self, rows: int) -> Iterator[Tensor]:
+        return iter(self.matrices.split(rows, dim=1))
 
 
-def aligned(basis: Tensor, previous: Tensor) -> Tensor:
+class Bases(NamedTuple):
+    by_side: dict[bool, Tensor]
+    """A batch for each side; True is the left one."""
+    usable: list[bool]
+    """False for a matrix that is all zero or not finite. Its bases mean nothing."""
+
+
+def reading_is_free(device: torch.device) -> bool:
+    """On a GPU the host would have to wait for all queued work, and products are cheap beside that."""
+    return device.type == "cpu"
+
+
+def exact_bases(matrices: Tensor, rank: int) -> Bases:
+    """Both sides, by the SVD."""
+    largest = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+    scaled = (matrices * _unit_scale(largest)).nan_to_num_(0.0, 0.0, 0.0)
+    left, _, right = factorise("svd", scaled, full_matrices=False)
+    return Bases({True: left[..., :rank], False: right[:, :rank].mT}, _usable(largest))
+
+
+def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int]) -> Bases:
+    """On the sides of `previous`, with at least 99% of the exact bases' energy. Where there was no basis, it is zero."""
+    scale, rank = _unit_scale(tall.largest()), next(iter(previous.values())).shape[-1]
+    found = None
+    if tall.shape[2] > max(128, 2 * (rank + _EXTRA_COLUMNS)):
+        start = previous[False] if False in previous else tall.times(previous[True] * scale, transposed=True)
+        found = _by_subspace_iteration(tall, scale, start, seeds)
+    right, usable = found or _by_gram_matrix(tall, scale, rank)
+    bases = {False: right} | ({True: _orthonormal(tall.times(right * scale))} if True in previous else {})
+    return Bases({left: _aligned(bases[left], basis) for left, basis in previous.items()}, usable)
+
+
+def _unit_scale(largest: Tensor) -> Tensor:
+    """A power of two, which changes no digit, and keeps squares within range."""
+    return largest.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-100, 100).neg().exp2().view(-1, 1, 1)
+
+
+def _usable(sizes: Tensor) -> list[bool]:
+    return [0 < size < math.inf for size in sizes.tolist()]
+
+
+def _aligned(basis: Tensor, previous: Tensor) -> Tensor:
     """`basis` with signs that suit the moments kept from `previous`; without one, signs that rounding cannot flip."""
-    agreement = (basis * previous).sum(dim=0)
-    peak = basis.gather(0, basis.abs().argmax(dim=0, keepdim=True)).squeeze(0)
+    agreement = (basis * previous).sum(dim=1, keepdim=True)
+    peak = basis.gather(1, basis.abs().argmax(dim=1, keepdim=True))
     return torch.where(torch.where(agreement == 0, peak, agreement) < 0, -basis, basis)
 
 
-def _by_gram_matrix(tall: Tensor, rank: int) -> tuple[float, Tensor]:
-    """The energy of the top right singular vectors, and those. In fp64, since squaring would drown the small ones."""
-    precise = widest_float(tall.device)
-    gram = tall.new_zeros(tall.shape[1], tall.shape[1], dtype=precise)
-    for slab in tall.split(max(256, _GRAM_SLAB // tall.shape[1])):
-        rows = slab.to(precise)
-        gram.addmm_(rows.mT, rows)
-    energies, vectors = factorise("eigh", gram)
-    return float(energies[-rank:].sum()), vectors[:, -rank:].flip(1).float()
+def _by_gram_matrix(tall: Tall, scale: Tensor, rank: int) -> tuple[Tensor, list[bool]]:
+    _, vectors, usable = _eigen(_gram(slab * scale for slab in tall.slabs(_slab_rows(tall.shape[2]))))
+    return _top(vectors, rank, scale.device), usable
 
 
-def _by_subspace_iteration(backend: Backend, tall: Tensor, rank: int, seed: int) -> Tensor | None:
-    """None if the spectrum is too flat for a few iterations to settle."""
-    generator = torch.Generator().manual_seed(seed)  # On the CPU, so that every device draws the same.
-    image = torch.randn(len(tall), rank + _EXTRA_COLUMNS, generator=generator, dtype=torch.float32, device="cpu")
-    image, energies = image.to(tall.device), []
-    for iteration in range(_POWER_ITERATIONS.stop):
-        span = _orthonormal(_times(backend, tall.mT, image))
-        image = _times(backend, tall, span)
-        energy, rotation = _by_gram_matrix(image, rank)
-        energies.append(energy)
-        if iteration in _POWER_ITERATIONS and _has_settled(*energies[-3:]):
-            return span @ rotation
+def _by_subspace_iteration(
+    tall: Tall, scale: Tensor, previous: Tensor, seeds: Sequence[int]
+) -> tuple[Tensor, list[bool]] | None:
+    """None if a spectrum is too flat for a few rounds to settle."""
+    rank, device = previous.shape[2], previous.device
+    image, grams = tall.times(_start(previous, seeds) * scale), []
+    energies = torch.empty(0, len(seeds), rank + _EXTRA_COLUMNS, device="cpu")
+    for done in range(1, _MOST_ROUNDS + 1):
+        span = _orthonormal(tall.times(image.mul_(scale), transposed=True))
+        image = tall.times(span * scale)
+        grams.append(_gram(image.split(_slab_rows(image.shape[2]), dim=1)))
+        if done == _MOST_ROUNDS or (done > 1 and reading_is_free(device)):
+            values, vectors, usable = _eigen(torch.cat(grams[-3:]))
+            energies, grams = torch.cat([energies, values.view(-1, *energies.shape[1:]).cpu()]), []
+            usable = usable[-len(seeds) :]
+            if all(not usable[at] or _has_settled(energies[-3:, at], rank) for at in range(len(seeds))):
+                return span @ _top(vectors[-len(seeds) :], rank, device), usable
     return None
 
 
-def _has_settled(first: float, second: float, third: float) -> bool:
-    """Whether little energy is still to come, if the gains keep shrinking as they did."""
-    gain = third - second
-    shrink = min(gain / (second - first), 0.95) if second > first else 0.95
-    return gain * shrink / (1 - shrink) <= _ALLOWED_SHORTFALL * third
+def _start(previous: Tensor, seeds: Sequence[int]) -> Tensor:
+    count, width, rank = previous.shape
+    start = previous.new_empty(count, width, rank + _EXTRA_COLUMNS)
+    for columns, seed in zip(start, seeds, strict=True):
+        columns.normal_(
+            std=_NOISE_ON_PREVIOUS / math.sqrt(width), generator=torch.Generator(start.device).manual_seed(seed)
+        )
+    start[..., :rank] += torch.nn.functional.normalize(previous, dim=1)
+    return start
 
 
-def _times(backend: Backend, matrix: Tensor, columns: Tensor) -> Tensor:
-    product = columns.new_empty(len(matrix), columns.shape[1])
-    project(backend, [ProjectJob(matrix, False, columns.contiguous(), product)])
-    return product
+def _has_settled(energies: Tensor, rank: int) -> bool:
+    """Whether little energy is still to come. Each row has a round's energy along each direction, in rising order."""
+    *earlier, before, now = energies[:, -rank:].sum(dim=1).tolist()
+    weakest, weakest_kept = energies[-1, [0, -rank]].tolist()
+    # What each round leaves of the last one's gain: in theory, and as far as it has been seen.
+    shrink = (max(weakest, 0) / weakest_kept) ** 2 if weakest_kept > 0 else 0.0
+    if earlier:
+        shrink = max(shrink, (now - before) / (before - earlier[0]) if before > earlier[0] else 1.0)
+    shrink = min(shrink, 0.95)
+    return (now - before) * shrink / (1 - shrink) <= _ALLOWED_SHORTFALL * now
+
+
+def _slab_rows(width: int) -> int:
+    return max(256, _GRAM_SLAB // width)
+
+
+def _gram(slabs: Iterable[Tensor]) -> Tensor:
+    """In fp64, since squaring would drown the small singular values."""
+    gram = None
+    for slab in slabs:
+        rows = slab.to(widest_float(slab.device))
+        gram = rows.mT @ rows if gram is None else gram.baddbmm_(rows.mT, rows)
+    assert gram is not None
+    return gram
+
+
+def _eigen(grams: Tensor) -> tuple[Tensor, Tensor, list[bool]]:
+    """Values and vectors in rising order, and which matrices are usable. Here the host waits for the device."""
+    grams = grams.cpu() if grams.shape[1] <= _LARGEST_ON_HOST else grams
+    usable = _usable(grams.diagonal(dim1=1, dim2=2).sum(dim=1))
+    values, vectors = factorise("eigh", grams if all(usable) else grams.nan_to_num(0.0, 0.0, 0.0))
+    return values, vectors, usable
+
+
+def _top(vectors: Tensor, rank: int, device: torch.device) -> Tensor:
+    return vectors[..., -rank:].flip(2).float().to(device)
 
 
 def _orthonormal(columns: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ if importlib.util.find_spec("transformers") is None:
 
 from altopt.hf.checkpoints import convert_checkpoint
 from altopt.hf.in_backward import StepInBackward
+from altopt.hf.low_rank import LowRankBackward
 from altopt.hf.optimizers import optimizer
 
-__all__ = ["StepInBackward", "convert_checkpoint", "optimizer"]
+__all__ = ["LowRankBackward", "StepInBackward", "convert_checkpoint", "optimizer"]

@@ -29,7 +29,8 @@ def _one_group(model: nn.Module) -> Groups:
 
 _COMMON = ("stochastic_rounding", "backend")
 _EIGHT_BIT = ("min_8bit_size", "percentile_clipping", "is_paged", *_COMMON)
-_GALORE = ("rank", "update_proj_gap", "scale", "proj_type", "target_modules", "refresh", "residual", "residual_limiter")
+_PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type", "refresh", "residual", "residual_limiter")
+_GALORE = (*_PROJECTION, "target_modules", "embeddings", "lr")
 _SCALED = ("optimizer_reg", *_COMMON)
 _LORA = ("b_lr_ratio",)
 _RECIPES = {
@@ -46,6 +47,7 @@ _ELSEWHERE = {
     "betas": "set adam_beta1 and adam_beta2 in the TrainingArguments",
     "eps": "set adam_epsilon in the TrainingArguments",
     "weight_decay": "set weight_decay in the TrainingArguments",
+    "low_rank_backward": "give the Trainer callbacks=[altopt.hf.LowRankBackward()]",
     "step_in_backward": "give the Trainer callbacks=[altopt.hf.StepInBackward()]",
 }
 _WHAT_WORKS = "altopt works on one device, with DDP, and with FSDP2 (fsdp_config={'version': 2})"
@@ -54,7 +56,8 @@ _WHAT_WORKS = "altopt works on one device, with DDP, and with FSDP2 (fsdp_config
 def optimizer(name: str, args: TrainingArguments, **options: Any) -> tuple[type, dict[str, Any]]:
     """The value for `Trainer(optimizer_cls_and_kwargs=...)`.
 
-    The rate, betas, epsilon and decay come from `args`. Norms and biases do not decay; embeddings keep fp32 moments.
+    The rate, betas, epsilon and decay come from `args`. Norms and biases do not decay. Embeddings keep fp32 moments,
+    unless GaLore's `embeddings` says otherwise. GaLore's `lr` is the rate of the projected weights alone.
 
     Args:
         name: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "scaled_adamw" or "scaled_sgd".
@@ -96,16 +99,17 @@ class _Factory:
             raise ValueError(f"FSDP1 flattens the parameters; {_WHAT_WORKS}")
         recipe = _RECIPES[name]
         model = unwrapped_model(model)  # Under torch.compile, names would gain a prefix.
+        keeps_fp32 = recipe.optimizer is AdamW8bit and options.get("embeddings") is None
         groups = recipe.groups(model, **{key: options.pop(key) for key in recipe.group_options if key in options})
         # Read only now: a hyperparameter search changes `args` between runs.
         options |= {"lr": args.learning_rate, "weight_decay": args.weight_decay}
         if recipe.optimizer is not ScaledSGD:
             options |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        return recipe.optimizer(list(_split(groups, model, recipe.optimizer is AdamW8bit)), **options)
+        return recipe.optimizer(list(_split(groups, model, keeps_fp32)), **options)
 
 
-def _split(groups: Groups, model: nn.Module, quantized: bool) -> Iterator[dict[str, Any]]:
-    """Give what does not decay, and embeddings where moments are 8-bit, groups of their own."""
+def _split(groups: Groups, model: nn.Module, keeps_fp32: bool) -> Iterator[dict[str, Any]]:
+    """Give what does not decay, and with `keeps_fp32` the embeddings, groups of their own."""
     decaying = set(Trainer.get_decay_parameter_names(None, model))
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
     for group in groups:
@@ -113,7 +117,7 @@ def _split(groups: Groups, model: nn.Module, quantized: bool) -> Iterator[dict[s
         for name, param in zip(group["param_names"], group["params"], strict=True):
             # The Trainer knows norms by their names, and misses a vector that is called something else.
             own = {} if name in decaying and param.ndim > 1 else {"weight_decay": 0.0}
-            if quantized and param in embeddings:
+            if keeps_fp32 and param in embeddings:
                 own["state_bits"] = 32
             part = parts.setdefault(tuple(own), group | own | {"params": [], "param_names": []})
             part["params"].append(param)

@@ -38,6 +38,8 @@ def step_in_backward(
     inner = unwrapped(optimizer)
     if not isinstance(inner, RuleOptimizer):
         raise TypeError(f"step_in_backward needs one of altopt's optimizers, not {type(inner).__name__}")
+    if inner._check_backward is not None:
+        raise ValueError("step_in_backward cannot be combined with low_rank_backward, which is on; remove that first")
     check_integer("accumulation_steps", accumulation_steps, 1)
     if max_grad_norm:
         raise ValueError(

@@ -32,6 +32,8 @@ class RuleOptimizer(Optimizer):
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
     _step_instead: Callable[[], None] | None = None
     """What `step` does while `step_in_backward` has taken over."""
+    _check_backward: Callable[[], None] | None = None
+    """What a step checks first while `low_rank_backward` is on."""
     _constructed = False
 
     def __init__(self, params: ParamsT, defaults: Group, backend: str = "auto", **torch_keywords: Any) -> None:
@@ -105,6 +107,10 @@ class RuleOptimizer(Optimizer):
     def _slots(self) -> list[Slot]:
         return slots_of(self.param_groups)
 
+    def _gradients(self) -> list[Slot]:
+        """The slots that the next step takes."""
+        return [slot for slot in self._slots() if slot.grad is not None]
+
     def _survey(self) -> list[Any]:
         return [rule.survey(self) for rule in self._rules]
 
@@ -132,7 +138,7 @@ class RuleOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        slots = [slot for slot in self._slots() if slot.grad is not None]
+        slots = self._gradients()
         if self._asks_only_for_state(slots):
             self._survey()
             for slot in slots:

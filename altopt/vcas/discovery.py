@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from altopt._compat import BatchNorm
-from altopt._models import is_linear
+from altopt._models import is_linear, is_plain_product
 
 BlockClass = type[nn.Module] | tuple[type[nn.Module], ...]
 
@@ -31,7 +31,7 @@ def find_blocks(model: nn.Module, block_class: BlockClass | None) -> dict[str, n
 def linear_layers(block: nn.Module) -> list[nn.Module]:
     """Those whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its projection."""
     uncalled = {each.out_proj for each in block.modules() if isinstance(each, nn.MultiheadAttention)}
-    return [each for each in block.modules() if each is not block and _is_plain_product(each) and each not in uncalled]
+    return [each for each in block.modules() if each is not block and is_plain_product(each) and each not in uncalled]
 
 
 def batch_norms(block: nn.Module, name: str) -> dict[str, BatchNorm]:
@@ -45,12 +45,6 @@ def refuse_batch_statistics(norms: dict[str, BatchNorm]) -> None:
                 f"{name} is a batch norm in training, so the samples of its block are not independent and VCAS cannot "
                 "drop any; put it in eval mode with running statistics, or use a norm that works sample by sample"
             )
-
-
-def _is_plain_product(module: nn.Module) -> bool:
-    forward = type(module).forward
-    conv1d = forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
-    return forward is nn.Linear.forward or conv1d
 
 
 def _blocks_under(parent: nn.Module, prefix: str, block_class: BlockClass | None) -> Iterator[tuple[str, nn.Module]]:

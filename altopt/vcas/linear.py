@@ -19,7 +19,7 @@ from altopt.vcas.sampler import as_matrix
 class LinearForward:
     """Stands in for the `forward` of an `nn.Linear`, or of a `Conv1D`, whose weight is the transpose."""
 
-    previous = None
+    previous, installed_by = None, "VCAS"
 
     def __init__(self, module: Any, index: int, plan: Callable[[], Plan]) -> None:
         self.module, self.index, self.plan = module, index, plan

@@ -3,6 +3,7 @@
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from altopt._models import installed_in
 from altopt._warnings import warn
 from altopt.vcas.arguments import VcasSampleArguments
 from altopt.vcas.block import BlockForward
@@ -32,6 +33,8 @@ class VcasModelProcessor:
         """Change the model in place, and return it. `scheme.remove()` undoes this."""
         if any(isinstance(vars(each).get("forward"), BlockForward | LinearForward) for each in self.model.modules()):
             raise RuntimeError("VCAS is already applied to this model; call remove() on its scheme first")
+        if others := installed_in(self.model):
+            raise ValueError(f"VCAS cannot be combined with {min(others)}: both replace the layers' products")
         if self.scheme._model is not None:
             raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
 
