@@ -67,6 +67,8 @@ class Plan:
         """What stands for `tensor`. Each run takes its tensors in the order of these calls."""
         check_addressable(name, tensor)
         index, remainder = len(self._remainders), tensor.data_ptr() % ALIGNMENT
+        if remainder % tensor.itemsize:  # As when a file is mapped. A placeholder can count only whole elements.
+            remainder = tensor.itemsize
         self._remainders.append(remainder)
         if tensor.device != self.device:
             self._elsewhere.add(index)

@@ -1,6 +1,7 @@
 """What every optimizer promises."""
 
 import copy
+import os
 import pickle
 import re
 
@@ -106,6 +107,34 @@ def test_the_callers_numeric_settings_do_not_reach_the_step(build):
         finally:
             torch.set_default_dtype(torch.float32)
     assert_identical([param.detach() - old for param, old in zip(params_of(optimizer), before, strict=True)], expected)
+
+
+def at_an_odd_address(tensor, past):
+    """`past` bytes after an aligned one. safetensors maps weights so, from a file whose header has an odd length."""
+    memory = bytearray(tensor.nbytes + 32)
+    offset = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % 16 + past
+    odd = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
+    return odd.view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.skipif(
+    "asan" in os.environ.get("LD_PRELOAD", ""), reason="like torch's, the kernels load them as they lie"
+)
+@on("reference", "cpp-avx512", "cpp-avx2", "cpp-portable")
+@pytest.mark.parametrize(("dtype", "past"), [(torch.float32, 1), (torch.float32, 14), (torch.bfloat16, 13)])
+def test_addresses_that_are_no_multiple_of_an_element_make_no_difference(build, variant, dtype, past):
+    aligned, odd = (build(dtype, backend=variant.name) for _ in range(2))
+    for step in range(4):
+        for optimizer in (aligned, odd):
+            give_gradients(optimizer, step)
+        for param in params_of(odd):
+            param.data, param.grad = at_an_odd_address(param.data, past), at_an_odd_address(param.grad, past)
+            state = odd.state[param] if step else {}
+            state |= {key: at_an_odd_address(value, past) for key, value in state.items() if torch.is_tensor(value)}
+        aligned.step()
+        odd.step()
+    error = relative_error(*(snapshot(optimizer)["weights"] for optimizer in (odd, aligned)))
+    assert error < (1e-3 if dtype is torch.bfloat16 else 1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
