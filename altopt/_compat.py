@@ -3,15 +3,17 @@
 import _signal  # type: ignore[import-not-found]
 import inspect
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import distributed
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 """The `signal` module's own spend most of their time on enums, and these are called in every step."""
@@ -25,6 +27,7 @@ assert_without_waiting = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO leave one of these on a parameter that they take over."""
 
@@ -42,6 +45,13 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test of whether as many other tensors have the same type, device, dtype, shape, strides and flags."""
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def fake_tensors() -> Any:
+    """A context in which new tensors have no values. It keeps no weak references, with which `Module.to` fails."""
+    mode: Any = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode.fake_tensor_converter.set_tensor_memo = lambda *_: None
+    return mode
 
 
 def schema_of(operation: Any) -> Any:
@@ -137,10 +147,20 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
 
 def is_loading_full_state() -> bool:
     """Whether `set_optimizer_state_dict` is asking for a state dict, only to find the device of its tensors."""
+    return _caller("_load_optim_state_dict") is not None
+
+
+def is_saving_flattened_state() -> bool:
+    """Whether `get_optimizer_state_dict` is asking for a state dict, with `flatten_optimizer_state_dict`."""
+    frame = _caller("_get_optim_state_dict")
+    return frame is not None and frame.f_locals["info"].flatten_optimizer_state_dict
+
+
+def _caller(name: str) -> FrameType | None:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_load_optim_state_dict":
+    while frame and frame.f_code.co_name != name:
         frame = frame.f_back
-    return frame is not None
+    return frame
 
 
 # DistributedDataParallel.

@@ -77,6 +77,12 @@ def test_operations_on_lists():
         _compat.assert_without_waiting(torch.tensor(False), "the reason")
 
 
+def test_fake_tensors_have_sizes_and_no_memory():
+    with _compat.FakeTensorMode():
+        assert torch.ones(1 << 50).untyped_storage().nbytes() == 4 << 50
+    assert _compat.TorchDispatchMode is TorchDispatchMode
+
+
 def test_trees():
     leaves, structure = _compat.tree_flatten({"a": (1, "b")})
     assert _compat.tree_map_only(int, str, _compat.tree_unflatten(leaves, structure)) == {"a": ("1", "b")}
@@ -181,6 +187,15 @@ def test_loading_a_full_state_is_told_from_saving_one():
     assert answers == [False, True]
 
 
+def test_saving_a_flattened_state_is_told_from_saving_another():
+    model, answers = nn.Linear(1, 1), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: answers.append(_compat.is_saving_flattened_state()))
+    for flattened in (False, True):
+        get_optimizer_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flattened))
+    assert answers == [False, True]
+
+
 def local_part_is_the_shard():
     weight = fully_shard(nn.Linear(4, 4)).weight
     return _compat.local_part(weight).data_ptr() == weight.to_local().data_ptr() != 0
@@ -191,6 +206,12 @@ def test_shards():
     sources = Path(torch.distributed.fsdp.__file__).parent.glob("_*.py")
     text = "".join(path.read_text("utf-8") for path in sources)
     assert all(mark in text for mark in _compat.FLATTENED_MARKS[:2])  # FSDP1 needs a GPU to run.
+
+
+def test_a_module_of_fake_tensors_can_be_cast():
+    with _compat.fake_tensors():
+        weight = nn.Linear(1 << 20, 1 << 20).to(torch.bfloat16).weight
+    assert (weight.dtype, weight.device.type, weight.untyped_storage().device.type) == (torch.bfloat16, "cpu", "meta")
 
 
 def test_what_a_backward_pass_does_with_a_gradient():

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import altopt
 import altopt.vcas
+from altopt.optim import shared_memory
 from tests.local.models import METHODS, counting, make, nano, weights
 from tests.optim.cases import each_optimizer
 from tests.training import parameters, relative_error, through_a_file, train
@@ -111,3 +112,11 @@ def test_local_learning_trains(kind):
         return list(weights(method.model).values())
 
     assert relative_error(*on_both(run)) < 1e-5
+
+
+def test_handles_in_place_of_addresses_do_not_look_like_shared_memory(monkeypatch):
+    tensors = [torch.ones(1000), torch.ones(1000)]
+    tensors.append(tensors[0][500:])
+    monkeypatch.setattr(shared_memory, "FLAT_MEMORY", ())
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda tensor: 64 * id(tensor) % 1024)
+    assert shared_memory.sharing_memory(tensors, (), 3) == {0: 0, 2: 0}

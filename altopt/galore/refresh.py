@@ -73,6 +73,18 @@ def adopt(slot: Slot, state: State, bases: dict[bool, Tensor] | None, undo: Exit
     _set_waiting(slot, state, [bases is None])
 
 
+def wait_if_zeroed(slot: Slot, state: State) -> None:
+    """Make a weight wait for a refresh if all of a basis is zero. It reads the host, and every process must ask."""
+    geometry = projected_geometry(slot)
+    if is_due(state, slot.group):
+        return
+    entries = torch.stack([state[BASIS_KEYS[left]].count_nonzero() for left in geometry.sides])
+    if shard := shard_of(slot.param):
+        torch.distributed.all_reduce(entries, group=shard.group)
+    if not entries.all():
+        _set_waiting(slot, state, [True] * math.prod(geometry.stack))
+
+
 def whole_bases(slot: Slot, state: Mapping[str, Any]) -> dict[bool, Tensor]:
     """Those of a single matrix, by side. Every process must ask, since a sharded left basis is gathered."""
     geometry, shard = projected_geometry(slot), shard_of(slot.param)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from altopt import _compat
 from altopt._warnings import warn
 from altopt.galore.geometry import (
     GROUP_DEFAULTS,
@@ -16,7 +17,7 @@ from altopt.galore.geometry import (
 )
 from altopt.galore.low_rank_gradient import projection_of
 from altopt.galore.projector import Projector, projector_of
-from altopt.galore.refresh import adopt, is_due, refresh
+from altopt.galore.refresh import adopt, is_due, refresh, wait_if_zeroed
 from altopt.galore.step import plan_projected
 from altopt.kernels.backends import select_backend
 from altopt.kernels.plan import Plan
@@ -37,6 +38,8 @@ class GaLoreRule(Rule):
 
     def __init__(self, adamw: AdamWRule) -> None:
         self._adamw, self._told_of_clamping = adamw, False
+        self._last_bases: dict[int, tuple[int, int]] = {}
+        """By position, the identity and version of a basis when the last step left it."""
 
     def takes(self, slot: Slot) -> bool:
         return geometry_of(slot) is not None
@@ -53,17 +56,20 @@ class GaLoreRule(Rule):
         plan_projected(plan, parameters)
 
     def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
-        due = []
+        self._notice_zeroed_bases(slots, states)
+        due, adopted = [], False
         for slot, state in zip(slots, states, strict=True):
-            projection = projection_of(slot.param.grad) if slot.low_rank else None
-            if projection and projection.is_renewed:
+            if slot.low_rank and (projection := projection_of(slot.param.grad)) and projection.is_renewed:
                 adopt(slot, state, projection.bases, undo)
+                adopted = True
             elif is_due(state, slot.group):
                 if slot.low_rank:
                     adopt(slot, state, None, undo)
                 else:
                     due.append((slot, state))
         refresh(backend, due, undo)
+        if due or adopted:
+            self._last_bases.update(_marks(slots, states))
         projected = {}
         for slot, state in due:
             geometry = projected_geometry(slot)
@@ -71,6 +77,15 @@ class GaLoreRule(Rule):
                 grad = projector_of(geometry, state).down_like_galore_torch(local(slot.grad))
                 projected[slot.position] = slot._replace(grad=grad, low_rank=True)
         return [projected.get(slot.position, slot) for slot in slots] if projected else slots
+
+    def _notice_zeroed_bases(self, slots: list[Slot], states: list[State]) -> None:
+        """A reset that zeroes all of a state's tensors would otherwise stop the weight until its next refresh."""
+        marks, known = _marks(slots, states), self._last_bases
+        if not marks.items() <= known.items():
+            for slot, state in zip(slots, states, strict=True):
+                if known.get(slot.position, marks[slot.position]) != marks[slot.position]:
+                    wait_if_zeroed(slot, state)
+            known.update(marks)
 
     def check_group(self, group: Group) -> None:
         if "rank" not in group:
@@ -101,6 +116,11 @@ class GaLoreRule(Rule):
     def check_low_rank_gradients(self, groups: Sequence[Group], purpose: str) -> None:
         if any(group.get("residual") for group in groups if "rank" in group):
             raise ValueError(f"residual=True needs the whole gradient, so it cannot be combined with {purpose}")
+
+
+def _marks(slots: list[Slot], states: list[State]) -> dict[int, tuple[int, int]]:
+    bases = [state["right_basis" if "right_basis" in state else "left_basis"] for state in states]
+    return {slot[3]: (id(basis), _compat.version_of(basis)) for slot, basis in zip(slots, bases, strict=True)}
 
 
 def steady_projector(slot: Slot, state: dict[str, Any]) -> Projector | None:

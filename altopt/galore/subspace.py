@@ -76,7 +76,7 @@ def exact_bases(matrices: Tensor, rank: int) -> Bases:
 
 
 def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int]) -> Bases:
-    """On the sides of `previous`, with at least 99% of the exact bases' energy. Where there was no basis, it is zero."""
+    """On the sides of `previous`, with at least 99% of the exact bases' energy. A first basis follows zeros."""
     scale, rank = _unit_scale(tall.largest()), next(iter(previous.values())).shape[-1]
     found = None
     if tall.shape[2] > max(128, 2 * (rank + _EXTRA_COLUMNS)):

@@ -23,9 +23,9 @@ class _Adam(RuleOptimizer):
 
     def reset_state(self) -> None:
         """Zero the moments and the step counts."""
+        self._survey()
         for slot in self._slots():
             if state := self.state.get(slot.param):
-                self._survey()
                 for key in state.keys() & keys_of(self._layout(slot)):
                     state[key] = state[key].zero_() if isinstance(state[key], Tensor) else 0
 

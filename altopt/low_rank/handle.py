@@ -13,7 +13,7 @@ from altopt.low_rank.replicas import Replicas
 from altopt.low_rank.weight import LowRankWeight
 from altopt.optim.optimizer import unwrapped
 from altopt.optim.shards import is_dtensor
-from altopt.optim.slots import Slot, check_slot
+from altopt.optim.slots import Slot, check_placement
 
 
 def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle":
@@ -46,7 +46,7 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
                 f"the optimizer's {slot.name} is not one of this model's; pass the model that it trains, "
                 "and build the optimizer after sharding or copying the model"
             )
-        check_slot(slot)
+        check_placement(slot)
     layers: dict[Tensor, list[nn.Module]] = {}
     for module in filter(can_stand_in, model.modules()):
         layers.setdefault(dict(module.named_parameters(recurse=False)).get("weight"), []).append(module)  # type: ignore[arg-type]

@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from altopt.low_rank.replicas import Replicas
 
 _log = logging.getLogger("altopt.low_rank")
-_VOCABULARY_RATIO, _VOCABULARY_VALUES = 8, 1 << 22
-"""A matrix this much higher than wide, and this large, is not formed even for a refresh."""
+
+
+def is_vocabulary(weight: Tensor) -> bool:
+    """Whether it is so tall and large that its gradient is not formed even for a refresh."""
+    return len(weight) >= 8 * weight.shape[1] and weight.numel() >= 1 << 22
 
 
 class LowRankWeight:
@@ -82,12 +85,9 @@ class LowRankWeight:
         """Find bases for the mean of all processes' gradients, and begin a sum with it. All of them must call."""
         slot, previous, (height, width) = self.slot, self._present_bases(), self.param.shape
         batch, seeds = {left: basis[None] for left, basis in previous.items()}, [refresh.seed_of(slot, self._state)]
-        method, is_vocabulary = (
-            slot.group["refresh"],
-            height >= max(_VOCABULARY_RATIO * width, _VOCABULARY_VALUES / width),
-        )
+        method = slot.group["refresh"]
         with full_precision(self.param.device):
-            if is_vocabulary and method == "auto":
+            if is_vocabulary(self.param) and method == "auto":
                 found, [usable] = subspace.fast_bases(
                     _Unformed(gradient, (1, height, width), self._replicas), batch, seeds
                 )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
+from torch.utils.weak import WeakIdKeyDictionary
 
 from altopt import _compat
 from altopt._warnings import warn
@@ -61,6 +62,8 @@ class RuleOptimizer(Optimizer):
         self._rules, self._skips = self._make_rules(), SkipWatch()
         scheduled = {key for rule in self._rules for key in rule.scheduled}
         self._fixed_options = list({key: None for rule in self._rules for key in rule.options if key not in scheduled})
+        self._current_codes = WeakIdKeyDictionary()
+        """The moments that are known to be in today's format, whatever their group's label says."""
         self._planned: dict[int, PlannedStep] = {}
         """By the position of the first parameter: stepping during backward takes a few at a time."""
 
@@ -89,6 +92,7 @@ class RuleOptimizer(Optimizer):
 
     def _adopt_group(self, group: Group, slots: list[Slot]) -> None:
         check_number("lr", group["lr"])
+        group.update(algorithm=self._algorithm, format_version=saved_groups.FORMAT_VERSION)  # It may copy a saved one.
         for rule in self._rules:
             rule.adopt_group(group, slots)
         self._check_group(group)
@@ -154,6 +158,7 @@ class RuleOptimizer(Optimizer):
     def _step_slots(self, slots: Sequence[Slot]) -> None:
         """Until the plan starts to run, an error leaves everything as it was."""
         if slots:
+            self._migrate_live_state()
             groups = {slot.group_number: slot.group for slot in slots}.values()
             for group in groups:
                 self._check_group(group)
@@ -189,12 +194,30 @@ class RuleOptimizer(Optimizer):
         """In place, since the user may hold the dict."""
         self.state[param].clear()
         self.state[param].update(new)
+        self._current_codes.update(dict.fromkeys(saved_state.codes_in(new)))
         if not new:
             del self.state[param]
 
+    @torch.no_grad()
+    def _migrate_live_state(self) -> None:
+        """Unpickling and `ZeroRedundancyOptimizer` put older groups and state in place without `load_state_dict`."""
+        newest = saved_groups.FORMAT_VERSION
+        for number, group in enumerate(self.param_groups):
+            if (version := group.get("format_version", newest)) == newest:
+                continue
+            saved_groups.check_format_version(version, newest)
+            self._survey()
+            for slot in self._slots():
+                if slot.group_number == number and (state := self.state.get(slot.param)):
+                    new = saved_state.migrated(slot, self._layout(slot), state, version, self._current_codes)
+                    self._set_state(slot.param, new)
+            group["format_version"] = newest
+
     def _asks_only_for_state(self, slots: Sequence[Slot]) -> bool:
         """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
-        if not slots or any(self.state.values()) or any(group["lr"] != 0 for group in self.param_groups):
+        if not slots or any(group["lr"] != 0 for group in self.param_groups):
+            return False
+        if any(self.state.get(slot.param) for slot in self._slots()):
             return False
         used = [local(slot.grad).count_nonzero() for slot in slots]
         for slot, count in zip(slots, used, strict=True):
@@ -205,11 +228,14 @@ class RuleOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. With sharded parameters, every process must call it."""
+        self._migrate_live_state()
         with self.register_state_dict_post_hook(lambda _, packed: self._export(packed), prepend=True):
             return super().state_dict()
 
     def _export(self, packed: dict[str, Any]) -> None:
-        groups = [saved_groups.saved_group(each, self._late_defaults, self.defaults) for each in packed["param_groups"]]
+        # A flattened state is read back by the live groups' keys, so it must have them all.
+        always = self._late_defaults if _compat.is_saving_flattened_state() else self.defaults
+        groups = [saved_groups.saved_group(each, self._late_defaults, always) for each in packed["param_groups"]]
         slots, states = self._slots(), packed["state"]
         live = [states.pop(slot.position, None) for slot in slots]
         saved = {}
@@ -235,21 +261,23 @@ class RuleOptimizer(Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         saved = saved_groups.groups_in(state_dict, self.param_groups)
         groups = [self._merged(live, each) for live, each in zip(self.param_groups, saved, strict=True)]
-        entries, states = dict(state_dict["state"]), {}
-        if any(entries.values()):
+        entries, states = saved_groups.entries_in(state_dict), {}
+        if any(entries.get(key) for group in saved for key in group["params"]):
             self._survey()
         for slot in slots_of(groups):
             group = saved[slot.group_number]
             if entry := entries.pop(group["params"][slot.index_in_group], None):
                 then = {**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
-                saved_state.check_scales_arrived(slot, self._layout(slot._replace(group=then)), entry)
+                saved_state.check_all_arrived(slot, self._layout(slot), self._layout(slot._replace(group=then)), entry)
                 labels = group["format_version"], group.get(saved_groups.USER_KEYS, ())
                 states[slot.param] = saved_state.restored_state(slot, self._layout(slot), entry, *labels)
-        states |= copy.deepcopy(entries)  # What is left is under keys that are no parameters.
+        others = copy.deepcopy(entries)  # What is left is under keys that are no parameters.
         for live, group in zip(self.param_groups, groups, strict=True):
             live.update(group, format_version=saved_groups.FORMAT_VERSION)
         self.state.clear()
-        self.state.update(states)
+        for param, state in states.items():
+            self._set_state(param, state)
+        self.state.update(others)
         for hook in post_hooks:
             hook(self)
 
@@ -267,9 +295,8 @@ class RuleOptimizer(Optimizer):
         super().__setstate__(state)
         self._constructed = True
         self._start_afresh()
-        if self.defaults["format_version"] != saved_groups.FORMAT_VERSION:
-            self.load_state_dict(super().state_dict())
-            self.defaults["format_version"] = saved_groups.FORMAT_VERSION
+        self._migrate_live_state()
+        self.defaults["format_version"] = saved_groups.FORMAT_VERSION
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:

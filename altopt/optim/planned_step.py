@@ -20,7 +20,7 @@ from altopt.optim.interrupts import signals_deferred
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.rule import Operands, Rule
 from altopt.optim.shards import is_dtensor, local, own_elements, shard_of
-from altopt.optim.shared_memory import sharing_memory
+from altopt.optim.shared_memory import have_an_element_in_common, sharing_memory
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Layout, State, fields_of
 
@@ -160,9 +160,11 @@ class PlannedStep:
         shared = sharing_memory(inputs.tensors[: len(owners)], owners, len(slots))
         batches: dict[torch.device, dict[tuple[Rule, int], list[Slot]]] = {}
         for rule, members in units:
-            clusters = [shared[index] for slot in members if (index := self._index[slot.position]) in shared]
+            clusters = [inputs.tensors[index] for slot in members if (index := self._index[slot.position]) in shared]
             devices = {slot.param.device for slot in members}
-            if len(devices) > 1 or len(set(clusters)) < len(clusters):
+            if len(devices) > 1 or any(
+                itertools.starmap(have_an_element_in_common, itertools.combinations(clusters, 2))
+            ):
                 fault = "are on different devices" if len(devices) > 1 else "share memory"
                 raise ValueError(f"{' and '.join(slot.name for slot in members)} step together, but {fault}")
             turn = members[0].position if clusters else -1

@@ -31,13 +31,13 @@ def plain(value: Any) -> Any:
     return value
 
 
-def saved_group(group: Group, late_defaults: Mapping[str, Any], defaults: Collection[str]) -> Group:
+def saved_group(group: Group, late_defaults: Mapping[str, Any], always: Collection[str]) -> Group:
     """`dcp.load` demands each key that the loading optimizer saves, and skips all others in silence.
 
     So a key that is younger than format 1 is left out while it has its default, and is otherwise named in the label.
     """
     changed = [key for key, default in late_defaults.items() if group.get(key, default) != default]
-    omitted = late_defaults.keys() - {*changed, *defaults}
+    omitted = late_defaults.keys() - {*changed, *always}
     saved = {key: plain(value) for key, value in group.items() if key not in omitted}
     return saved | {"algorithm": "+".join([group["algorithm"], *changed])}
 
@@ -70,10 +70,21 @@ def groups_in(state_dict: Any, live_groups: list[Group]) -> list[Group]:
     saved_sizes, live_sizes = ([len(group.get("params", ())) for group in each] for each in (groups, live_groups))
     if saved_sizes != live_sizes:
         raise ValueError(f"the state has groups of {saved_sizes} parameters, the optimizer of {live_sizes}")
-    listed = {key for saved in groups for key in saved["params"]}
-    if strays := [key for key in state_dict["state"] if isinstance(key, int) and key not in listed]:
-        raise ValueError(f"the state has entries for parameters that are in no group: {sorted(strays)}")
     return list(groups)
+
+
+def entries_in(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
+    """Its state, under the keys that its groups list. `dcp_to_torch_save` and JSON turn those into strings."""
+    listed = {str(key): key for saved in state_dict["param_groups"] for key in saved["params"]}
+    entries = {listed.get(str(key), key): entry for key, entry in state_dict["state"].items()}
+    unlisted = {str(key): entry for key, entry in entries.items() if str(key) not in listed}
+    if strays := [key for key, entry in unlisted.items() if key.isdecimal() or _has_moments(entry)]:
+        raise ValueError(f"the state has entries for parameters that are in no group: {', '.join(strays)}")
+    return entries
+
+
+def _has_moments(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and "exp_avg" in entry
 
 
 def merged_group(live: Group, saved: Group, matching: Collection[str], kept: Collection[str]) -> Group:

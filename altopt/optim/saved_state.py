@@ -3,14 +3,14 @@
 import copy
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from altopt.optim.formats.base import Float32
-from altopt.optim.formats.eight_bit import eight_bit_of_version
+from altopt.optim.formats.eight_bit import EightBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
 from altopt.optim.shards import is_dtensor, local, own_elements, shard_of, split_like
 from altopt.optim.slots import Slot
@@ -51,8 +51,25 @@ def saved_state(slot: Slot, layout: Layout, state: State) -> State:
     return saved
 
 
-def check_scales_arrived(slot: Slot, layout_when_saved: Layout, saved: Mapping[str, Any]) -> None:
+def codes_in(state: State) -> list[Tensor]:
+    return [value for key, value in state.items() if isinstance(value, Tensor) and f"{key}{SCALES}" in state]
+
+
+def migrated(slot: Slot, layout: Layout, state: State, version: int, current: Container[Tensor]) -> State:
+    """Live state whose codes are of that version, but for those in `current`, with today's."""
+    new = dict(state)
+    for key, entry in layout.items():
+        if isinstance(entry, Moment) and key + SCALES in state and state[key] not in current:
+            signed, start = entry.format.signed, own_elements(shard_of(slot.param), entry.shape).start
+            old = Stored(eight_bit_of_version(version, signed), state[key], state[key + SCALES], start)
+            new |= old.converted(EightBit(signed), state[key].device).as_state(key)
+    return new
+
+
+def check_all_arrived(slot: Slot, layout: Layout, layout_when_saved: Layout, saved: Mapping[str, Any]) -> None:
     for key, entry in layout_when_saved.items():
+        if isinstance(entry, Field) and entry.optional and layout.get(key) and key not in saved:
+            raise ValueError(f"the saved state of {slot.name} has no {key!r} among its keys")
         needs_scales = isinstance(entry, Moment) and entry.format.block and isinstance(saved.get(key), Tensor)
         if needs_scales and key + SCALES not in saved:
             raise ValueError(

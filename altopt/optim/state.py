@@ -91,7 +91,12 @@ def settled(slot: Slot, layout: Layout, state: Mapping[str, Any]) -> State:
         elif isinstance(entry, Moment):
             result |= placed(slot, entry, _live_moment(slot, key, entry, state), copy=False).as_state(key)
         elif isinstance(entry, Field):
-            tensor = _live_tensor(slot, key, state[key], entry.own_shape(slot.param), entry.dtype)
+            value, shape = state[key], entry.own_shape(slot.param)
+            if entry.dtype is torch.int64 and (
+                not isinstance(value, Tensor) or value.ndim == 0
+            ):  # One for all experts.
+                value = torch.full(shape, as_count(f"the {key} of {slot.name}", value))
+            tensor = _live_tensor(slot, key, value, shape, entry.dtype)
             result[key] = tensor.to(slot.param.device, entry.dtype).contiguous()
         else:
             result[key] = as_count(f"the {key} of {slot.name}", state[key])
@@ -108,6 +113,8 @@ def placed(slot: Slot, moment: Moment, stored: Stored, *, copy: bool) -> Stored:
     if not copy and stored.format == moment.format:  # noqa: SIM102
         if is_ready(stored.values, moment.format.dtype) and is_ready(stored.scales, torch.float32):
             return stored
+    if moment.paged:
+        torch.accelerator.synchronize(slot.param.device)  # The last step's moments may still be on their way.
     stored = stored.converted(moment.format, torch.device("cpu") if moment.paged else slot.param.device)
     if moment.paged:
         return stored._replace(values=stored.values.pin_memory(), scales=stored.scales.pin_memory())

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import altopt
 from tests.optim.cases import CASES, each_optimizer
@@ -218,3 +219,51 @@ def test_an_unknown_keyword_is_refused_and_the_paged_class_pages():
     paged = altopt.PagedAdamW8bit(parameters((3,)), 0.5, fused=True)
     assert isinstance(paged, altopt.AdamW8bit)
     assert (paged.defaults["lr"], paged.defaults["is_paged"]) == (0.5, True)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_zeroing_every_tensor_of_the_state_does_not_stop_a_projected_weight(in_place):
+    optimizer = CASES["galore_adamw_8bit"]()
+    train(optimizer, 1)
+    for state in optimizer.state.values():
+        tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+        state.update({key: value.zero_() if in_place else torch.zeros_like(value) for key, value in tensors.items()})
+    assert all(moved.abs().mean() > 1e-3 for moved in train(optimizer, range(1, 2)))
+
+
+def test_one_count_resets_all_packed_experts():
+    optimizer = CASES["scaled_adamw"]()
+    train(optimizer, 2)
+    for state in optimizer.state.values():
+        state["step"] = 0
+    train(optimizer, 1)
+    assert optimizer.state[params_of(optimizer)[2]]["step"].tolist() == [1, 1]
+
+
+@each_optimizer
+def test_a_tensor_of_ones_own_may_be_in_the_state_from_the_start(build):
+    optimizer, twin = build(lr=0.0), build()
+    optimizer.state["average"] = torch.ones(3)
+    train(optimizer, 1)
+    twin.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_identical(twin.state["average"], torch.ones(3))
+
+
+def test_a_flattened_state_keeps_an_option_that_is_at_its_default():
+    model, options = nn.Linear(3, 2), StateDictOptions(flatten_optimizer_state_dict=True)
+    optimizer = altopt.AdamW8bit([{"params": list(model.parameters()), "maximize": False}])
+    train(optimizer, 2)
+    before = snapshot(optimizer)
+    set_optimizer_state_dict(
+        model, optimizer, get_optimizer_state_dict(model, optimizer, options=options), options=options
+    )
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_a_pair_may_be_interleaved_in_one_buffer_but_not_overlap():
+    (whole,) = parameters((64, 16))
+    views = [nn.Parameter(view) for view in (whole.data[:, :8].T, whole.data[:, 8:], whole.data[:, 7:15])]
+    copies = [nn.Parameter(view.detach().clone()) for view in views[:2]]
+    assert relative_error(train(altopt.ScaledAdamW(views[:2]), 2), train(altopt.ScaledAdamW(copies), 2)) < 1e-5
+    with pytest.raises(ValueError, match="share memory"):
+        train(altopt.ScaledAdamW(views[::2]), 1)
