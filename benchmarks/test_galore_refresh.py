@@ -1,5 +1,7 @@
 """A step that recomputes the basis: its time beside galore-torch's, and its share of the full SVD's energy."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -22,7 +24,15 @@ def compare(side_by_side, grad, rank):
     [theirs] = work.copies([ours])
     optimizer = altopt.GaLoreAdamW8bit(work.projected([ours], rank, update_proj_gap=1))
     peer, peer_step = work.galore_torch_optimizer([theirs], rank, update_proj_gap=1)
-    side_by_side.time({"altopt": optimizer.step, "galore-torch": peer_step}, seconds=2.0, least_rounds=1)
+    unrelated = itertools.cycle([grad, grad.flip(1)])  # So that the previous basis is no help.
+
+    def step():
+        ours.grad = next(unrelated)
+        optimizer.step()
+
+    side_by_side.time({"altopt": step, "galore-torch": peer_step}, seconds=2.0, least_rounds=1)
+    if ours.grad is not grad:
+        step()
     found, exact = optimizer.state[ours]["right_basis"], peer.state[theirs]["projector"].ortho_matrix.T
     energy, most = ((grad @ basis).double().square().sum().item() for basis in (found, exact))
     return side_by_side.ratio("galore-torch", "altopt"), energy / most

@@ -66,6 +66,30 @@ def test_target_modules(targets, expected):
     assert leaves(llama(), target_modules=targets) == expected
 
 
+@pytest.mark.parametrize(
+    ("embeddings", "keys"),
+    [("fp32", {"state_bits": 32}), ("8bit", {"state_bits": 8}), ("project", {"rank": 2, "proj_type": "right"})],
+)
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_and_the_head_get_the_last_group(embeddings, keys, tied):
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, tie_word_embeddings=tied))
+    *others, tables = altopt.galore_param_groups(model, rank=2, embeddings=embeddings)
+    assert tables["param_names"] == ["model.embed_tokens.weight", "lm_head.weight"][: 2 - tied]
+    assert tables.items() >= keys.items()
+    assert others[1]["param_names"] == altopt.galore_param_groups(model, rank=2)[1]["param_names"]
+
+
+def test_a_table_with_no_more_rows_than_the_rank_is_not_projected():
+    assert leaves(hf.BertModel(hf.BertConfig(**TEXT)), embeddings="project").endswith(
+        "word_embeddings position_embeddings"
+    )
+
+
+def test_an_unknown_choice_for_embeddings_is_refused():
+    with pytest.raises(ValueError, match="embeddings must be one of 'fp32', '8bit', 'project'"):
+        altopt.galore_param_groups(llama(), embeddings="int8")
+
+
 def test_frozen_weights_are_left_out():
     model = llama()
     model.model.layers[0].self_attn.requires_grad_(False)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import altopt
+from altopt.galore import subspace
 from tests.training import assert_identical, gradient, parameters, relative_error, through_a_file, train
 
 
@@ -20,6 +21,15 @@ def bases_for(grad, rank, **keys):
     return optimizer.state[weight]
 
 
+@pytest.fixture(params=["as on a CPU", "as on a GPU"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(subspace, "reading_is_free", lambda device: request.param == "as on a CPU")
+
+
+def captured_share(grad, basis):
+    return (grad @ basis).square().sum() / torch.linalg.svdvals(grad)[: basis.shape[1]].square().sum()
+
+
 SPECTRA = {
     "steep": lambda count: 0.8 ** torch.arange(count),
     "power law": lambda count: 1 / torch.arange(1, count + 1) ** 0.5,
@@ -33,6 +43,7 @@ SPECTRA = {
 @pytest.mark.parametrize("spectrum", SPECTRA)
 @pytest.mark.parametrize(("shape", "rank"), [((500, 300), 16), ((300, 500), 48), ((90, 60), 20)])
 @pytest.mark.parametrize("proj_type", ["left", "right", "full"])
+@pytest.mark.usefixtures("either_way")
 def test_auto_captures_99_percent_of_the_exact_energy(spectrum, shape, rank, proj_type):
     values = SPECTRA[spectrum](min(shape))
     captured = with_spectrum(shape, values)
@@ -41,6 +52,46 @@ def test_auto_captures_99_percent_of_the_exact_energy(spectrum, shape, rank, pro
         torch.testing.assert_close(state[key].T @ state[key], torch.eye(rank), atol=1e-5, rtol=0)
         captured = state[key].T @ captured if key == "left_basis" else captured @ state[key]
     assert captured.square().sum() >= 0.99 * values[:rank].square().sum()
+
+
+@pytest.mark.usefixtures("either_way")
+@pytest.mark.parametrize("spectrum", ["steep", "power law", "signal in noise"])
+def test_a_previous_basis_that_holds_nothing_of_the_gradient_does_not_mislead(spectrum):
+    first, second = torch.zeros(2, 500, 300)
+    first[:, :100], second[:, 100:] = (with_spectrum((500, side), SPECTRA[spectrum](side)) for side in (100, 200))
+    (weight,) = parameters(first.shape)
+    optimizer = altopt.GaLoreAdamW([{"params": [weight], "rank": 16, "update_proj_gap": 1}])
+    for weight.grad in (first, second):
+        optimizer.step()
+    assert captured_share(second, optimizer.state[weight]["right_basis"]) >= 0.99
+
+
+def test_a_previous_basis_that_still_fits_saves_products(monkeypatch):
+    (weight,) = parameters((500, 300))
+    optimizer = altopt.GaLoreAdamW([{"params": [weight], "rank": 16, "update_proj_gap": 1}])
+    weight.grad, counts, times = with_spectrum((500, 300), SPECTRA["shallow"](300)), [], subspace.Dense.times
+    monkeypatch.setattr(subspace.Dense, "times", lambda *args, **named: counts.append(1) or times(*args, **named))
+    optimizer.step()
+    from_noise = len(counts)
+    optimizer.step()
+    assert len(counts) - from_noise < from_noise
+
+
+@pytest.mark.filterwarnings("ignore:.*not finite")
+def test_as_on_a_gpu_matrices_of_one_shape_share_one_wait_for_the_device(monkeypatch):
+    monkeypatch.setattr(subspace, "reading_is_free", lambda device: False)
+    waits, eigen = [], subspace._eigen
+    monkeypatch.setattr(subspace, "_eigen", lambda grams: waits.append(1) or eigen(grams))
+    params = parameters(*[(400, 300)] * 4, (500, 200))
+    for at, param in enumerate(params):
+        param.grad = with_spectrum(param.shape, SPECTRA["power law"](param.shape[1])) * 1e-6**at
+    params[1].grad[0, 0] = float("nan")
+    optimizer = altopt.GaLoreAdamW([{"params": params, "rank": 16}])
+    optimizer.step()
+    assert len(waits) == 2
+    assert [optimizer.state[param]["waiting_count"] for param in params] == [0, 1, 0, 0, 0]
+    for at in (0, 2, 3, 4):
+        assert captured_share(params[at].grad / 1e-6**at, optimizer.state[params[at]]["right_basis"]) >= 0.99
 
 
 @pytest.mark.parametrize("refresh", ["auto", "svd"])

@@ -8,11 +8,11 @@ import altopt.hf
 from tests.hf.trainers import (
     DATA,
     OPTIONS,
-    ROWS,
     arguments,
     distance,
     llama,
     loss_of,
+    sft_trainer_for,
     trained,
     trainer_for,
     weights,
@@ -75,6 +75,29 @@ def test_embeddings_keep_fp32_moments_and_biases_do_not_decay(name, tmp_path):
     assert groups["model.layers.0.self_attn.q_proj.bias"]["weight_decay"] == 0
 
 
+@pytest.mark.parametrize(
+    ("embeddings", "dtype", "shape"),
+    [
+        (None, torch.float32, (64, 32)),
+        ("fp32", torch.float32, (64, 32)),
+        ("8bit", torch.uint8, (64, 32)),
+        ("project", torch.uint8, (64, 8)),
+    ],
+)
+def test_the_choice_for_embeddings_sets_their_moments(embeddings, dtype, shape, tmp_path):
+    model = llama(vocab_size=64, tie_word_embeddings=True)
+    trainer = trainer_for("galore_adamw_8bit", tmp_path, model=model, options={"embeddings": embeddings}, max_steps=1)
+    trainer.train()
+    moment = trainer.optimizer.state[model.lm_head.weight]["exp_avg"]
+    assert (moment.dtype, moment.shape) == (dtype, shape)
+
+
+def test_lr_is_the_rate_of_the_projected_weights_alone(tmp_path):
+    trainer = trainer_for("galore_adamw", tmp_path, options={"lr": 0.5, "embeddings": "project"})
+    for key, group in groups_by_name(trainer.create_optimizer()).items():
+        assert group["lr"] == (1e-2 if "norm" in key else 0.5)
+
+
 def test_options_reach_the_groups_and_the_optimizer(tmp_path):
     options = {
         "target_modules": ["mlp"],
@@ -93,23 +116,8 @@ def test_options_reach_the_groups_and_the_optimizer(tmp_path):
 
 @pytest.mark.parametrize("name", ["galore_adamw_8bit", "scaled_adamw"])
 def test_sft_trainer(name, tmp_path):
-    from datasets import Dataset
-    from peft import LoraConfig
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-    from trl import SFTConfig, SFTTrainer
-
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, unk_token="0"))
-    args = arguments(tmp_path, SFTConfig, bf16=False)
-    trainer = SFTTrainer(
-        llama(),
-        args,
-        train_dataset=Dataset.from_dict({"input_ids": ROWS.tolist()}),
-        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0"),
-        peft_config=LoraConfig(r=4, target_modules="all-linear") if name == "scaled_adamw" else None,
-        optimizer_cls_and_kwargs=altopt.hf.optimizer(name, args, **OPTIONS[name]),
-        callbacks=[altopt.hf.StepInBackward()],
-    )
+    trainer = sft_trainer_for(name, tmp_path)
+    trainer.add_callback(altopt.hf.StepInBackward())
     before = loss_of(trainer.model)
     trainer.train()
     assert type(trainer.optimizer.optimizer).__module__.startswith("altopt")

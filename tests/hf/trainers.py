@@ -2,7 +2,7 @@
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import altopt.hf
 
@@ -49,6 +49,23 @@ def trainer_for(name, folder, *, model=None, options=None, in_backward=False, **
         train_dataset=DATA,
         optimizer_cls_and_kwargs=altopt.hf.optimizer(name, args, **OPTIONS[name] | (options or {})),
         callbacks=[altopt.hf.StepInBackward()] if in_backward else [],
+    )
+
+
+def sft_trainer_for(name, folder, *, options=None, **changes):
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from trl import SFTConfig, SFTTrainer
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, unk_token="0"))
+    args = arguments(folder, SFTConfig, bf16=False, **changes)
+    return SFTTrainer(
+        llama(),
+        args,
+        train_dataset=Dataset.from_dict({"input_ids": ROWS.tolist()}),
+        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0"),
+        peft_config=LoraConfig(r=4, target_modules="all-linear") if name.startswith("scaled") else None,
+        optimizer_cls_and_kwargs=altopt.hf.optimizer(name, args, **OPTIONS[name] | (options or {})),
     )
 
 
