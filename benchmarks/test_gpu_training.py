@@ -38,25 +38,25 @@ def llama(toy, device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
-def tokens(toy, device):
+def tokens(toy, device, length):
     """As frequent as words are (Zipf's law), which gives the gradients a decaying spectrum."""
-    rows, length = (2, 16) if toy else (4, 512)
+    rows, length = (2, 16) if toy else (4, length)
     frequencies = 1 / torch.arange(1.0, SIZES["vocab_size"][toy] + 1, device=device)
     return torch.multinomial(frequencies, rows * length, replacement=True).view(rows, length)
 
 
-def add_adapters(model):
+def add_adapters(model, rank=16):
     """In place. PEFT makes each adapter on the default device, before it moves it."""
     with model.device:
-        return get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"))
+        return get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
 
 
 def fused_adamw(model):
     return torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], lr=RATE, fused=True)
 
 
-def lora(model):
-    return fused_adamw(add_adapters(model))
+def lora(model, rank=16):
+    return fused_adamw(add_adapters(model, rank))
 
 
 def galore(model, backend, toy, **keys):
@@ -69,6 +69,12 @@ def galore_in_backward(model, backend, toy):
     return optimizer
 
 
+def low_rank(model, backend, toy):
+    optimizer = galore(model, backend, toy, embeddings="project")
+    altopt.low_rank_backward(model, optimizer)
+    return optimizer
+
+
 def adamw_8bit(model, backend, toy):
     return work.adamw_8bit(model.parameters(), backend, toy, lr=RATE)
 
@@ -78,12 +84,12 @@ def scaled_lora(model, backend, toy):
     return altopt.ScaledAdamW(groups, lr=RATE, optimizer_reg=1e-2, backend=backend)
 
 
-def measure(build, toy, device, refresh=False):
+def measure(build, toy, device, refresh=False, length=512, clip=False):
     """The cost of a step with the optimizer that `build(model)` returns. One model is on the device at a time."""
     on_gpu = device.type == "cuda"
     gc.collect()
     left_over = torch.cuda.memory_allocated(device) if on_gpu else 0
-    model, ids = llama(toy, device), tokens(toy, device)
+    model, ids = llama(toy, device), tokens(toy, device, length)
     optimizer = build(model)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
@@ -92,6 +98,8 @@ def measure(build, toy, device, refresh=False):
         start = time.perf_counter()
         loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         return loss.item(), time.perf_counter() - start  # `item` waits for all that is queued, the optimizer too.
@@ -121,6 +129,19 @@ def case(name, family, method):
     return pytest.param(method, id=name, marks=pytest.mark.gpu(stage="training", family=family))
 
 
+@pytest.mark.gpu(stage="training", family="low-rank")
+def test_low_rank_backward(side_by_side, record_property, toy, device, backend):
+    """On long batches and with clipping, beside LoRA of the same rank."""
+    builders = {
+        "fused AdamW": fused_adamw,
+        "altopt": lambda model: low_rank(model, backend, toy),
+        "LoRA": lambda model: lora(model, work.galore_keys(toy)["rank"]),
+    }
+    costs = {name: measure(build, toy, device, length=2048, clip=True) for name, build in builders.items()}
+    record(record_property, costs)
+    side_by_side.bar("time / AdamW's", costs["altopt"].seconds / costs["fused AdamW"].seconds, at_most=0.8)
+
+
 @pytest.mark.parametrize(
     "method",
     [
@@ -137,7 +158,8 @@ def test_training_step(record_property, toy, device, backend, method):
 
 
 @pytest.mark.gpu(stage="refresh", family="training")
-def test_training_step_that_refreshes(record_property, toy, device, backend):
+@pytest.mark.parametrize("method", [low_rank, functools.partial(galore, residual=True)], ids=["low-rank", "residual"])
+def test_training_step_that_refreshes(record_property, toy, device, backend, method):
     """Every projected matrix, from its real gradient."""
-    cost = measure(lambda model: galore(model, backend, toy, residual=True), toy, device, refresh=True)
+    cost = measure(lambda model: method(model, backend, toy), toy, device, refresh=True)
     record(record_property, {"altopt": cost})

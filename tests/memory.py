@@ -1,5 +1,6 @@
 """Counting the memory that torch's operations hold."""
 
+import itertools
 import weakref
 
 import torch
@@ -26,6 +27,14 @@ class PeakOfNewTensors(TorchDispatchMode):
     def _count(self, size):
         self._alive += size
         self.bytes = max(self.bytes, self._alive)
+
+
+def allocator_peak(work):
+    """The most bytes that torch's CPU allocator had handed out at once, beyond those at the start."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def _storages(values):

@@ -78,8 +78,8 @@ def test_operations_on_lists():
 
 
 def test_fake_tensors_have_sizes_and_no_memory():
-    with _compat.FakeTensorMode():
-        assert torch.ones(1 << 50).untyped_storage().nbytes() == 4 << 50
+    with _compat.fake_tensors():
+        assert nn.Linear(1 << 20, 1 << 20).to(torch.bfloat16).weight.untyped_storage().nbytes() == 2 << 40
     assert _compat.TorchDispatchMode is TorchDispatchMode
 
 
@@ -206,12 +206,6 @@ def test_shards():
     sources = Path(torch.distributed.fsdp.__file__).parent.glob("_*.py")
     text = "".join(path.read_text("utf-8") for path in sources)
     assert all(mark in text for mark in _compat.FLATTENED_MARKS[:2])  # FSDP1 needs a GPU to run.
-
-
-def test_a_module_of_fake_tensors_can_be_cast():
-    with _compat.fake_tensors():
-        weight = nn.Linear(1 << 20, 1 << 20).to(torch.bfloat16).weight
-    assert (weight.dtype, weight.device.type, weight.untyped_storage().device.type) == (torch.bfloat16, "cpu", "meta")
 
 
 def test_what_a_backward_pass_does_with_a_gradient():

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from typing import NoReturn
 from altopt.cli.check import check
 from altopt.cli.compare import compare
 from altopt.cli.errors import UsageError
+from altopt.cli.plan import plan
 from altopt.cli.plugins import methods_by_family
 from altopt.cli.task import DTYPES
 
@@ -51,19 +53,41 @@ def _parser() -> argparse.ArgumentParser:
     add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8, UTF-16 or UTF-32")
     add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
     add("--lr", type=_rate, metavar="RATE", help="the peak learning rate of every method (default: each its own)")
-    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: a quarter of the model's width; 8)")
     add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
     lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU)"
     add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
-    add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
-    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
-    add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")
+    _add_job_options(comparing)
     add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
+    summary = "estimate the memory of each set-up, without loading the weights"
+    planning = commands.add_parser("plan", help=summary, description=summary)
+    planning.set_defaults(run=plan)
+    add = planning.add_argument
+    add("--model", required=True, metavar="NAME", help="a Hugging Face causal language model, by name or folder")
+    add("--batch", required=True, type=_count, metavar="N", help="sequences in a batch")
+    add("--length", required=True, type=partial(_count, least=2), metavar="N", help="tokens in a sequence")
+    add("--budget", type=_size, metavar="SIZE", help="such as 24GB: name the set-ups that fit, with their lines")
+    _add_job_options(planning)
     summary = "try each backend against plain PyTorch, and say why the others cannot run"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
     return parser
+
+
+def _add_job_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: each its own)")
+    add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
+    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
+    add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")
+
+
+def _size(word: str) -> float:
+    """In bytes."""
+    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([mgt])(i?)b?\s*", word.lower())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"must be a size with its unit, such as 24GB, 22.5GiB or 800MB, not {word!r}")
+    return float(found[1]) * (1024 if found[3] else 1000) ** (2 + "mgt".index(found[2]))
 
 
 def _count(word: str, least: int = 1) -> int:

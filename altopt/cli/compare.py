@@ -22,6 +22,9 @@ def compare(options: argparse.Namespace) -> int:
     methods = _chosen_methods(options.methods, pretrained=options.model is not None)
     if options.rank and not any(method.rank for method in methods):
         raise UsageError("--rank is for GaLore and LoRA, and neither is among the methods")
+    for method in methods:
+        if options.rank and method.highest_rank and options.rank > method.highest_rank:
+            raise UsageError(f"--rank {options.rank} is above the {method.highest_rank} that {method.name} can take")
     _check_outputs(options)
     device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -37,12 +40,15 @@ def compare(options: argparse.Namespace) -> int:
         run.results.append(result)
         print(f"[{len(run.results)}/{len(methods)}] {report.progress(result)}", file=sys.stderr, flush=True)
     print("\n" + run.table())
-    if options.json:
-        options.json.write_text(run.json() + "\n", encoding="utf-8")
-    if options.plot and run.finished():
-        from altopt.cli.plot import draw
+    try:
+        if options.json:
+            options.json.write_text(run.json() + "\n", encoding="utf-8")
+        if options.plot and run.finished():
+            from altopt.cli.plot import draw
 
-        draw(run).savefig(options.plot)
+            draw(run).savefig(options.plot)
+    except OSError as error:
+        raise UsageError(f"cannot write the results: {error}") from error
     if not run.finished():
         raise UsageError("none of these methods can train this model")
     return 0

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -27,9 +28,13 @@ def run_job(method: Method, task: Task, *, curve: bool) -> Result:
 
 def _on_gpu(method: Method, task: Task, curve: bool) -> Result:
     gc.collect()  # Hooks can keep the last job's model alive in a cycle.
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(task.device)
-    result = _train_unless_out_of_memory(method, task, curve)
+    try:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(task.device)
+        result = _train_unless_out_of_memory(method, task, curve)
+    except Exception as error:  # noqa: BLE001  As when a job's process fails, the rows of the others must survive.
+        traceback.print_exc()
+        return Result(method, error=f"it failed: {first_line(error)}")
     result.peak_bytes = torch.cuda.max_memory_allocated(task.device)
     return result
 

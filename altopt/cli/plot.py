@@ -15,7 +15,7 @@ _MARKERS = "osD^v<>pXP"
 
 
 def check_format(path: Path) -> None:
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}:  # That needs TeX.
         raise UsageError(f"cannot plot to {path}: end the name in .png, .svg or .pdf")
 
 

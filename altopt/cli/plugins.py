@@ -96,6 +96,13 @@ class Method:
     rates: Rates = Rates()
     rank: int | Callable[[int], int] | None = None
     """The default rank, or a function that gives it from the model's width. None for a method without one."""
+    highest_rank: int | None = None
+    recipe: str | None = None
+    """The lines that set it up for `model`, with `{rank}` and `{lr}` to fill in. `altopt plan` needs them."""
+
+    def rank_for(self, width: int, chosen: int | None) -> int | None:
+        default = self.rank(width) if callable(self.rank) else self.rank
+        return default and (chosen or default)
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Task:
             model = _from_pretrained(self.pretrained, self.dtype)
             model.config.use_cache = False
             if self.checkpointing:
-                model.gradient_checkpointing_enable({"use_reentrant": False})
+                getattr(model, checkpointing_method())()
         else:
             model = TinyModel(len(self.weights["wte.weight"]), len(self.weights["wpe.weight"])).to(self.dtype)
             model.load_state_dict(self.weights)
@@ -85,6 +85,14 @@ def pretrained_task(options: argparse.Namespace, text: str, source: str, device:
     corpus = Corpus.split(tokens, options.batch or batch, options.length or min(length, longest), source)
     steps = options.steps or steps
     return Task(name, None, _size(model), config.hidden_size, corpus, steps, device, *_settings(options))
+
+
+def checkpointing_method() -> str:
+    """The name of a Hugging Face model's method that switches it on, which changed within version 5."""
+    from transformers import PreTrainedModel
+
+    name = "activation_checkpointing_enable"
+    return name if hasattr(PreTrainedModel, name) else "gradient_checkpointing_enable"
 
 
 def _from_pretrained(name: str | None, dtype: torch.dtype | str) -> Any:

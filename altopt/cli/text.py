@@ -34,6 +34,8 @@ def read_text(path: Path, encoding: str | None) -> str:
         raise UsageError(
             f"{path} is not {error.encoding} text (at byte {error.start}); name its encoding, as in --encoding cp1252"
         ) from error
+    except UnicodeError as error:
+        raise UsageError(f"--encoding: {error}") from error
     if not text.strip():
         raise UsageError(f"{path} is empty")
     if "\0" in text:

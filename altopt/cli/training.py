@@ -75,8 +75,7 @@ def train(method: Method, task: Task, *, curve: bool) -> Result:
     torch.manual_seed(0)
     order, spares = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
     lr = task.lr or (method.rates.pretrained if task.pretrained else method.rates.built_in)
-    default_rank = method.rank(task.width) if callable(method.rank) else method.rank
-    rank = default_rank and (task.rank or default_rank)
+    rank = method.rank_for(task.width, task.rank)
     setup = Setup(model, lr, rank, task.accumulate, task.checkpointing, lambda: corpus.draw(spares))
     try:
         training = method.prepare(setup)

@@ -83,7 +83,7 @@ def galore_param_groups(
         each.param: convolutions if each.param.ndim == 3 and isinstance(each.owner, Convolution) else projected
         for each in chosen
     }
-    tables = (
+    tables: dict[str, Any] = (
         options | {"proj_type": "right"}
         if embeddings == "project"
         else {"state_bits": 8 if embeddings == "8bit" else 32}

@@ -73,7 +73,7 @@ class LowRankGradient(Tensor):
     @staticmethod
     def __new__(cls, content: Projection | Tensor) -> "LowRankGradient":
         like = content.weight if isinstance(content, Projection) else content
-        layout = {"strides": like.stride(), "dtype": like.dtype, "device": like.device}
+        layout: dict[str, Any] = {"strides": like.stride(), "dtype": like.dtype, "device": like.device}
         self = _compat.make_wrapper_subclass(cls, like.shape, **layout)
         self.content = content
         return self
@@ -81,7 +81,7 @@ class LowRankGradient(Tensor):
     def whole(self) -> Tensor:
         return self.content.whole().to(self.dtype) if isinstance(self.content, Projection) else self.content
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LowRankGradient(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -97,7 +97,7 @@ class LowRankGradient(Tensor):
         return _compat.no_torch_function(func, types, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         handler, kwargs = _HANDLERS.get(func.overloadpacket), kwargs or {}
         if handler and "out" not in kwargs and (result := handler(func, *args, **kwargs)) is not NotImplemented:
             return result

@@ -104,8 +104,7 @@ def new_bases(
             return subspace.Bases({left: both[left] for left in previous}, usable)
         is_wide = grads.shape[1] < grads.shape[2]
         tall = subspace.Dense(backend, grads.mT if is_wide else grads)
-        found, usable = subspace.fast_bases(tall, {left != is_wide: each for left, each in previous.items()}, seeds)
-        return subspace.Bases({left: found[left != is_wide] for left in previous}, usable)
+        return subspace.fast_bases(tall, previous, seeds, is_transposed=is_wide)
 
 
 def _waiting(slot: Slot, state: State) -> list[bool]:

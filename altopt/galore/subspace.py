@@ -75,16 +75,29 @@ def exact_bases(matrices: Tensor, rank: int) -> Bases:
     return Bases({True: left[..., :rank], False: right[:, :rank].mT}, _usable(largest))
 
 
-def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int]) -> Bases:
-    """On the sides of `previous`, with at least 99% of the exact bases' energy. A first basis follows zeros."""
+def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int], *, is_transposed: bool) -> Bases:
+    """On the sides of `previous`, with at least 99% of the exact bases' energy. A first basis follows zeros.
+
+    With `is_transposed`, the sides are those of wide matrices, and `tall` holds their transposes.
+    """
     scale, rank = _unit_scale(tall.largest()), next(iter(previous.values())).shape[-1]
-    found = None
-    if tall.shape[2] > max(128, 2 * (rank + _EXTRA_COLUMNS)):
-        start = previous[False] if False in previous else tall.times(previous[True] * scale, transposed=True)
+    short, long, found = is_transposed, not is_transposed, None
+    if _iterates(tall.shape[2], rank):
+        start = previous[short] if short in previous else tall.times(previous[long] * scale, transposed=True)
         found = _by_subspace_iteration(tall, scale, start, seeds)
-    right, usable = found or _by_gram_matrix(tall, scale, rank)
-    bases = {False: right} | ({True: _orthonormal(tall.times(right * scale))} if True in previous else {})
+    basis, usable = found or _by_gram_matrix(tall, scale, rank)
+    bases = {short: basis} | ({long: _orthonormal(tall.times(basis * scale))} if long in previous else {})
     return Bases({left: _aligned(bases[left], basis) for left, basis in previous.items()}, usable)
+
+
+def columns_multiplied(short_side: int, rank: int, device: torch.device) -> int:
+    """By about how many columns `fast_bases` multiplies a matrix in all; 0 if it reads the matrix itself."""
+    rounds = 2 if reading_is_free(device) else _MOST_ROUNDS
+    return 2 * (rounds + 1) * (rank + _EXTRA_COLUMNS) * _iterates(short_side, rank)
+
+
+def _iterates(short_side: int, rank: int) -> bool:
+    return short_side > max(128, 2 * (rank + _EXTRA_COLUMNS))
 
 
 def _unit_scale(largest: Tensor) -> Tensor:

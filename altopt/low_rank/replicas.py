@@ -48,6 +48,10 @@ class Replicas:
         if dist.is_available() and dist.is_initialized() and torch.is_grad_enabled() and self.weights:
             self._after_forward(output)
 
+    @property
+    def are_many(self) -> bool:
+        return self._group is not None
+
     def follow_mesh(self, mesh: Any) -> None:
         self._open_group(sorted(mesh.mesh.flatten().tolist()), mesh.get_group(0))
         self._last_forward_syncs = True  # Averaging again is harmless, and these messages are small.

@@ -14,7 +14,7 @@ from altopt.galore.low_rank_gradient import LowRankGradient, Projection, project
 from altopt.galore.optimizer import GaLore
 from altopt.kernels.backends import select_backend
 from altopt.kernels.precision import full_precision
-from altopt.low_rank.factors import Gradient, Whole, projected
+from altopt.low_rank.factors import Gradient, Product, Whole, projected
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.shards import is_dtensor, shard_of, split_like
 from altopt.optim.slots import Slot
@@ -87,10 +87,11 @@ class LowRankWeight:
         batch, seeds = {left: basis[None] for left, basis in previous.items()}, [refresh.seed_of(slot, self._state)]
         method = slot.group["refresh"]
         with full_precision(self.param.device):
-            if is_vocabulary(self.param) and method == "auto":
-                found, [usable] = subspace.fast_bases(
-                    _Unformed(gradient, (1, height, width), self._replicas), batch, seeds
-                )
+            if method == "auto" and (is_vocabulary(self.param) or self._is_cheaper_unformed(gradient)):
+                is_wide = height < width
+                tall = Product(*reversed(gradient)) if is_wide and isinstance(gradient, Product) else gradient
+                unformed = _Unformed(tall, (1, max(height, width), min(height, width)), self._replicas)
+                found, [usable] = subspace.fast_bases(unformed, batch, seeds, is_transposed=is_wide)
             else:
                 gradient = Whole(self._replicas.mean(gradient.rows(slice(None))))
                 backend = select_backend(self._optimizer._backend_choice, self.param.device)
@@ -106,6 +107,14 @@ class LowRankWeight:
             self.param.grad = split_like(self.param, own, whole.shape) if self.is_sharded else own
         elif projection_of(self.param.grad):
             self.param.grad = None
+
+    def _is_cheaper_unformed(self, gradient: Gradient) -> bool:
+        """As it is for few tokens. Processes must choose alike, and each knows only its own count."""
+        if not isinstance(gradient, Product) or gradient.down.dtype is not torch.float32 or self._replicas.are_many:
+            return False
+        (height, width), tokens = self.param.shape, len(gradient.down)
+        columns = subspace.columns_multiplied(min(height, width), self.geometry.rank, self.param.device)
+        return 0 < columns * tokens * (height + width) < height * width * (tokens + columns)
 
     def _running_sum(self) -> Projection | None:
         projection = projection_of(self.param.grad)

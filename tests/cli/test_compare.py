@@ -5,6 +5,7 @@ import os
 import string
 import subprocess
 import sys
+import types
 from functools import partial
 
 import numpy as np
@@ -198,7 +199,7 @@ def test_local_learning_refuses_what_it_would_ignore(run, data):
 
 def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
     results = run("--steps", 1, "--data", data, "--model", model_folder)
-    assert list(results) == ["adamw", "adamw-8bit", "galore-residual", "lora-adamw", "lora-scaled"]
+    assert list(results) == ["adamw", "adamw-8bit", "galore-residual", "galore-low-rank", "lora-adamw", "lora-scaled"]
 
 
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():
@@ -228,6 +229,13 @@ def test_the_base_install_is_enough(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout
     assert all(f"  {method.name} " in done.stdout for method in EVERY_METHOD if method.default)
+
+
+def test_on_a_gpu_a_method_that_fails_is_a_row(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
+    monkeypatch.setattr(jobs, "train", lambda *_, **__: odd_methods.crash(None))
+    task = types.SimpleNamespace(device=torch.device("cuda"))
+    assert jobs.run_job(EVERY_METHOD[0], task, curve=False).error == "it failed: a fault of its own"
 
 
 def refusal(capsys, *arguments):
@@ -268,6 +276,9 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, cause):
         ("--data text.txt --json text.txt", "would be overwritten"),
         ("--json missing/results.json", "cannot write"),
         ("--plot plot.txt", "end the name in .png"),
+        ("--plot plot.pgf", "end the name in .png"),
+        ("--data text.txt --encoding undefined", "undefined encoding"),
+        ("--methods adamw lora-scaled --rank 300", "above the 256 that lora-scaled can take"),
         ("--methods adamw --rank 4", "--rank is for GaLore and LoRA"),
         ("--data text.txt --batch 64", "at least 20,480"),
         ("--model .", "cannot load '.'"),

@@ -15,7 +15,7 @@ import altopt
 from altopt.galore.low_rank_gradient import LowRankGradient
 from tests.low_rank.models import both_ways, galore, language_model, loss_of, run, tokens
 from tests.networks import Network, batch, make_optimizer, movement, weights
-from tests.training import assert_identical, relative_error, through_a_file
+from tests.training import assert_identical, gradient, relative_error, through_a_file
 
 seven_steps = functools.partial(run, steps=7)
 
@@ -186,6 +186,30 @@ def test_a_vocabulary_is_refreshed_without_being_formed(use, width):
     assert relative_error(ours, ordinary) < 1e-3
     assert is_formed_otherwise
     assert not was_formed
+
+
+@pytest.mark.parametrize("proj_type", ["std", "reverse_std", "full"])
+def test_a_refresh_on_few_tokens_forms_no_gradient_and_is_ordinary_galores(proj_type):
+    def make_model():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(600, 900), nn.Tanh(), nn.Linear(900, 600))
+
+    def make_optimizer(model):
+        return galore(model, gap=2, proj_type=proj_type, target_modules=["0", "2"], options={"eps": 1e-3})
+
+    def train(model, optimizer):
+        before = weights(model)
+        with Shapes() as seen:
+            for step in range(5):
+                (model(10 * gradient((24, 600), step)) * gradient((24, 600), step, 1)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return movement(weights(model), before), seen.made & {(600, 900), (900, 600)}
+
+    (ours, formed), (ordinary, formed_otherwise) = both_ways(train, make_model, make_optimizer)
+    assert relative_error(ours, ordinary) < 1e-3
+    assert formed_otherwise
+    assert not formed
 
 
 def test_a_use_that_cannot_be_intercepted_is_projected_and_logged_once(caplog):

@@ -9,5 +9,6 @@ def _prepare(setup: Setup) -> Training:
     return backpropagation(setup, torch.optim.AdamW(setup.model.parameters(), setup.lr, weight_decay=0.0, fused=True))
 
 
-BASELINE = Method("adamw", "torch's fused AdamW, the baseline", _prepare, short_list=True)
+_RECIPE = "optimizer = torch.optim.AdamW(model.parameters(), lr={lr}, fused=True)"
+BASELINE = Method("adamw", "torch's fused AdamW, the baseline", _prepare, short_list=True, recipe=_RECIPE)
 METHODS = [BASELINE]

@@ -10,9 +10,13 @@ from torch import nn
 import altopt
 from altopt.cli.plugins import Method, Rates, Section, Setup, Training, backpropagation
 from altopt.cli.tiny_model import TinyModel
+from altopt.kernels.lora.spec import MAX_RANK
 
 _ADAM_RATES = Rates(2e-3, 2e-3)
 _SCALED_ADAM_RATES = Rates(2e-3, 4e-4)
+_RECIPE = """\
+model = peft.get_peft_model(model, peft.LoraConfig(r={rank}, lora_alpha=2 * {rank}, target_modules="all-linear"))
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr={lr}, fused=True)"""
 _SGD_RATES = Rates(0.3, 0.3)  # Unlike Adam's, the rate does not depend on the size of the model's weights.
 
 
@@ -59,12 +63,17 @@ def _ours(class_name: str, setup: Setup, experts: int = 1, **options: Any) -> Tr
 
 _scaled_adamw = partial(_ours, "ScaledAdamW", optimizer_reg=1e-2)
 _adam = partial(Method, section=Section.ADAPTERS, rates=_ADAM_RATES, rank=8)
-_scaled_adam = partial(_adam, rates=_SCALED_ADAM_RATES)
+_scaled_adam = partial(_adam, rates=_SCALED_ADAM_RATES, highest_rank=MAX_RANK)
 _sgd = partial(_adam, rates=_SGD_RATES, default=False)
 METHODS = [
-    _adam("lora-adamw", "LoRA with torch's fused AdamW", _torch_adamw, short_list=True),
+    _adam("lora-adamw", "LoRA with torch's fused AdamW", _torch_adamw, short_list=True, recipe=_RECIPE),
     _scaled_adam("lora-scaled", "LoRA with preconditioned AdamW", _scaled_adamw, short_list=True),
     _scaled_adam("lora-experts", "the same, with 2 of 4 experts", partial(_scaled_adamw, experts=4), rank=4),
     _sgd("lora-sgd", "LoRA with plain SGD", partial(_ours, "SGD")),
-    _sgd("lora-scaled-sgd", "LoRA with preconditioned SGD", partial(_ours, "ScaledSGD", optimizer_reg=1e-2)),
+    _sgd(
+        "lora-scaled-sgd",
+        "LoRA with preconditioned SGD",
+        partial(_ours, "ScaledSGD", optimizer_reg=1e-2),
+        highest_rank=MAX_RANK,
+    ),
 ]

@@ -1,0 +1,134 @@
+"""Running a method's real training step on fake tensors, which have shapes and no values, and counting their bytes."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from altopt import _compat
+from altopt.cli.plugins import Method, Setup
+from altopt.cli.task import checkpointing_method
+from altopt.galore.geometry import BASIS_KEYS, geometry_of
+from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
+from altopt.low_rank.weight import is_vocabulary
+from altopt.optim.optimizer import RuleOptimizer
+from altopt.optim.state import settled
+
+# glibc keeps blocks below this size in a heap, where a forward pass's temporaries leave holes between the graph's
+# nodes. The other two numbers are fitted to the resident peaks of `altopt compare` on Linux.
+_LARGEST_HEAP_BLOCK = 32 << 20
+_SHARE_LOST_IN_HEAP = 3 / 8
+_LIBRARY_BYTES = 120_000_000
+
+
+class Job(NamedTuple):
+    config: Any
+    """Of a Hugging Face causal language model."""
+    batch_shape: tuple[int, int]
+    accumulate: int
+    checkpointing: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Needs(NamedTuple):
+    """In bytes. The parts are not all alive at once."""
+
+    weights: int
+    gradients: int
+    state: int
+    activations: int
+    """What a forward pass keeps for the backward pass, without the logits."""
+    logits: int
+    """With what the loss makes of them, and their gradient."""
+    overhead: int
+    """On a CPU, library code and what the allocator cannot reuse. Nothing is allowed for on a GPU."""
+    peak: int
+
+
+class _Counter(_compat.TorchDispatchMode):
+    """Follows the bytes of all tensors that it is shown, and of all that are made while it is on."""
+
+    def __init__(self, tokens: int, vocabulary: int) -> None:
+        super().__init__()
+        self.alive = self.peak = self.logits = self.logits_peak = self.freed_in_heap = 0
+        self._logits_size, self._vocabulary = tokens * vocabulary, vocabulary
+        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for tensor in _compat.tree_flatten(result)[0]:
+            if isinstance(tensor, Tensor) and not isinstance(tensor, LowRankGradient):
+                self.add(tensor, tensor.numel() == self._logits_size and tensor.shape[-1] == self._vocabulary)
+        return result
+
+    def add(self, tensor: Tensor, is_logits: bool = False) -> None:
+        if (storage := tensor.untyped_storage()) not in self._seen:
+            self._seen.add(storage)
+            self._count(size := storage.nbytes(), is_logits)
+            weakref.finalize(storage, self._count, -size, is_logits)
+
+    def _count(self, size: int, is_logits: bool) -> None:
+        self.alive, self.logits = self.alive + size, self.logits + size * is_logits
+        self.freed_in_heap -= size * (-_LARGEST_HEAP_BLOCK < size < 0)
+        self.peak, self.logits_peak = max(self.peak, self.alive), max(self.logits_peak, self.logits)
+
+
+def trace(method: Method, rank: int | None, job: Job) -> Needs:
+    from transformers import AutoModelForCausalLM
+
+    with _compat.fake_tensors(), job.device:
+        model = AutoModelForCausalLM.from_config(job.config, dtype=job.dtype, trust_remote_code=False).train()
+        if job.checkpointing:
+            getattr(model, checkpointing_method())()
+        ids = torch.zeros(job.batch_shape, dtype=torch.long)
+        setup = Setup(model, method.rates.pretrained, rank, job.accumulate, job.checkpointing, lambda: ids)
+        (optimizer,) = method.prepare(setup).optimizers
+        weights, state = [*model.parameters(), *model.buffers()], _steady_state(optimizer)
+        counter = _Counter(ids.numel(), job.config.get_text_config().vocab_size)
+        for tensor in weights + state:
+            counter.add(tensor)
+        with counter:
+            for _ in range(min(2, job.accumulate)):  # All but the first find gradients there already.
+                counter.freed_in_heap, before = 0, counter.alive
+                loss = setup.loss(ids)
+                activations, temporaries = counter.alive - counter.logits - before, counter.freed_in_heap
+                loss.backward()
+        grads = [param.grad for param in model.parameters() if param.grad is not None]
+        gradients = _bytes(projection.values if (projection := projection_of(grad)) else grad for grad in grads)
+        in_backward, in_step = _refresh_bytes(optimizer)
+        peak = max(counter.peak + in_backward, counter.alive + in_step)
+    overhead = _LIBRARY_BYTES + int(_SHARE_LOST_IN_HEAP * temporaries) if job.device.type == "cpu" else 0
+    return Needs(_bytes(weights), gradients, _bytes(state), activations, counter.logits_peak, overhead, peak + overhead)
+
+
+def _steady_state(optimizer: Optimizer) -> list[Tensor]:
+    """Give it the state of its second step, and return the tensors. altopt's kernels cannot run on fake tensors."""
+    if isinstance(optimizer, RuleOptimizer):
+        for slot in optimizer._slots():
+            if slot.param.requires_grad:
+                optimizer.state[slot.param] = settled(slot, optimizer._layout(slot), {}) | {"step": 1}
+    else:
+        for param in (param for group in optimizer.param_groups for param in group["params"]):
+            param.grad = torch.zeros_like(param)
+        optimizer.step()
+        optimizer.zero_grad()
+    return [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
+
+
+def _refresh_bytes(optimizer: Optimizer) -> tuple[int, int]:
+    """What a refresh adds, in the backward pass or in the step. It reads values, so it cannot be traced."""
+    slots = [slot for slot in optimizer._slots() if geometry_of(slot)] if isinstance(optimizer, RuleOptimizer) else []
+    states = [optimizer.state[slot.param] for slot in slots]
+    bases = _bytes(state[key] for state in states for key in BASIS_KEYS.values() if key in state)
+    in_backward = getattr(optimizer, "_check_backward", None) is not None
+    formed = [slot.param.numel() for slot in slots if not (in_backward and is_vocabulary(slot.param))]
+    largest = 4 * max(formed, default=0)
+    return (bases + largest, 0) if in_backward else (0, largest)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)

@@ -1,0 +1,160 @@
+"""Whole jobs with the low-rank backward pass, beside fused AdamW and PEFT's LoRA: rank 64, fp32, with clipping.
+
+Those on SmolLM2-135M download it, and take minutes each.
+"""
+
+import itertools
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer, TrainingArguments
+
+import altopt
+import altopt.hf
+from altopt.cli.jobs import _resident_peak
+from altopt.cli.text import built_in_text, byte_tokens
+from benchmarks.galore_workloads import NEVER
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURS, ADAMW, LORA, GALORE = "low-rank backward", "fused AdamW", "LoRA", "ordinary GaLore"
+RATE = 1e-4
+
+
+def model_and_rows(name, toy):
+    """Rows of 256 tokens of real text, since a refresh is slower on the flat spectrum of noise."""
+    torch.manual_seed(0)
+    if name == SMOL and not toy:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(built_in_text()[:30000], verbose=False).input_ids)
+    else:
+        width, hidden = (32, 88) if toy else (1024, 2816)
+        sizes = {"hidden_size": width, "intermediate_size": hidden, "num_attention_heads": 16, "num_hidden_layers": 3}
+        model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=1024, **sizes))
+        tokens = byte_tokens(built_in_text())
+    model.config.use_cache = False
+    return model.train(), tokens[: 16 * 256].view(16, 256)[:, : 16 if toy else None]
+
+
+def with_adapters(model, toy):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4 if toy else 64, target_modules="all-linear"))
+
+
+def galore_options(gap, toy):
+    return {"rank": 4 if toy else 64, "update_proj_gap": gap, "scale": 1.0, "embeddings": "project"}
+
+
+def training_step(method, name, toy, gap=NEVER, micro_batches=1, checkpointing=False):
+    model, rows = model_and_rows(name, toy)
+    if checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model, batches = with_adapters(model, toy) if method == LORA else model, itertools.cycle(rows.split(2))
+    if method in (OURS, GALORE):
+        optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, **galore_options(gap, toy)), RATE)
+    else:
+        optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], RATE, fused=True)
+    if method == OURS:
+        altopt.low_rank_backward(model, optimizer)
+
+    def step():
+        for ids in itertools.islice(batches, micro_batches):
+            model(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peak(job, *arguments):
+    """The resident memory of a process of its own, above its imports, in MB."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        [__name__, "torch._dynamo", "transformers.models.llama.modeling_llama", "trl.trainer.sft_trainer"]
+    )
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(_peak, job, *arguments).result()
+
+
+def _peak(job, *arguments):
+    torch.set_num_threads(1)
+    imports = _resident_peak()
+    job(*arguments)
+    return (_resident_peak() - imports) / 1e6
+
+
+def four_steps_of_the_wide_model(method, toy):
+    step = training_step(method, "wide", toy, gap=2, micro_batches=2, checkpointing=True)
+    for _ in range(4):
+        step()
+
+
+def three_steps_in_a_trainer(method, kind, toy):
+    model, rows = model_and_rows(SMOL, toy)
+    settings = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": False}
+    settings |= {"gradient_checkpointing": True, "learning_rate": RATE, "optim": "adamw_torch_fused", "use_cpu": True}
+    settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    data, extras = [{"input_ids": row, "labels": row} for row in rows.tolist()], {}
+    trainer_class, arguments_class = Trainer, TrainingArguments
+    if kind == "SFTTrainer":
+        import datasets
+        import trl
+
+        trainer_class, arguments_class, data = trl.SFTTrainer, trl.SFTConfig, datasets.Dataset.from_list(data)
+        extras["processing_class"] = AutoTokenizer.from_pretrained(SMOL)
+    with tempfile.TemporaryDirectory() as folder:
+        args = arguments_class(folder, **settings)
+        if method == OURS:
+            extras["optimizer_cls_and_kwargs"] = altopt.hf.optimizer(
+                "galore_adamw_8bit", args, **galore_options(2, toy)
+            )
+            extras["callbacks"] = [altopt.hf.LowRankBackward()]
+        trainer_class(
+            with_adapters(model, toy) if method == LORA else model, args, train_dataset=data, **extras
+        ).train()
+
+
+def peaks(side_by_side, job, *arguments):
+    found = {}
+
+    def measure(method):
+        return lambda: found.update({method: found.get(method) or peak(job, method, *arguments)})
+
+    side_by_side.time({method: measure(method) for method in (OURS, ADAMW, LORA)}, warmup=0, least_rounds=1)
+    for method, size in found.items():
+        side_by_side.figure(f"peak, MB: {method}", size)
+    return found[OURS] / found[ADAMW], found[OURS] / found[LORA]
+
+
+def test_bar_time_of_the_wide_model(side_by_side, toy):
+    steps = {method: training_step(method, "wide", toy) for method in (OURS, ADAMW, LORA, GALORE)}
+    side_by_side.time(steps, warmup=2, least_rounds=11)
+    side_by_side.bar("time / AdamW's", side_by_side.ratio(OURS, ADAMW), at_most=0.75)
+    side_by_side.bar("time / LoRA's", side_by_side.ratio(OURS, LORA), at_most=0.95)
+
+
+def test_bar_peak_of_the_wide_model(side_by_side, toy):
+    over_adamw, over_lora = peaks(side_by_side, four_steps_of_the_wide_model, toy)
+    side_by_side.figure("peak / AdamW's", over_adamw)
+    side_by_side.bar("peak / LoRA's", over_lora, at_most=0.9)
+
+
+def test_smol_step_with_a_refresh(side_by_side, toy):
+    steps = {"with a refresh": training_step(OURS, SMOL, toy, gap=1)}
+    steps |= {method: training_step(method, SMOL, toy) for method in (OURS, ADAMW, LORA)}
+    side_by_side.time(steps, warmup=1, least_rounds=3)
+    side_by_side.figure("steady time / AdamW's", side_by_side.ratio(OURS, ADAMW))
+    side_by_side.figure("steady time / LoRA's", side_by_side.ratio(OURS, LORA))
+    side_by_side.bar("time with a refresh / AdamW's", side_by_side.ratio("with a refresh", ADAMW), at_most=1.3)
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_smol_peak(side_by_side, toy, kind):
+    if toy and kind == "SFTTrainer":
+        pytest.skip("it needs the real tokenizer")
+    over_adamw, over_lora = peaks(side_by_side, three_steps_in_a_trainer, kind, toy)
+    side_by_side.bar("peak / AdamW's", over_adamw, at_most=0.45)
+    side_by_side.bar("peak / LoRA's", over_lora, at_most=1.0)

@@ -1,0 +1,111 @@
+"""`altopt plan`, held to the tensors of a real step."""
+
+import pytest
+import torch
+import transformers as hf
+
+from altopt.cli import main, tracing
+from altopt.cli.plugins import Setup, methods_by_family
+from altopt.cli.task import checkpointing_method
+from tests.memory import allocator_peak
+
+SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+CONFIGS = {
+    "llama": hf.LlamaConfig(**SIZES, intermediate_size=256),
+    "gpt2": hf.GPT2Config(**SIZES, n_positions=64, bos_token_id=0, eos_token_id=0),
+    "neox": hf.GPTNeoXConfig(**SIZES, intermediate_size=256),
+}
+METHODS = {method.name: method for family in methods_by_family().values() for method in family if method.recipe}
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """It is given a folder that has no weights."""
+
+    def run(*arguments, config=CONFIGS["gpt2"], status=0):
+        config.save_pretrained(tmp_path)
+        assert main(["plan", "--model", str(tmp_path), "--batch", "2", "--length", "64", *arguments]) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def real_peak(method, config, accumulate, checkpointing):
+    """Of a first step and a steady one, with the weights."""
+    model, ids = hf.AutoModelForCausalLM.from_config(config).train(), torch.randint(512, (2, 64))
+    if checkpointing:
+        getattr(model, checkpointing_method())()
+    training = method.prepare(Setup(model, 1e-4, 8, accumulate, checkpointing, lambda: ids))
+    extra = allocator_peak(lambda: [training.step([ids] * accumulate) for _ in range(2)])
+    return extra + sum(param.nbytes for param in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "accumulate", "checkpointing"),
+    [
+        *(("llama", name, 1, False) for name in METHODS),
+        ("gpt2", "adamw", 2, True),
+        ("gpt2", "galore-low-rank", 2, False),
+        ("neox", "galore-low-rank", 2, True),
+        ("neox", "lora-adamw", 1, True),
+    ],
+)
+def test_the_peak_of_tensors_is_that_of_a_real_run(family, name, accumulate, checkpointing):
+    job = tracing.Job(CONFIGS[family], (2, 64), accumulate, checkpointing, torch.float32, CPU)
+    needs = tracing.trace(METHODS[name], 8, job)
+    measured = real_peak(METHODS[name], CONFIGS[family], accumulate, checkpointing)
+    assert needs.peak - needs.overhead == pytest.approx(measured, rel=0.1)
+
+
+def test_the_parts_when_the_head_is_as_large_as_the_logits():
+    job = tracing.Job(CONFIGS["llama"], (2, 64), 2, False, torch.float32, CPU)
+    needs = tracing.trace(METHODS["adamw"], None, job)
+    weights = 4 * (2 * 512 * 128 + 2 * (4 * 128 * 128 + 3 * 128 * 256) + 5 * 128)
+    assert needs[:3] == pytest.approx((weights, weights, 2 * weights), rel=1e-3)
+    assert needs.logits == 3 * 4 * 128 * 512
+    assert needs.activations > 0
+
+
+def test_weights_that_no_machine_could_hold_are_not_allocated(plan):
+    huge = hf.LlamaConfig(**SIZES | {"vocab_size": 1 << 30, "num_hidden_layers": 1}, intermediate_size=256)
+    output = plan("--dtype", "bf16", "--budget", "24 GiB", config=huge)
+    (row,) = (line.split() for line in output.splitlines() if line.split()[:1] == ["adamw"])
+    assert float(row[2]) == pytest.approx(2 * 2 * 128 * 2**30 / 1e9, abs=0.01)
+    assert "Nothing fits in 25.7698 GB" in output
+    assert "Try --checkpointing" in output
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_the_lines_for_a_budget_can_be_pasted(plan):
+    blocks = plan("--budget", "1gb", "--rank", "4", "--checkpointing").split("\n\n# ")[1:]
+    assert [block.partition(":")[0] for block in blocks] == list(METHODS)
+    for block in blocks:
+        names = {"model": hf.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]).train()}
+        exec("import altopt, peft, torch\n# " + block, names)
+        model, ids, losses = names["model"], torch.arange(32)[None], []
+        for _ in range(3):
+            torch.manual_seed(0)
+            losses.append(model(ids, labels=ids).loss)
+            losses[-1].backward()
+            names["optimizer"].step()
+            model.zero_grad()
+        assert model.is_gradient_checkpointing
+        assert losses[-1] < losses[0]
+
+
+def test_only_set_ups_within_the_budget_are_named(plan):
+    wide = hf.LlamaConfig(**SIZES | {"hidden_size": 4096, "num_hidden_layers": 1}, intermediate_size=4096)
+    assert "These fit in 1 GB: galore-low-rank, lora-adamw." in plan("--budget", "1GB", config=wide)
+
+
+@pytest.mark.parametrize("budget", ["24", "0GB", "-1GB", "lots"])
+def test_a_budget_needs_a_size_and_a_unit(plan, capsys, budget):
+    with pytest.raises(SystemExit, match="2"):
+        plan(f"--budget={budget}")
+    assert "such as 24GB" in capsys.readouterr().err
+
+
+def test_what_cannot_be_planned_gets_one_line(plan):
+    assert plan("--length", "65", status=2).count("more than the 64 positions") == 1
+    assert "cannot trace" in plan(config=hf.ViTConfig(), status=2)
