@@ -22,7 +22,7 @@ LAYERS = [
     {"kernels"},
     {"optim"},
     METHODS,
-    {"foreign"},
+    {"foreign", "low_rank"},
     {"hf"},
     {"__init__", "cli"},
     {"__main__"},

@@ -118,7 +118,7 @@ class LowRankHandle:
         self.remove()
 
     def _check_parameters(self) -> None:
-        if any(weight.slot.param is not weight.param for weight in self._replicas.weights):
+        if any(layer.weight.slot.param is not layer.weight.param for layer in self._layers):
             raise RuntimeError(
                 "the optimizer's parameters were replaced; call low_rank_backward after sharding the model"
             )

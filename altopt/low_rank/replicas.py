@@ -5,8 +5,8 @@ cannot wait that long, and processes may reach other weights, in another order. 
 to, one of those is refreshed by all, and those that did not name it contribute zeros.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,24 +14,37 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from altopt import _compat
-from altopt.galore.low_rank_gradient import projection_of
+from altopt.galore.geometry import Geometry
+from altopt.galore.low_rank_gradient import Projection, projection_of
 from altopt.kernels.plan import batches
-from altopt.low_rank.factors import unused
+from altopt.low_rank.factors import Gradient, unused
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.collectives import sum_whole
 
-if TYPE_CHECKING:
-    from altopt.low_rank.weight import LowRankWeight
-
 _AT_THE_END = -1
 _MESSAGE_VALUES = 1 << 23
+
+
+class Weight(Protocol):
+    """What the processes need of a `LowRankWeight`."""
+
+    param: Tensor
+    geometry: Geometry
+    is_sharded: bool
+
+    @property
+    def needs_basis(self) -> bool: ...
+
+    def renew(self, gradient: Gradient) -> None: ...
+
+    def running_sum(self) -> Projection: ...
 
 
 class Replicas:
     """In a single process it does nothing."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.weights: list[LowRankWeight] = []
+        self.weights: Sequence[Weight] = ()
         self._model = model
         self._ddp: DistributedDataParallel | None = None
         self._hidden_names: set[str] = set()
@@ -74,7 +87,7 @@ class Replicas:
             dist.all_reduce(tensor := tensor.contiguous().div_(self._group.size()), group=self._group)
         return tensor
 
-    def wait_for_turn(self, weight: "LowRankWeight | None") -> None:
+    def wait_for_turn(self, weight: Weight | None) -> None:
         """Help to refresh other weights until all processes turn to this one; with None, until all have finished."""
         own = _AT_THE_END if weight is None else self.weights.index(weight)
         while self._group is not None and (weight or any(each.needs_basis for each in self.weights)):
@@ -138,7 +151,7 @@ class Replicas:
             for batch in batches(self.weights, sizes, _MESSAGE_VALUES):
                 self._average(batch)
 
-    def _average(self, weights: "list[LowRankWeight]") -> None:
+    def _average(self, weights: list[Weight]) -> None:
         """A weight that no process has used keeps the gradient that it had."""
         assert self._group is not None
         used = [projection_of(weight.param.grad) is not None for weight in weights]

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,12 +15,10 @@ from altopt.galore.optimizer import GaLore
 from altopt.kernels.backends import select_backend
 from altopt.kernels.precision import full_precision
 from altopt.low_rank.factors import Gradient, Product, Whole, projected
+from altopt.low_rank.replicas import Replicas
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.shards import is_dtensor, shard_of, split_like
 from altopt.optim.slots import Slot
-
-if TYPE_CHECKING:
-    from altopt.low_rank.replicas import Replicas
 
 _log = logging.getLogger("altopt.low_rank")
 
@@ -31,7 +29,7 @@ def is_vocabulary(weight: Tensor) -> bool:
 
 
 class LowRankWeight:
-    def __init__(self, optimizer: GaLore, slot: Slot, replicas: "Replicas") -> None:
+    def __init__(self, optimizer: GaLore, slot: Slot, replicas: Replicas) -> None:
         self.param, self.is_sharded, self.geometry = slot.param, is_dtensor(slot.param), projected_geometry(slot)
         self._optimizer, self._location, self._replicas = optimizer, slot.location, replicas
         self._has_logged = False
@@ -157,7 +155,7 @@ class _Unformed(NamedTuple):
 
     gradient: Gradient
     shape: tuple[int, int, int]
-    replicas: "Replicas"
+    replicas: Replicas
 
     def largest(self) -> Tensor:
         return self.replicas.mean(self.gradient.largest().view(1))
