@@ -81,7 +81,7 @@ class LowRankGradient(Tensor):
     def whole(self) -> Tensor:
         return self.content.whole().to(self.dtype) if isinstance(self.content, Projection) else self.content
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"LowRankGradient(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

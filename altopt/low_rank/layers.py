@@ -19,7 +19,8 @@ from altopt import _compat
 from altopt._models import is_linear, is_plain_product
 from altopt.galore.low_rank_gradient import LowRankGradient
 from altopt.low_rank.factors import Gradient, Lookup, Product
-from altopt.low_rank.weight import LowRankWeight
+from altopt.low_rank.heap import trim_heap
+from altopt.low_rank.weight import LowRankWeight, is_vocabulary
 
 _by_number: "weakref.WeakValueDictionary[int, LowRankLayer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -92,6 +93,8 @@ class LowRankLayer:
             return output + zeros.to(output.dtype)
         if self.weight.is_sharded:
             self.watch(tensor)
+        if tensor.is_cpu and not self._is_table and is_vocabulary(tensor):
+            trim_heap()
         blank = _Receiver.apply(tensor, input.detach(), self, shape, dtype)
         return _Fork.apply(product(input, tensor.detach()), blank)
 

@@ -18,8 +18,8 @@ def _galore(class_name: str, setup: Setup, **options: Any) -> Training:
     return backpropagation(setup, getattr(altopt, class_name)(groups, setup.lr, weight_decay=0.0))
 
 
-def _low_rank(setup: Setup, embeddings: str = "project") -> Training:
-    training = _galore("AdamW8bit", setup, embeddings=embeddings)
+def _low_rank(setup: Setup) -> Training:
+    training = _galore("AdamW8bit", setup, embeddings="project")
     altopt.low_rank_backward(setup.model, training.optimizers[0])
     return training
 
@@ -54,7 +54,7 @@ METHODS = [
         "8-bit GaLore with no whole gradients",
         _low_rank,
         short_list=True,
-        rates=Rates(pretrained=8e-4),
+        rates=Rates(pretrained=4e-4),
         rank=_thin,
         recipe=_LOW_RANK,
     ),
