@@ -10,6 +10,7 @@ __all__ = [
     "ForwardForward",
     "GaLoreAdamW",
     "GaLoreAdamW8bit",
+    "Muon",
     "PagedAdamW8bit",
     "SGDr",
     "ScaledAdamW",
@@ -23,6 +24,7 @@ __all__ = [
     "lora_param_groups",
     "low_rank_all_reduce",
     "low_rank_backward",
+    "muon_param_groups",
     "step_in_backward",
     "vcas",
 ]
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from altopt.local import ForwardForward, SyntheticGradients
     from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
     from altopt.low_rank import low_rank_backward
+    from altopt.muon import Muon, muon_param_groups
     from altopt.optim.in_backward import step_in_backward
 else:
     # Each method loads on first use, so a program pays for those it names. `hf` needs transformers besides.
@@ -62,6 +65,7 @@ else:
         "local": ("ForwardForward", "SyntheticGradients"),
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups"),
         "low_rank": ("low_rank_backward",),
+        "muon": ("Muon", "muon_param_groups"),
         "optim.in_backward": ("step_in_backward",),
     }
 

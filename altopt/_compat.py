@@ -47,6 +47,11 @@ def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def cpu_has_bf16_products() -> bool:
+    """oneDNN also claims them for plain AVX-512, on which it only emulates them."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
 def fake_tensors() -> Any:
     """A context in which new tensors have no values. It keeps no weak references, with which `Module.to` fails."""
     mode: Any = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)

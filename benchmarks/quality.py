@@ -1,4 +1,4 @@
-"""Held-out loss of AdamW, galore-torch, apollo-torch and altopt, each at its best learning rate.
+"""Held-out loss of AdamW, galore-torch, apollo-torch and altopt's GaLore and Muon, each at its best learning rate.
 
     python -m benchmarks.quality tinyshakespeare.txt
 
@@ -14,10 +14,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.quality_report import bars, residual_table, save_plot, table
-from benchmarks.quality_runs import ADAMW, CONTESTANTS, FROM_SCRATCH_ONLY, PLAIN, RESIDUAL, Contestant, run
+from benchmarks.quality_report import bars, muon_bars, residual_table, save_plot, table
+from benchmarks.quality_runs import (
+    ADAMW,
+    CONTESTANTS,
+    FROM_SCRATCH_ONLY,
+    MUON_CONTESTANTS,
+    PLAIN,
+    RESIDUAL,
+    Contestant,
+    run,
+)
 from benchmarks.quality_tasks import TASKS
 
+_PARTS = [*TASKS, "residual", "muon"]
 _MOST_RATES = 8
 _RESIDUAL_SEEDS = 10  # The share of a small gap needs more than three.
 _RESIDUAL_GAPS = (50, 200)  # That of the other runs, and the default.
@@ -63,7 +73,7 @@ class Sweep:
         return best
 
     def tuned(self, contestant, seeds=None):
-        """A result for each seed. 8-bit state repeats the runs of fp32 state, at the rate that was best for those."""
+        """A result for each seed. Narrower state repeats the runs of fp32 state, at their best rate."""
         rate = self.best_rate(contestant._replace(bits=32))
         return [self.result(contestant, rate, seed) for seed in range(seeds or self.task.seeds)]
 
@@ -82,7 +92,7 @@ def residual_losses(sweep):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a UTF-8 text file of about a megabyte")
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "residual"], default=[*TASKS, "residual"])
+    parser.add_argument("--tasks", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--results", type=Path, default=Path("results/quality.jsonl"))
     parser.add_argument("--plot", type=Path, default=Path("results/quality.png"))
     options = parser.parse_args()
@@ -94,6 +104,11 @@ def main():
     for name in options.tasks:
         if name == "residual":
             print(f"\n{residual_table(residual_losses(Sweep('scratch', text, options.results)))}\n", flush=True)
+            continue
+        if name == "muon":
+            sweep = Sweep("scratch", text, options.results)
+            results = {contestant: sweep.tuned(contestant) for contestant in MUON_CONTESTANTS}
+            print(f"\n{table(results)}\n\n{muon_bars(results)}\n", flush=True)
             continue
         sweep = Sweep(name, text, options.results)
         contestants = CONTESTANTS + (FROM_SCRATCH_ONLY if name == "scratch" else [])

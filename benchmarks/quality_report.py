@@ -5,7 +5,7 @@ from statistics import fmean, stdev
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchmarks.quality_runs import ADAMW, DIVISORS, PEERS, PLAIN, RESIDUAL, UNLIMITED, Contestant
+from benchmarks.quality_runs import ADAMW, DIVISORS, MUON, PEERS, PLAIN, RESIDUAL, UNLIMITED, Contestant
 
 _COLORS = {ADAMW.method: "black", PEERS[0]: "C1", PEERS[1]: "C2", PLAIN: "C0", RESIDUAL: "C3", UNLIMITED: "C4"}
 _MARKERS = {None: "*", 8: "o", 4: "s"}
@@ -26,7 +26,7 @@ def table(results):
         cells = (
             contestant.method,
             f"width/{contestant.divisor}" if contestant.divisor else "full",
-            "8-bit" if contestant.bits == 8 else "fp32",
+            "fp32" if contestant.bits == 32 else f"{contestant.bits}-bit",
             f"{records[0]['rate']:g}",
             f"{fmean(losses):.3f}{spread}",
             f"{_mean(records, 'state_bytes') / 1e6:.2f}",
@@ -48,6 +48,17 @@ def bars(results):
             lines.append(f"At width/{each.divisor}, '{each.method}' {share} plain GaLore's gap of {gap:.3f}.")
     worst = max(abs(value / loss[each._replace(bits=32)] - 1) for each, value in loss.items() if each.bits == 8)
     return "\n".join([*lines, f"8-bit state is within {worst:.2%} of fp32 state's loss (bar: 0.5%)."])
+
+
+def muon_bars(results):
+    adamw, (full, eight, four) = (
+        _mean(results[ADAMW]),
+        (_mean(results[Contestant(MUON, bits=bits)]) for bits in (32, 8, 4)),
+    )
+    return (
+        f"4-bit Muon's loss is {1 - four / adamw:.2%} below AdamW's (bar: 2%).\n"
+        f"8-bit Muon's is within {abs(eight / full - 1):.2%} of fp32 Muon's (bar: 0.5%)."
+    )
 
 
 def residual_table(losses_by_gap):

@@ -25,10 +25,12 @@ class Contestant(NamedTuple):
 
 ADAMW = Contestant("AdamW")
 PLAIN, RESIDUAL, UNLIMITED = "altopt", "altopt, residual", "altopt, residual, no limiter"
+MUON = "Muon"
 PEERS = ("galore-torch", "apollo-torch")
 DIVISORS = (8, 4)
 _AT_EACH_RANK = [*product(PEERS, [32]), *product([PLAIN, RESIDUAL], [32, 8])]
 CONTESTANTS = [ADAMW, *(Contestant(method, divisor, bits) for divisor in DIVISORS for method, bits in _AT_EACH_RANK)]
+MUON_CONTESTANTS = [ADAMW, *(Contestant(MUON, bits=bits) for bits in (32, 8, 4))]
 FROM_SCRATCH_ONLY = [Contestant(UNLIMITED, 8)]
 
 
@@ -39,6 +41,9 @@ def _optimizer(contestant, model, task, rate):
     groups = [matrices, {"params": [param for name, param in named if name not in in_blocks], "lr": task.other_rate}]
     if contestant == ADAMW:
         return torch.optim.AdamW(groups, fused=True, **_ADAM)
+    if contestant.method == MUON:
+        groups[1] |= _ADAM | {"use_muon": False}
+        return altopt.Muon(groups, weight_decay=0.0, adjust_lr_fn="match_rms_adamw", state_bits=contestant.bits)
     # The scale only multiplies the matrices' rate, which is swept.
     matrices.update(rank=task.width // contestant.divisor, update_proj_gap=contestant.gap, scale=1.0, proj_type="std")
     if contestant.method == "galore-torch":

@@ -79,6 +79,10 @@ def adamw_8bit(model, backend, toy):
     return work.adamw_8bit(model.parameters(), backend, toy, lr=RATE)
 
 
+def muon(model, backend, toy, bits):
+    return altopt.Muon(altopt.muon_param_groups(model), lr=RATE, state_bits=bits, backend=backend)
+
+
 def scaled_lora(model, backend, toy):
     groups = altopt.lora_param_groups(add_adapters(model))
     return altopt.ScaledAdamW(groups, lr=RATE, optimizer_reg=1e-2, backend=backend)
@@ -149,6 +153,7 @@ def test_low_rank_backward(side_by_side, record_property, toy, device, backend):
         case("residual-in-backward", "galore", galore_in_backward),
         case("galore", "galore", galore),
         case("8bit-adamw", "galore", adamw_8bit),
+        case("4bit-muon", "muon", functools.partial(muon, bits=4)),
         case("scaled-lora", "lora", scaled_lora),
     ],
 )

@@ -92,6 +92,19 @@ def test_galore_agrees(assert_agrees, toy, device, residual):
     assert_agrees(later_steps(build, params), 3e-2)
 
 
+@pytest.mark.gpu(family="muon")
+@pytest.mark.parametrize("bits", [8, 4], ids="{}-bit".format)
+def test_muon_agrees(assert_agrees, toy, device, bits):
+    """Without the iteration, which is cuBLAS's on every backend, and would spread one wrong tile over all."""
+    params = work.weights(list(work.llama_shapes(toy).values()), device)
+
+    def build(backend):
+        rate = 0.02 * params[0].numel() ** 0.5
+        return altopt.Muon(params, rate, weight_decay=0.0, ns_steps=0, state_bits=bits, backend=backend)
+
+    assert_agrees(later_steps(build, params), 5e-3)
+
+
 @pytest.mark.gpu(family="lora")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 def test_scaled_lora_agrees(assert_agrees, toy, device, dtype):

@@ -15,10 +15,11 @@ from altopt.kernels.backends import select_backend
 from tests.training import parameters, train
 
 ROOT = Path(altopt.__file__).parent
-METHODS = {"galore", "lora", "vcas", "local"}
+METHODS = {"galore", "lora", "vcas", "local", "muon"}
 LAYERS = [
     {"_compat"},
     {"_warnings", "_models"},
+    {"_matrices"},
     {"kernels"},
     {"optim"},
     METHODS,

@@ -14,6 +14,8 @@ from altopt.cli.task import checkpointing_method
 from altopt.galore.geometry import BASIS_KEYS, geometry_of
 from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
 from altopt.low_rank.weight import is_vocabulary
+from altopt.muon.optimizer import Muon
+from altopt.muon.step import MOMENTUM, scratch_bytes
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.state import settled
 
@@ -99,7 +101,7 @@ def trace(method: Method, rank: int | None, job: Job) -> Needs:
                 loss.backward()
         grads = [param.grad for param in model.parameters() if param.grad is not None]
         gradients = _bytes(projection.values if (projection := projection_of(grad)) else grad for grad in grads)
-        in_backward, in_step = _refresh_bytes(optimizer)
+        in_backward, in_step = _untraced_bytes(optimizer)
         peak = max(counter.peak + in_backward, counter.alive + in_step)
     overhead = _LIBRARY_BYTES + int(_SHARE_LOST_IN_HEAP * temporaries) if job.device.type == "cpu" else 0
     return Needs(_bytes(weights), gradients, _bytes(state), activations, counter.logits_peak, overhead, peak + overhead)
@@ -119,8 +121,10 @@ def _steady_state(optimizer: Optimizer) -> list[Tensor]:
     return [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
 
 
-def _refresh_bytes(optimizer: Optimizer) -> tuple[int, int]:
-    """What a refresh adds, in the backward pass or in the step. It reads values, so it cannot be traced."""
+def _untraced_bytes(optimizer: Optimizer) -> tuple[int, int]:
+    """What a refresh or Muon's iteration adds, in the backward pass and in the step. Neither can be traced."""
+    if isinstance(optimizer, Muon):
+        return 0, scratch_bytes([slot for slot in optimizer._slots() if MOMENTUM in optimizer.state[slot.param]])
     slots = [slot for slot in optimizer._slots() if geometry_of(slot)] if isinstance(optimizer, RuleOptimizer) else []
     states = [optimizer.state[slot.param] for slot in slots]
     bases = _bytes(state[key] for state in states for key in BASIS_KEYS.values() if key in state)

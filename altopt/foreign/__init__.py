@@ -1,4 +1,4 @@
-"""Continuing a run from a checkpoint of torch's AdamW, bitsandbytes or galore-torch."""
+"""Continuing a run from a checkpoint of torch's AdamW or Muon, bitsandbytes or galore-torch."""
 
 from altopt.foreign.load import load_foreign_state
 

@@ -1,4 +1,4 @@
-"""The peers' three layouts of one parameter's state, read into one."""
+"""The peers' layouts of one parameter's state, read into one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,7 +33,11 @@ class Entry(NamedTuple):
 
     @property
     def step(self) -> int:
-        return int(self.state["step"])
+        return 0 if self.is_muon else int(self.state["step"])  # torch's Muon keeps no count.
+
+    @property
+    def is_muon(self) -> bool:
+        return "ns_steps" in self.group
 
     @property
     def is_projected(self) -> bool:
@@ -74,6 +78,8 @@ class Entry(NamedTuple):
         raise ValueError(f"the 8-bit moments of {self.label} do not fit their code map and absolute maxima")
 
     def _stored(self, number: int) -> Tensor:
+        if self.is_muon:
+            return self.state["momentum_buffer"]
         return self.state.get(f"state{number}", self.state.get(("exp_avg", "exp_avg_sq")[number - 1]))
 
 
@@ -105,12 +111,12 @@ def _entry(key: Any, name: str | None, group: Mapping[str, Any], saved: Mapping[
     state = {**saved, **saved.get(BITSANDBYTES_STATE, {})}
     state.pop(BITSANDBYTES_STATE, None)
     entry = Entry(key, name, group, state)
-    if not state:
+    if not state or (entry.is_muon and set(state) == {"momentum_buffer"} and torch.is_tensor(entry._stored(1))):
         return entry
     # The norms that bitsandbytes' clipping keeps are no part of Adam's state, and build up again.
-    if set(state) - {"projector", "gnorm_vec", "unorm_vec"} not in _ADAM_KEYS:
+    if entry.is_muon or set(state) - {"projector", "gnorm_vec", "unorm_vec"} not in _ADAM_KEYS:
         raise ValueError(
-            f"{entry.label} has the state {sorted(state)}, which is not that of torch.optim.AdamW, "
+            f"{entry.label} has the state {sorted(state)}, which is not that of torch's AdamW or Muon, "
             "bitsandbytes' block-wise AdamW8bit or galore-torch"
         )
     first, second = entry._stored(1), entry._stored(2)

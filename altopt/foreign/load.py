@@ -1,7 +1,7 @@
 """Rewriting a peer's state as altopt's own, for `load_state_dict` to check and take in."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,41 +13,59 @@ from altopt.foreign.files import optimizer_state_in
 from altopt.foreign.matching import Order, matched
 from altopt.galore.geometry import BASIS_KEYS, Geometry, geometry_of
 from altopt.galore.optimizer import GaLore
-from altopt.optim.optimizer import unwrapped
+from altopt.muon.optimizer import Muon
+from altopt.muon.step import MOMENTUM
+from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.slots import Slot
 from altopt.optim.state import Count, Field
 
 _SCHEDULE_OPTIONS = ("lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
+_MUON_OPTIONS = ("momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn")
 _ADAM_OPTIONS = (*_SCHEDULE_OPTIONS, "betas", "eps", "weight_decay", "correct_bias")
 _PROJECTION_OPTIONS = ("update_proj_gap", "scale")
 
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
 def load_foreign_state(
-    optimizer: Optimizer, path_or_state: str | os.PathLike[str] | Mapping[str, Any], *, order: Order | None = None
+    optimizer: Optimizer, path_or_state: Source | Sequence[Source], *, order: Order | None = None
 ) -> None:
-    """Continue from a checkpoint of `torch.optim.AdamW`, bitsandbytes' `AdamW8bit` or either galore-torch AdamW.
+    """Continue from a checkpoint of torch's AdamW or Muon, bitsandbytes' `AdamW8bit` or either galore-torch AdamW.
 
     The moments, step counts, bases and options are taken in, or else `ValueError` says why not and the optimizer is as
     it was. No code from the file is run.
 
     Args:
-        optimizer: `AdamW8bit` or `GaLoreAdamW`, projecting the weights that the old one did, at the same rank.
-        path_or_state: A state dict, a file of `torch.save` that holds one, or a Trainer's checkpoint folder.
+        optimizer: `AdamW8bit` or `GaLoreAdamW`, projecting the weights that the old one did, at the same rank; or
+            `Muon`, orthogonalising those that the old one did.
+        path_or_state: A state dict, a file of `torch.save` that holds one, or a Trainer's checkpoint folder. A
+            list of them, such as those of a Muon and the AdamW beside it, counts as one with all their groups.
         order: Needed if the two optimizers group the parameters differently, and have no names for them. Either the
             model, if each old group was in its order, or the parameters or groups that the old optimizer was given.
     """
     inner = unwrapped(optimizer)
-    if not isinstance(inner, GaLore):
-        raise TypeError(f"load_foreign_state loads into AdamW8bit or GaLoreAdamW, not {type(inner).__name__}")
+    if not isinstance(inner, GaLore | Muon):
+        raise TypeError(f"load_foreign_state loads into AdamW8bit, GaLoreAdamW or Muon, not {type(inner).__name__}")
     slots = inner._slots()
-    entries = matched(entries_by_group(optimizer_state_in(path_or_state)), slots, order)
+    sources: Any = path_or_state if isinstance(path_or_state, list | tuple) else [path_or_state]
+    entries = matched(
+        [each for source in sources for each in entries_by_group(optimizer_state_in(source))], slots, order
+    )
     state = {slot.position: _state(inner, slot, entry) for slot in slots if (entry := entries[slot.param]).state}
     groups, disputed = [], set()
     for live in inner.param_groups:
         own = [slot for slot in slots if slot.group is live]
         group = live | {"params": [slot.position for slot in own], "state_bits": 32}
-        for option in _ADAM_OPTIONS + (_PROJECTION_OPTIONS if "rank" in live else ()):
-            values = [entries[slot.param].group[option] for slot in own if option in entries[slot.param].group]
+        saved_groups = [entries[slot.param].group for slot in own]
+        if live.get("use_muon"):
+            group["transposed"] = False  # torch's Muon reads every weight as it is stored.
+        for option in _ADAM_OPTIONS + _PROJECTION_OPTIONS * ("rank" in live) + _MUON_OPTIONS * ("ns_steps" in live):
+            # In a group that mixes them, a vector's AdamW has no say in the iteration's `eps`.
+            voters = [
+                each for each in saved_groups if option != "eps" or ("ns_steps" in each) == bool(live.get("use_muon"))
+            ]
+            values = [each[option] for each in voters if option in each]
             if any(value != values[0] for value in values):
                 disputed.add(option)
             elif values:
@@ -60,7 +78,15 @@ def load_foreign_state(
     inner.load_state_dict({"state": state, "param_groups": groups})
 
 
-def _state(optimizer: GaLore, slot: Slot, entry: Entry) -> dict[str, Any]:
+def _state(optimizer: RuleOptimizer, slot: Slot, entry: Entry) -> dict[str, Any]:
+    if entry.is_muon != (MOMENTUM in optimizer._layout(slot)):
+        saved, live = ("Muon", "AdamW") if entry.is_muon else ("AdamW", "Muon")
+        raise ValueError(
+            f"{slot.name} was trained by {saved}, but gets {live} in the optimizer. Make the groups as they were, "
+            "or start this optimizer afresh from the saved weights"
+        )
+    if entry.is_muon:
+        return {"step": entry.step, MOMENTUM: entry.moment(1)}
     geometry = geometry_of(slot)
     _check_projection(slot, geometry, entry)
     state: dict[str, Any] = {"step": entry.step, "exp_avg": entry.moment(1), "exp_avg_sq": entry.moment(2)}

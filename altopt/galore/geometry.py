@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from altopt._matrices import read_as_matrices
 from altopt.optim.options import Check, check_choice, check_flag, check_integer, check_number
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Field, Layout
@@ -89,10 +90,7 @@ def projected_geometry(slot: Slot) -> Geometry:
 def _geometry(shape: tuple[int, ...], rank: int, proj_type: str, convolution: bool) -> Geometry | None:
     if len(shape) < 2 or 0 in shape:
         return None
-    if len(shape) == 3 and not convolution:
-        stack, height, width = tuple(shape[:1]), shape[1], shape[2]
-    else:
-        stack, height, width = (), shape[0], math.prod(shape[1:])
+    stack, height, width = read_as_matrices(shape, convolution)
     sides = {
         "left": (True,),
         "right": (False,),

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 from altopt._models import unwrapped_model
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
+from altopt.muon import Muon, muon_param_groups
 from altopt.optim.options import check_choice
 
 Groups = list[dict[str, Any]]
@@ -33,6 +34,7 @@ _PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type", "refresh", "resi
 _GALORE = (*_PROJECTION, "target_modules", "embeddings", "lr")
 _SCALED = ("optimizer_reg", *_COMMON)
 _LORA = ("b_lr_ratio",)
+_MUON = ("state_bits", "momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", *_COMMON)
 _RECIPES = {
     "galore_adamw_8bit": _Recipe(AdamW8bit, _EIGHT_BIT, galore_param_groups, _GALORE),
     "galore_adamw": _Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), galore_param_groups, _GALORE),
@@ -40,6 +42,7 @@ _RECIPES = {
     "scaled_adamw": _Recipe(
         ScaledAdamW, ("correct_bias", "simultaneous", "state_bits", *_SCALED), lora_param_groups, _LORA
     ),
+    "muon": _Recipe(Muon, (*_MUON, "embeddings"), muon_param_groups, ("target_modules", "adjust_lr_fn", "lr")),
     "scaled_sgd": _Recipe(ScaledSGD, _SCALED, lora_param_groups, _LORA),
 }
 _ELSEWHERE = {
@@ -57,11 +60,11 @@ def optimizer(name: str, args: TrainingArguments, **options: Any) -> tuple[type,
     """The value for `Trainer(optimizer_cls_and_kwargs=...)`.
 
     The rate, betas, epsilon and decay come from `args`. Norms and biases do not decay. Embeddings keep fp32 moments,
-    unless GaLore's `embeddings` says otherwise. GaLore's `lr` is the rate of the projected weights alone.
+    unless `embeddings` says otherwise. `lr` is the rate of the projected or orthogonalised weights alone.
 
     Args:
-        name: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "scaled_adamw" or "scaled_sgd".
-        options: Further arguments of that optimizer, and of `galore_param_groups` or `lora_param_groups`.
+        name: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
+        options: Further arguments of that optimizer, and of the function that makes its groups.
     """
     if isinstance(name, str) and name.removesuffix("_layerwise") in _RECIPES.keys() - {name}:
         raise ValueError(f"for {name!r}, leave out '_layerwise' and {_ELSEWHERE['step_in_backward']}")
@@ -103,8 +106,13 @@ class _Factory:
         groups = recipe.groups(model, **{key: options.pop(key) for key in recipe.group_options if key in options})
         # Read only now: a hyperparameter search changes `args` between runs.
         options |= {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-        if recipe.optimizer is not ScaledSGD:
-            options |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+        if recipe.optimizer is Muon:
+            check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))
+            groups = [group if group["use_muon"] else group | adam for group in groups]
+            keeps_fp32 = embeddings != "8bit"
+        elif recipe.optimizer is not ScaledSGD:
+            options |= adam
         return recipe.optimizer(list(_split(groups, model, keeps_fp32)), **options)
 
 

@@ -32,8 +32,7 @@ def decode(codes: Tensor, absmax: Tensor, *, signed: bool) -> Tensor:
 
 def encode(values: Tensor, noise: Tensor | int = NEAREST, *, signed: bool) -> tuple[Tensor, Tensor]:
     """The codes, and each block's absolute maximum. 16 bits of uniform `noise` round without bias."""
-    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % BLOCK_SIZE)).view(-1, BLOCK_SIZE)
-    absmax = blocks.abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
+    absmax = in_blocks(values).abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
     return encode_under(values, absmax, noise, signed=signed), absmax
 
 
@@ -44,6 +43,11 @@ def encode_under(values: Tensor, absmax: Tensor, noise: Tensor | int = NEAREST, 
         return (levels + 0x80 * (values < 0)).to(torch.uint8)
     # A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
     return torch.maximum(levels, values > 0).to(torch.uint8)
+
+
+def in_blocks(values: Tensor, block: int = BLOCK_SIZE) -> Tensor:
+    """One in each row, the last padded with zeros."""
+    return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % block)).view(-1, block)
 
 
 def by_element(absmax: Tensor, like: Tensor, block: int = BLOCK_SIZE) -> Tensor:

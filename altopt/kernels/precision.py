@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from altopt import _compat
+
 
 def widest_float(device: torch.device) -> torch.dtype:
     """fp64, or fp32 on a device that has none, such as Apple's and some of Intel's."""
@@ -17,6 +19,13 @@ def widest_float(device: torch.device) -> torch.dtype:
         except (TypeError, RuntimeError):
             return torch.float32
     return torch.float64
+
+
+def has_bf16_products(device: torch.device) -> bool:
+    """Without instructions for them, they are far slower than fp32 ones."""
+    if device.type == "cuda":
+        return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and _compat.cpu_has_bf16_products()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from altopt.optim.slots import Group
 
@@ -20,6 +21,8 @@ def plain(value: Any) -> Any:
     """Python's own types for those of NumPy and of configuration libraries, which `weights_only` refuses."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    if isinstance(value, torch.dtype):  # torch.distributed.checkpoint cannot gather one.
+        return str(value).removeprefix("torch.")
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -84,7 +87,7 @@ def entries_in(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
 
 
 def _has_moments(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and "exp_avg" in entry
+    return isinstance(entry, Mapping) and ("exp_avg" in entry or "momentum_buffer" in entry)
 
 
 def merged_group(live: Group, saved: Group, matching: Collection[str], kept: Collection[str]) -> Group:

@@ -73,7 +73,7 @@ def check_all_arrived(slot: Slot, layout: Layout, layout_when_saved: Layout, sav
         needs_scales = isinstance(entry, Moment) and entry.format.block and isinstance(saved.get(key), Tensor)
         if needs_scales and key + SCALES not in saved:
             raise ValueError(
-                f"{slot.name} was saved with 8-bit moments, but they arrive without their scales. "
+                f"{slot.name} was saved with coded moments, but they arrive without their scales. "
                 "torch.distributed.checkpoint cannot change their width: load with the width that they were saved in"
             )
 
@@ -102,7 +102,7 @@ def _own_moment(slot: Slot, key: str, moment: Moment, saved: Mapping[str, Any], 
     if isinstance(given := saved[key], Stored):
         format, saved = given.format, given.as_state(key)
     else:
-        format = eight_bit_of_version(version, signed) if key + SCALES in saved else Float32(signed)
+        format = moment.format_of(saved[key], version) if key + SCALES in saved else Float32(signed)
     fields = moment.fields(key, format)
     if isinstance(given, Stored):
         fields[key] = fields[key]._replace(dtype=given.values.dtype)

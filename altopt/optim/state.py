@@ -13,8 +13,10 @@ from torch import Tensor
 
 from altopt.kernels.tensors import check_addressable
 from altopt.optim.formats.base import Float32, Format
-from altopt.optim.formats.eight_bit import EightBit
+from altopt.optim.formats.eight_bit import eight_bit_of_version
+from altopt.optim.formats.four_bit import FourBit
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
+from altopt.optim.saved_groups import FORMAT_VERSION
 from altopt.optim.shards import local, own_elements, own_shape, shard_of
 from altopt.optim.slots import Slot
 
@@ -53,13 +55,21 @@ class Moment(NamedTuple):
     paged: bool = False
     """Whether it lives in pinned host memory."""
     optional: bool = False
+    may_be_packed: bool = False
+    """Whether its rule ever keeps it in 4 bits."""
 
     def fields(self, key: str, format: Format | None = None) -> dict[str, Field]:
         """As it is saved, in its own format or another."""
         format = format or self.format
         scales = Field((len(blocks_of(format, range(math.prod(self.shape)))),))
-        values = Field(self.shape, format.dtype, split=True, signed=format.signed)
+        values = Field(format.stored_shape(self.shape), format.dtype, split=True, signed=format.signed)
         return {key: values, key + SCALES: scales} if format.block else {key: values}
+
+    def format_of(self, codes: Any, version: int = FORMAT_VERSION) -> Format:
+        """Codes of 4 bits are known by their rows, which are half as long."""
+        if self.may_be_packed and isinstance(codes, Tensor) and codes.ndim and 2 * codes.shape[-1] == self.shape[-1]:
+            return FourBit(signed=True)
+        return eight_bit_of_version(version, self.format.signed)
 
 
 Layout = Mapping[str, Count | Field | Moment | None]
@@ -145,11 +155,11 @@ def _live_moment(slot: Slot, key: str, moment: Moment, state: Mapping[str, Any])
     is_float = isinstance(values, Tensor) and values.is_floating_point()
     if key + SCALES in state and is_float and values.any():
         raise ValueError(
-            f"the 8-bit {key} of {slot.name} was replaced by floats, which may be values or only scaled codes. Zero or "
+            f"the coded {key} of {slot.name} was replaced by floats, which may be values or only scaled codes. Zero or "
             f"mask it in place, scale {key + SCALES}, or delete that key to say that these are values"
         )
-    format = Float32(signed) if is_float or key + SCALES not in state else EightBit(signed)
-    values = _live_tensor(slot, key, values, shape, format.dtype)
+    format = Float32(signed) if is_float or key + SCALES not in state else moment.format_of(values)
+    values = _live_tensor(slot, key, values, format.stored_shape(shape), format.dtype)
     scales, blocks = values.new_empty(0, dtype=torch.float32), (len(blocks_of(format, elements)),)
     if format.block:
         scales = _live_tensor(slot, key + SCALES, state[key + SCALES], blocks, torch.float32)

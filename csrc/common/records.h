@@ -1,4 +1,4 @@
-// The records of the Adam, SGD and GaLore operations. Each altopt/kernels/*/spec.py says what its fields mean.
+// The records of the Adam, SGD, momentum and GaLore operations. Each altopt/kernels/*/spec.py says what its fields mean.
 #pragma once
 
 #include "common/update.h"
@@ -53,6 +53,18 @@ struct AdamRecord {
   Seed seed;
   Coefficients adam;
   Move move;
+};
+
+struct MomentumRecord {
+  const void* grad;
+  void* momentum;
+  float* absmax;  // Null with 32 bits.
+  void* direction;
+  float* norms;
+  int32_t* skipped;
+  int64_t size, grad_dtype, direction_dtype, bits, nesterov;
+  double beta;
+  Seed seed;
 };
 
 // A stack of matrices, oriented so that the projection shortens each row.

@@ -288,3 +288,40 @@ def test_damaged_state_is_refused(model, refused):
 def test_only_adamw_takes_foreign_state(model):
     with pytest.raises(TypeError, match="not SGD"):
         altopt.load_foreign_state(torch.optim.SGD(model.parameters()), state_of(torch.optim.AdamW, model))
+
+
+MUON = {"lr": 0.02, "momentum": 0.9, "nesterov": False, "ns_steps": 4, "adjust_lr_fn": "match_rms_adamw", "eps": 1e-6}
+
+
+def torchs_pair(model):
+    biases, weights = (group["params"] for group in groups_of(model, {}))
+    return torch.optim.Muon(weights, **MUON), torch.optim.AdamW(biases, **ADAM)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 0.05), (8, 0.05), (4, 0.2)])
+def test_muon_continues_from_torchs_muon_and_the_adamw_beside_it(model, bits, tolerance, tmp_path):
+    muon, adamw = torchs_pair(model)
+    muon.register_step_post_hook(lambda *_: adamw.step())
+    train(model, muon, range(5))
+    torch.save(muon.state_dict(), tmp_path / "muon.pt")
+    twin = copy.deepcopy(model)
+    ours = altopt.Muon(altopt.muon_param_groups(twin, ["0", "1", "2", "3"]), state_bits=bits)
+    altopt.load_foreign_state(ours, [tmp_path / "muon.pt", adamw.state_dict()], order=twin)
+    assert ours.param_groups[0].items() >= ADAM.items()
+    assert ours.param_groups[1].items() >= MUON.items()
+    assert distance(train(twin, ours, range(5, 8)), train(model, muon, range(5, 8))) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "message"),
+    [
+        (torch.optim.Muon, altopt.AdamW8bit, "trained by Muon, but gets AdamW"),
+        (torch.optim.AdamW, altopt.Muon, "trained by AdamW, but gets Muon"),
+        (functools.partial(torch.optim.SGD, momentum=0.9), altopt.Muon, "not that of torch's AdamW or Muon"),
+    ],
+)
+def test_a_momentum_does_not_pass_between_algorithms(model, theirs, ours, message):
+    weights = [layer.weight for layer in model]
+    train(model, old := theirs(weights), range(1))
+    with pytest.raises(ValueError, match=message):
+        altopt.load_foreign_state(ours(weights), old.state_dict())

@@ -61,17 +61,21 @@ def test_every_argument_reaches_every_group(name, tmp_path):
     for key, group in groups.items():
         assert group["lr"] == 0.123
         assert group["weight_decay"] == (0.0 if "norm" in key else 0.1)
-        assert name == "scaled_sgd" or (group["betas"], group["eps"]) == ((0.7, 0.9), 1e-4)
+        is_adam = name != "scaled_sgd" and not group.get("use_muon")
+        assert not is_adam or (group["betas"], group["eps"]) == ((0.7, 0.9), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["adamw_8bit", "galore_adamw_8bit"])
+@pytest.mark.parametrize("name", ["adamw_8bit", "galore_adamw_8bit", "muon"])
 def test_embeddings_keep_fp32_moments_and_biases_do_not_decay(name, tmp_path):
     model = llama(tie_word_embeddings=True, attention_bias=True)
     trainer = trainer_for(name, tmp_path, model=model, max_steps=1)
     trainer.train()
     state, groups = trainer.optimizer.state, groups_by_name(trainer.optimizer)
     assert state[model.lm_head.weight]["exp_avg"].dtype == torch.float32
-    assert state[model.model.layers[0].mlp.up_proj.weight]["exp_avg"].dtype == torch.uint8
+    assert (
+        state[model.model.layers[0].mlp.up_proj.weight]["momentum_buffer" if name == "muon" else "exp_avg"].dtype
+        == torch.uint8
+    )
     assert groups["model.layers.0.self_attn.q_proj.bias"]["weight_decay"] == 0
 
 

@@ -10,6 +10,7 @@ OPTIONS = {
     "galore_adamw_8bit": {"rank": 8, "update_proj_gap": 4, "min_8bit_size": 128},
     "galore_adamw": {"rank": 8, "update_proj_gap": 4},
     "adamw_8bit": {"min_8bit_size": 128},
+    "muon": {"state_bits": 4},
     "scaled_adamw": {"b_lr_ratio": 2},
     "scaled_sgd": {"optimizer_reg": 1e-2},
 }

@@ -2,9 +2,11 @@
 
 import torch
 
+from altopt.kernels import nibbles
 from altopt.kernels.adam.spec import AdamJob, Coefficients
 from altopt.kernels.codec import decode, encode
 from altopt.kernels.moments.spec import ConvertJob, Moments
+from altopt.kernels.momentum.spec import BLOCK_SIZES, MomentumJob
 from altopt.kernels.projection.spec import ProjectAdamJob, ProjectBackJob, ProjectJob
 from altopt.kernels.random import Seed
 from altopt.kernels.residual.spec import ResidualJob, fold_residual, measure_residual
@@ -62,6 +64,19 @@ def sgd_job(arena, size, dtype=torch.float32, direction_dtype=None, spoil=None):
         direction[size // 2] = spoil
     weight = arena.place((arena.integers(128, size) / 64).to(dtype))
     return SgdJob(arena.place(direction, read_only=True), weight, SEED, MOVE)
+
+
+def momentum_job(
+    arena, size, bits, dtype=torch.float32, direction_dtype=torch.float32, *, magnitude=1.0, spoil=None, **fields
+):
+    grad, m = (magnitude * arena.normal(size).clamp(-4, 4) for _ in range(2))
+    if spoil is not None:
+        grad[size // 2] = spoil
+    stored = (m,) if bits == 32 else encode(m, signed=True) if bits == 8 else nibbles.encode(m)
+    momentum, absmax, *_ = *map(arena.place, stored), None
+    outputs = arena.output(size, dtype=direction_dtype), arena.output(-(-size // BLOCK_SIZES[bits]))
+    fields = {"nesterov": True, "beta": 0.9, "seed": SEED} | fields
+    return MomentumJob(arena.place(grad.to(dtype), read_only=True), momentum, absmax, *outputs, bits, **fields)
 
 
 def convert_job(arena, size, *, decodes, seed=SEED):

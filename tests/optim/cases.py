@@ -36,6 +36,17 @@ def _lora(cls):
     return build
 
 
+def _muon(bits):
+    def build(dtype=torch.float32, device="cpu", **options):
+        shapes = (48, 20), (20, 30), (2, 12, 20), (9, 40), (7,)
+        *matrices, plain, bias = parameters(*shapes, dtype=dtype, device=device)
+        groups = [{"params": matrices}, {"params": [plain, bias], "use_muon": False, "min_8bit_size": 100}]
+        # Left to itself, the iteration's dtype would depend on the processor.
+        return altopt.Muon(groups, **{"lr": 1e-2, "state_bits": bits, "ns_dtype": torch.float32, **options})
+
+    return build
+
+
 CASES = {
     "adamw_8bit": _adamw_8bit,
     "galore_adamw": _galore(altopt.GaLoreAdamW),
@@ -47,6 +58,7 @@ CASES = {
     "scaled_sgd": _lora(functools.partial(altopt.ScaledSGD, optimizer_reg=1.0)),
     "lora_adamw": _lora(altopt.lora.AdamW),
     "lora_sgd": _lora(altopt.lora.SGD),
+    **{f"muon_{bits}": _muon(bits) for bits in (32, 8, 4)},
 }
 
 each_optimizer = pytest.mark.parametrize("build", CASES.values(), ids=CASES)

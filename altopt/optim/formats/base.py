@@ -16,11 +16,16 @@ class Format:
 
     signed: bool
     dtype: ClassVar[torch.dtype]
+    packing: ClassVar[int] = 1
+    """How many neighbours in a row share a stored element. It divides a row's length."""
 
     @property
     def block(self) -> int:
         """How many values, in row-major order, share a scale; 0 for a format without scales."""
         return 0
+
+    def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-1], shape[-1] // self.packing) if shape else ()
 
     def decode(self, values: Tensor, scales: Tensor) -> Tensor:
         raise NotImplementedError

@@ -41,22 +41,27 @@ class Stored(NamedTuple):
     def zeros(format: Format, shape: tuple[int, ...], start: int, device: torch.device) -> "Stored":
         blocks = blocks_of(format, range(start, start + math.prod(shape)))
         scales = torch.zeros(len(blocks), dtype=torch.float32, device=device)
-        return Stored(format, torch.zeros(shape, dtype=format.dtype, device=device), scales, start)
+        return Stored(format, torch.zeros(format.stored_shape(shape), dtype=format.dtype, device=device), scales, start)
 
     @property
     def elements(self) -> range:
-        return range(self.start, self.start + self.values.numel())
+        return range(self.start, self.start + self.values.numel() * self.format.packing)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the moment itself."""
+        return (*self.values.shape[:-1], self.values.shape[-1] * self.format.packing) if self.values.ndim else ()
 
     def as_state(self, key: str) -> dict[str, Tensor]:
         return {key: self.values, key + SCALES: self.scales} if self.format.block else {key: self.values}
 
     def decoded(self) -> Tensor:
-        moment = self.format.decode(pad(self.values.reshape(-1), (self._lead, 0)), self.scales)
-        return moment[self._lead :].view(self.values.shape)
+        moment = self.format.decode(pad(self.values.reshape(-1), (self._lead // self.format.packing, 0)), self.scales)
+        return moment[self._lead :].view(self.shape)
 
     def converted(self, format: Format, device: torch.device) -> "Stored":
         """A contiguous copy. It goes slab by slab, so that it takes little memory beside the two."""
-        copy = Stored.zeros(format, tuple(self.values.shape), self.start, device)
+        copy = Stored.zeros(format, self.shape, self.start, device)
         if format == self.format:
             copy.values.copy_(self.values)
             copy.scales.copy_(self.scales)
@@ -65,7 +70,7 @@ class Stored(NamedTuple):
             size = block_count(len(self.elements) // 64 + 1, _SLAB_UNIT) * _SLAB_UNIT
             for first in range(self.start - self.start % size, stop, size):
                 slab = range(max(first, self.start), min(first + size, stop))
-                copy._part(slab)._overwrite(flat._part(slab).decoded().to(device))
+                copy.part(slab)._overwrite(flat.part(slab).decoded().to(device))
         return copy
 
     def with_whole_scales(self, shard: Shard, size: int, device: torch.device) -> "Stored":
@@ -83,7 +88,7 @@ class Stored(NamedTuple):
         saved = self._replace(values=self.values.clone(), scales=whole[own.start : own.stop])
         for edge in {own[0], own[-1]}:
             cut = range(max(edge * block, elements.start), min((edge + 1) * block, elements.stop))
-            saved._part(cut)._overwrite(self._part(cut).decoded(), keep_scales=True)
+            saved.part(cut)._overwrite(self.part(cut).decoded(), keep_scales=True)
         return saved._replace(scales=whole)
 
     @property
@@ -91,13 +96,14 @@ class Stored(NamedTuple):
         """How far into its block the first value lies."""
         return self.start % self.format.block if self.format.block and self.elements else 0
 
-    def _part(self, elements: range) -> "Stored":
+    def part(self, elements: range) -> "Stored":
         """A flat view."""
         first, blocks = blocks_of(self.format, self.elements).start, blocks_of(self.format, elements)
-        values = self.values.view(-1)[elements.start - self.start : elements.stop - self.start]
+        start, stop = ((end - self.start) // self.format.packing for end in (elements.start, elements.stop))
+        values = self.values.view(-1)[start:stop]
         return Stored(self.format, values, self.scales[blocks.start - first : blocks.stop - first], elements.start)
 
     def _overwrite(self, moment: Tensor, keep_scales: bool = False) -> None:
         values, scales = self.format.encode(pad(moment, (self._lead, 0)), self.scales if keep_scales else None)
-        self.values.copy_(values[self._lead :])
+        self.values.copy_(values[self._lead // self.format.packing :])
         self.scales.copy_(scales)

@@ -1,0 +1,1 @@
+"""Advancing a momentum, and taking the direction and its norm in the same pass."""

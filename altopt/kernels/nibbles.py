@@ -1,0 +1,31 @@
+"""4-bit moments. This is the oracle.
+
+A code is a whole number from −7 to 7, in two's complement, and means that many sevenths of its block's absolute
+maximum. A byte holds two neighbours, the first in its low half.
+"""
+
+import torch
+from torch import Tensor
+
+from altopt.kernels.codec import NEAREST, SMALLEST_ABSMAX, by_element, in_blocks
+
+BLOCK_SIZE = 64
+TOP = 7
+
+
+def decode(codes: Tensor, absmax: Tensor) -> Tensor:
+    """Both are flat, here and below."""
+    levels = (torch.stack([codes & 15, codes >> 4], dim=1).flatten() ^ 8).float() - 8
+    return levels * by_element(absmax * (1 / TOP), levels, BLOCK_SIZE)
+
+
+def encode(values: Tensor, noise: Tensor | int = NEAREST) -> tuple[Tensor, Tensor]:
+    """The codes, and each block's absolute maximum. 16 bits of uniform `noise` round without bias."""
+    absmax = in_blocks(values, BLOCK_SIZE).abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
+    return encode_under(values, absmax, noise), absmax
+
+
+def encode_under(values: Tensor, absmax: Tensor, noise: Tensor | int = NEAREST) -> Tensor:
+    magnitudes = (values.abs() * by_element(TOP / absmax, values, BLOCK_SIZE) + noise / 65536).floor().clamp(max=TOP)
+    levels = torch.where(values < 0, 16 - magnitudes, magnitudes).to(torch.uint8) & 15
+    return levels[::2] | levels[1::2] << 4

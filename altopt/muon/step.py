@@ -1,0 +1,183 @@
+"""Planning a step. Matrices of one shape go through the momentum, the iteration and the move together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from altopt._matrices import read_as_matrices
+from altopt.kernels.codec import block_count
+from altopt.kernels.momentum.spec import BLOCK_SIZES, MomentumJob, momentum_update
+from altopt.kernels.plan import Plan
+from altopt.kernels.precision import has_bf16_products
+from altopt.kernels.sgd.spec import SgdJob
+from altopt.muon import iteration, owners
+from altopt.optim.formats.base import Float32
+from altopt.optim.formats.eight_bit import EightBit
+from altopt.optim.formats.four_bit import FourBit
+from altopt.optim.formats.stored import SCALES, Stored
+from altopt.optim.rule import Operands
+from altopt.optim.shards import Shard, shard_of
+from altopt.optim.slots import Slot
+from altopt.optim.staging import plan_moves
+from altopt.optim.state import Moment
+
+MOMENTUM = "momentum_buffer"
+_FORMATS = {32: Float32, 8: EightBit, 4: FourBit}
+_BATCH_VALUES_ON_CPU, _BATCH_VALUES = 1 << 19, 1 << 24
+"""A batch takes three times its size in scratch. On a CPU it should stay in the cache."""
+
+
+class _Piece(NamedTuple):
+    """What a batch has of a parameter: all that this process holds of a matrix, or some experts of a stack."""
+
+    of: Operands
+    rows: slice
+
+
+class _Kind(NamedTuple):
+    """What the matrices of a batch share."""
+
+    group_number: int
+    height: int
+    width: int
+    dtype: torch.dtype
+    """Of the iteration."""
+    bits: int
+    shard: Shard | None
+    """None if they are whole here, as the experts of a sharded stack are."""
+
+
+def momentum_of(slot: Slot) -> Moment:
+    stack, height, width = _shape_of(slot)
+    return Moment((*stack, height, width), _FORMATS[_bits_of(slot)](signed=True), may_be_packed=True)
+
+
+def scratch_bytes(slots: Sequence[Slot]) -> int:
+    """About the most that a step of these takes."""
+    sizes: dict[_Kind, int] = {}
+    for slot in slots:
+        kind = _kind_of(slot)
+        sizes[kind] = sizes.get(kind, 0) + slot.param.numel()
+    most = {kind: _batch_size(kind, slots[0].param.device) * kind.height * kind.width for kind in sizes}
+    return max((3 * min(size, most[kind]) * kind.dtype.itemsize for kind, size in sizes.items()), default=0)
+
+
+def plan_step(plan: Plan, parameters: Sequence[Operands]) -> None:
+    alike: dict[_Kind, list[_Piece]] = {}
+    for each in parameters:
+        kind = _kind_of(each.slot)
+        if _shape_of(each.slot)[0]:
+            for experts in _runs_of_experts(each, kind, _batch_size(kind, plan.device)):
+                _plan_whole(plan, kind, [_Piece(each, experts)], experts.stop - experts.start)
+        else:
+            alike.setdefault(kind, []).append(_Piece(each, slice(0, len(each.weight))))
+    dealt = parameters[0].slot.position  # While stepping during backward, each call must begin at another rank.
+    for kind, pieces in alike.items():
+        most = _batch_size(kind, plan.device)
+        if kind.shard is None:
+            for start in range(0, len(pieces), most):
+                _plan_whole(plan, kind, batch := pieces[start : start + most], len(batch))
+        else:
+            for turn, batch in owners.turns(kind.shard, pieces, most, dealt):
+                _plan_sharded(plan, kind, batch, turn)
+            dealt += len(pieces)
+
+
+def _shape_of(slot: Slot) -> tuple[tuple[int, ...], int, int]:
+    return read_as_matrices(slot.param.shape, slot.group["convolution"])
+
+
+def _bits_of(slot: Slot) -> int:
+    """A byte must not hold values of two rows, since a shard may end between them."""
+    return max(slot.group["state_bits"], 8 * (_shape_of(slot)[2] % 2))
+
+
+def _kind_of(slot: Slot) -> _Kind:
+    (stack, height, width), param = _shape_of(slot), slot.param
+    suits = torch.bfloat16 if param.dtype is torch.bfloat16 and has_bf16_products(param.device) else torch.float32
+    shard = None if stack else shard_of(param)
+    dtype = getattr(torch, chosen) if isinstance(chosen := slot.group["ns_dtype"], str) else chosen or suits
+    return _Kind(slot.group_number, height, width, dtype, _bits_of(slot), shard)
+
+
+def _batch_size(kind: _Kind, device: torch.device) -> int:
+    return max(1, (_BATCH_VALUES_ON_CPU if device.type == "cpu" else _BATCH_VALUES) // (kind.height * kind.width))
+
+
+def _runs_of_experts(stack: Operands, kind: _Kind, most: int) -> Iterator[slice]:
+    """Each ends on the edge of a block of codes, or with this process's part."""
+    size, block = kind.height * kind.width, 1 if kind.bits == 32 else BLOCK_SIZES[kind.bits]
+    aligned, held = block // math.gcd(size, block), len(stack.weight)
+    count = max(1, most // aligned) * aligned
+    for first in range(-(stack.seed.offset // size % aligned), held if held else -count, count):
+        yield slice(max(first, 0), min(first + count, held))
+
+
+def _plan_whole(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], count: int) -> None:
+    size, block = kind.height * kind.width, BLOCK_SIZES[kind.bits]
+    with plan.scope():
+        buffers, norms = plan.scratch((2, count, kind.height, kind.width), kind.dtype), None
+        if size % block == 0 or not _shape_of(pieces[0].of.slot)[0]:  # Else a block has values of two experts.
+            norms = plan.scratch((count, block_count(size, block)))
+        _plan_momentum(plan, kind, pieces, buffers[0], norms)
+        _plan_moves(plan, pieces, buffers[_plan_iteration(plan, kind, pieces[0].of, buffers, norms)])
+
+
+def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owners.Turn) -> None:
+    own_shape = len(pieces), len(pieces[0].of.weight), kind.width
+    with plan.scope():
+        buffers = plan.scratch((2, turn.counts[turn.shard.rank], kind.height, kind.width), kind.dtype)
+        with plan.scope():
+            _plan_momentum(plan, kind, pieces, own_rows := plan.scratch(own_shape, kind.dtype), None)
+            plan.call(owners.to_owners, turn, own_rows, buffers[1], buffers[0])
+        result = _plan_iteration(plan, kind, pieces[0].of, buffers, None) if buffers.numel() else 0
+        own_rows = plan.scratch(own_shape, kind.dtype)
+        plan.call(owners.from_owners, turn, own_rows, buffers[1 - result], buffers[result])
+        _plan_moves(plan, pieces, own_rows)
+
+
+def _plan_momentum(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], directions: Tensor, norms: Tensor | None) -> None:
+    """Both results hold the pieces' one after the other. `norms` is for pieces that begin on a block's edge."""
+    jobs, names, format = [], [], _FORMATS[kind.bits](signed=True)
+    with plan.scope():
+        for at, ((of, rows), direction) in enumerate(zip(pieces, directions.view(-1).chunk(len(pieces)), strict=True)):
+            grad = plan.dense(of.grad[rows]).view(-1)
+            stored = Stored(format, of.state[MOMENTUM], of.state.get(MOMENTUM + SCALES, grad[:0]), of.seed.offset)
+            start = of.seed.offset + rows.start * math.prod(of.weight.shape[1:])
+            # A kernel's blocks start at its first element, so a shard's leading part of a block is a job of its own.
+            lead = min(len(grad), -start % (format.block or 1))
+            for first, stop in filter(lambda ends: ends[0] < ends[1], [(0, lead), (lead, len(grad))]):
+                _, values, scales, _ = stored.part(range(start + first, start + stop))
+                blocks = block_count(stop - first, BLOCK_SIZES[kind.bits])
+                own_norms = plan.scratch((blocks,)) if norms is None else norms.view(len(pieces), -1)[at]
+                tensors = grad[first:stop], values, scales if format.block else None, direction[first:stop], own_norms
+                options = kind.bits, bool(of.slot.group["nesterov"]), of.numbers["beta"]
+                jobs.append(MomentumJob(*tensors, *options, of.seed._replace(offset=start + first)))
+                names.append(of.name)
+        momentum_update.add_to(plan, jobs, names)
+
+
+def _plan_iteration(plan: Plan, kind: _Kind, first: Operands, buffers: Tensor, norms: Tensor | None) -> int:
+    """Returns which of the two buffers has the result."""
+    group, count, side = first.slot.group, buffers.shape[1], min(kind.height, kind.width)
+    outputs, inputs = (kind.width, kind.height) if group["transposed"] else (kind.height, kind.width)
+    matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
+    gain = 0.2 * math.sqrt(max(outputs, inputs)) if matches_adamw else math.sqrt(max(1, outputs / inputs))
+    rounds = iteration.rounds_of(int(group["ns_steps"]), kind.height, kind.width, kind.dtype)
+    numbers = iteration.Numbers._make(map(first.numbers.__getitem__, iteration.Numbers._fields))
+    with plan.scope():
+        squares = plan.scratch((min(2, max(rounds, default=1)), count, side, side), kind.dtype)
+        temporaries = 16 * (count * kind.height if norms is None else norms.numel())
+        plan.call(iteration.orthogonalise, buffers, squares, norms, rounds, numbers, gain, temporary_bytes=temporaries)
+    return len(rounds) % 2
+
+
+def _plan_moves(plan: Plan, pieces: Sequence[_Piece], directions: Tensor) -> None:
+    jobs = []
+    for (of, rows), direction in zip(pieces, directions.view(-1).chunk(len(pieces)), strict=True):
+        seed = of.seed.skipping(rows.start * math.prod(of.weight.shape[1:]))
+        jobs.append(SgdJob(direction.view(of.weight[rows].shape), of.weight[rows], seed, of.move))
+    plan_moves(plan, jobs, [piece.of.name for piece in pieces])
