@@ -14,6 +14,7 @@ from altopt.foreign.matching import Order, matched
 from altopt.galore.geometry import BASIS_KEYS, Geometry, geometry_of
 from altopt.galore.optimizer import GaLore
 from altopt.muon.optimizer import Muon
+from altopt.muon.rule import ADAMW_EPS
 from altopt.muon.step import MOMENTUM
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.slots import Slot
@@ -60,6 +61,8 @@ def load_foreign_state(
         saved_groups = [entries[slot.param].group for slot in own]
         if live.get("use_muon"):
             group["transposed"] = False  # torch's Muon reads every weight as it is stored.
+            if any("ns_steps" not in each and each["eps"] != ADAMW_EPS for each in saved_groups):
+                disputed.add("eps")
         for option in _ADAM_OPTIONS + _PROJECTION_OPTIONS * ("rank" in live) + _MUON_OPTIONS * ("ns_steps" in live):
             # In a group that mixes them, a vector's AdamW has no say in the iteration's `eps`.
             voters = [

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from altopt.kernels.plan import Plan
-from altopt.muon.step import MOMENTUM, momentum_of, plan_step
+from altopt.muon.step import MOMENTUM, iteration_numbers, momentum_of, plan_step
 from altopt.optim.adamw import STORAGE_DEFAULTS, AdamWRule
 from altopt.optim.options import check_choice, check_finite, check_flag, check_integer, check_number
 from altopt.optim.rule import Operands, Rule, move_numbers
@@ -16,7 +17,10 @@ from altopt.optim.state import Count, Layout
 
 ADAMW_EPS = 1e-8
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "correct_bias": True}
-_NOT_FOR_MATRICES = {"rank": None, **{key: STORAGE_DEFAULTS[key] for key in ("percentile_clipping", "is_paged")}}
+_GALORES = ("rank", "scale", "embeddings")
+_NOT_FOR_MATRICES = dict.fromkeys(_GALORES) | {
+    key: STORAGE_DEFAULTS[key] for key in ("percentile_clipping", "is_paged")
+}
 _check_bits = partial(check_choice, choices=(4, 8, 32))
 
 
@@ -39,7 +43,7 @@ class MuonRule(Rule):
         "state_bits": _check_bits,
         **dict.fromkeys(("nesterov", "use_muon", "convolution", "transposed"), check_flag),
     }
-    scheduled = (*Rule.scheduled, "momentum", "eps", "ns_coefficients")
+    scheduled = (*Rule.scheduled, "momentum", "ns_coefficients")
     matching = ("use_muon", "convolution")
     exclusive_state = (MOMENTUM,)
 
@@ -49,7 +53,7 @@ class MuonRule(Rule):
     def check_group(self, group: Group) -> None:
         super().check_group(group)
         for key, default in _NOT_FOR_MATRICES.items():
-            if group.get(key, default) != default and (group["use_muon"] or key == "rank"):
+            if group.get(key, default) != default and (group["use_muon"] or key in _GALORES):
                 raise ValueError(f"Muon does not offer {key}={group[key]!r}")
 
     def layout(self, slot: Slot) -> Layout:
@@ -59,13 +63,10 @@ class MuonRule(Rule):
         # Muon decays the weight before it moves it, and a `Move` afterwards.
         rate, keep = move_numbers(group).values()
         keep = keep or 1e-20
-        coefficients = dict(zip("abc", map(float, group["ns_coefficients"]), strict=True))
-        return {
-            "lr": rate / keep,
-            "keep": keep,
-            "beta": float(group["momentum"]),
-            "eps": float(group["eps"]),
-        } | coefficients
+        return {"lr": rate / keep, "keep": keep, "beta": float(group["momentum"])}
+
+    def survey(self, optimizer: Optimizer) -> Any:
+        return [iteration_numbers(group) for group in optimizer.param_groups if group["use_muon"]]
 
     def plan(self, plan: Plan, parameters: Sequence[Operands]) -> None:
         plan_step(plan, parameters)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from altopt.optim.formats.four_bit import FourBit
 from altopt.optim.formats.stored import SCALES, Stored
 from altopt.optim.rule import Operands
 from altopt.optim.shards import Shard, shard_of
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Group, Slot
 from altopt.optim.staging import plan_moves
 from altopt.optim.state import Moment
 
@@ -40,7 +40,8 @@ class _Piece(NamedTuple):
 class _Kind(NamedTuple):
     """What the matrices of a batch share."""
 
-    group_number: int
+    iteration: tuple[Any, ...]
+    """Its steps, its gain, `eps` and the coefficients. Groups that agree in these share batches."""
     height: int
     width: int
     dtype: torch.dtype
@@ -55,14 +56,20 @@ def momentum_of(slot: Slot) -> Moment:
     return Moment((*stack, height, width), _FORMATS[_bits_of(slot)](signed=True), may_be_packed=True)
 
 
+def iteration_numbers(group: Group) -> iteration.Numbers:
+    return iteration.Numbers._make(map(float, (*group["ns_coefficients"], group["eps"])))
+
+
 def scratch_bytes(slots: Sequence[Slot]) -> int:
     """About the most that a step of these takes."""
-    sizes: dict[_Kind, int] = {}
+    matrices: dict[_Kind, int] = {}
     for slot in slots:
-        kind = _kind_of(slot)
-        sizes[kind] = sizes.get(kind, 0) + slot.param.numel()
-    most = {kind: _batch_size(kind, slots[0].param.device) * kind.height * kind.width for kind in sizes}
-    return max((3 * min(size, most[kind]) * kind.dtype.itemsize for kind, size in sizes.items()), default=0)
+        kind, stack = _kind_of(slot), _shape_of(slot)[0]
+        most = _run_length(kind, slot.param.device) if stack else _batch_size(kind, slot.param.device)
+        matrices[kind] = min(most, stack[0] if stack else matrices.get(kind, 0) + 1)
+    return max(
+        (3 * count * kind.height * kind.width * kind.dtype.itemsize for kind, count in matrices.items()), default=0
+    )
 
 
 def plan_step(plan: Plan, parameters: Sequence[Operands]) -> None:
@@ -70,7 +77,7 @@ def plan_step(plan: Plan, parameters: Sequence[Operands]) -> None:
     for each in parameters:
         kind = _kind_of(each.slot)
         if _shape_of(each.slot)[0]:
-            for experts in _runs_of_experts(each, kind, _batch_size(kind, plan.device)):
+            for experts in _runs_of_experts(each, kind, _run_length(kind, plan.device)):
                 _plan_whole(plan, kind, [_Piece(each, experts)], experts.stop - experts.start)
         else:
             alike.setdefault(kind, []).append(_Piece(each, slice(0, len(each.weight))))
@@ -92,7 +99,7 @@ def _shape_of(slot: Slot) -> tuple[tuple[int, ...], int, int]:
 
 def _bits_of(slot: Slot) -> int:
     """A byte must not hold values of two rows, since a shard may end between them."""
-    return max(slot.group["state_bits"], 8 * (_shape_of(slot)[2] % 2))
+    return max(int(slot.group["state_bits"]), 8 * (_shape_of(slot)[2] % 2))
 
 
 def _kind_of(slot: Slot) -> _Kind:
@@ -100,19 +107,31 @@ def _kind_of(slot: Slot) -> _Kind:
     suits = torch.bfloat16 if param.dtype is torch.bfloat16 and has_bf16_products(param.device) else torch.float32
     shard = None if stack else shard_of(param)
     dtype = getattr(torch, chosen) if isinstance(chosen := slot.group["ns_dtype"], str) else chosen or suits
-    return _Kind(slot.group_number, height, width, dtype, _bits_of(slot), shard)
+    group = slot.group
+    outputs, inputs = (width, height) if group["transposed"] else (height, width)
+    matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
+    gain = 0.2 * math.sqrt(max(outputs, inputs)) if matches_adamw else math.sqrt(max(1, outputs / inputs))
+    return _Kind((int(group["ns_steps"]), gain, *iteration_numbers(group)), height, width, dtype, _bits_of(slot), shard)
 
 
 def _batch_size(kind: _Kind, device: torch.device) -> int:
     return max(1, (_BATCH_VALUES_ON_CPU if device.type == "cpu" else _BATCH_VALUES) // (kind.height * kind.width))
 
 
-def _runs_of_experts(stack: Operands, kind: _Kind, most: int) -> Iterator[slice]:
+def _experts_to_an_edge(kind: _Kind) -> int:
+    """After how many a block of codes ends with a matrix. It is 1 for all usual shapes."""
+    block = 1 if kind.bits == 32 else BLOCK_SIZES[kind.bits]
+    return block // math.gcd(kind.height * kind.width, block)
+
+
+def _run_length(kind: _Kind, device: torch.device) -> int:
+    return max(1, _batch_size(kind, device) // _experts_to_an_edge(kind)) * _experts_to_an_edge(kind)
+
+
+def _runs_of_experts(stack: Operands, kind: _Kind, count: int) -> Iterator[slice]:
     """Each ends on the edge of a block of codes, or with this process's part."""
-    size, block = kind.height * kind.width, 1 if kind.bits == 32 else BLOCK_SIZES[kind.bits]
-    aligned, held = block // math.gcd(size, block), len(stack.weight)
-    count = max(1, most // aligned) * aligned
-    for first in range(-(stack.seed.offset // size % aligned), held if held else -count, count):
+    lead, held = stack.seed.offset // (kind.height * kind.width) % _experts_to_an_edge(kind), len(stack.weight)
+    for first in range(-lead, held, count) if held else ():
         yield slice(max(first, 0), min(first + count, held))
 
 
@@ -123,7 +142,7 @@ def _plan_whole(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], count: int) -
         if size % block == 0 or not _shape_of(pieces[0].of.slot)[0]:  # Else a block has values of two experts.
             norms = plan.scratch((count, block_count(size, block)))
         _plan_momentum(plan, kind, pieces, buffers[0], norms)
-        _plan_moves(plan, pieces, buffers[_plan_iteration(plan, kind, pieces[0].of, buffers, norms)])
+        _plan_moves(plan, pieces, buffers[_plan_iteration(plan, kind, buffers, norms)])
 
 
 def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owners.Turn) -> None:
@@ -133,7 +152,7 @@ def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owner
         with plan.scope():
             _plan_momentum(plan, kind, pieces, own_rows := plan.scratch(own_shape, kind.dtype), None)
             plan.call(owners.to_owners, turn, own_rows, buffers[1], buffers[0])
-        result = _plan_iteration(plan, kind, pieces[0].of, buffers, None) if buffers.numel() else 0
+        result = _plan_iteration(plan, kind, buffers, None) if buffers.numel() else 0
         own_rows = plan.scratch(own_shape, kind.dtype)
         plan.call(owners.from_owners, turn, own_rows, buffers[1 - result], buffers[result])
         _plan_moves(plan, pieces, own_rows)
@@ -160,14 +179,10 @@ def _plan_momentum(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], directions
         momentum_update.add_to(plan, jobs, names)
 
 
-def _plan_iteration(plan: Plan, kind: _Kind, first: Operands, buffers: Tensor, norms: Tensor | None) -> int:
+def _plan_iteration(plan: Plan, kind: _Kind, buffers: Tensor, norms: Tensor | None) -> int:
     """Returns which of the two buffers has the result."""
-    group, count, side = first.slot.group, buffers.shape[1], min(kind.height, kind.width)
-    outputs, inputs = (kind.width, kind.height) if group["transposed"] else (kind.height, kind.width)
-    matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
-    gain = 0.2 * math.sqrt(max(outputs, inputs)) if matches_adamw else math.sqrt(max(1, outputs / inputs))
-    rounds = iteration.rounds_of(int(group["ns_steps"]), kind.height, kind.width, kind.dtype)
-    numbers = iteration.Numbers._make(map(first.numbers.__getitem__, iteration.Numbers._fields))
+    (steps, gain, *values), count, side = kind.iteration, buffers.shape[1], min(kind.height, kind.width)
+    rounds, numbers = iteration.rounds_of(steps, kind.height, kind.width, kind.dtype), iteration.Numbers(*values)
     with plan.scope():
         squares = plan.scratch((min(2, max(rounds, default=1)), count, side, side), kind.dtype)
         temporaries = 16 * (count * kind.height if norms is None else norms.numel())

@@ -325,3 +325,20 @@ def test_a_momentum_does_not_pass_between_algorithms(model, theirs, ours, messag
     train(model, old := theirs(weights), range(1))
     with pytest.raises(ValueError, match=message):
         altopt.load_foreign_state(ours(weights), old.state_dict())
+
+
+def test_muons_state_tells_a_matrix_from_a_head_of_its_shape():
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(3)))
+    olds = torch.optim.AdamW(model[2].parameters()), torch.optim.Muon(model[:2].parameters())
+    for old in olds:
+        train(model, old, range(1))
+    ours = altopt.Muon(altopt.muon_param_groups(model), state_bits=32)
+    altopt.load_foreign_state(ours, [old.state_dict() for old in olds], order=model)
+    assert torch.equal(*(each.state[model[1].weight]["momentum_buffer"] for each in (ours, olds[1])))
+
+
+def test_a_vectors_eps_that_a_muon_group_cannot_take_is_not_dropped_in_silence(model):
+    for old in (olds := torchs_pair(model)):
+        train(model, old, range(1))
+    with pytest.warns(altopt.AltoptWarning, match="eps"):
+        altopt.load_foreign_state(altopt.Muon(model.parameters()), [old.state_dict() for old in olds], order=model)

@@ -161,6 +161,18 @@ def test_vectors_and_other_groups_get_8_bit_adamw():
     assert_identical(train(muon, 4)[1:], train(adamw, 4)[1:])
 
 
+def test_groups_share_a_batch_only_while_their_iterations_agree():
+    shapes = [(20, 30)] * 2
+    optimizer = altopt.Muon([{"params": [each]} for each in parameters(*shapes)], 0.02, state_bits=32.0)
+    start = snapshot(optimizer)
+    assert_each_within(train(optimizer, 2), oracle(shapes, 2), 1e-4)
+    for param, weight in zip(params_of(optimizer), start["weights"], strict=True):
+        param.data.copy_(weight)
+        optimizer.state[param]["momentum_buffer"].zero_()
+    optimizer.param_groups[1]["eps"] = 10.0
+    assert_each_within(train(optimizer, 2), [oracle(shapes, 2)[0], oracle(shapes, 2, eps=10.0)[1]], 1e-4)
+
+
 def test_a_schedule_cycles_the_momentum_as_it_does_torchs():
     def run(optimizer):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=8, base_momentum=0.1)
@@ -231,7 +243,9 @@ def test_a_bad_option_is_named(bad):
         altopt.Muon(parameters((4, 4)), **bad)
 
 
-@pytest.mark.parametrize("key", [{"rank": 4}, {"is_paged": True}, {"percentile_clipping": 5}], ids=str)
+@pytest.mark.parametrize(
+    "key", [{"rank": 4}, {"embeddings": "fp32"}, {"is_paged": True}, {"percentile_clipping": 5}], ids=str
+)
 def test_other_optimizers_options_are_not_ignored(key):
     with pytest.raises(ValueError, match=f"Muon does not offer {next(iter(key))}"):
         altopt.Muon([{"params": parameters((8, 8)), **key}])

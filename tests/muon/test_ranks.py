@@ -71,7 +71,8 @@ def test_stepping_during_backward_in_one_process():
 def on_given_gradients(shapes, bits, place=torch.clone, one_at_a_time=False):
     """The weights, and the shape of each matrix that this process orthogonalised."""
     params = [torch.nn.Parameter(place(param.detach())) for param in parameters(*shapes)]
-    optimizer, seen, orthogonalise = altopt.Muon(params, state_bits=bits), [], iteration.orthogonalise
+    groups = [{"params": [param]} for param in params]
+    optimizer, seen, orthogonalise = altopt.Muon(groups, state_bits=bits), [], iteration.orthogonalise
 
     def watched(buffers, *rest):
         seen.extend(tuple(each.shape) for each in buffers[0])
