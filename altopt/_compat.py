@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, Literal
@@ -27,6 +28,8 @@ assert_without_waiting = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
+DataDependentError = fake_tensor.DataDependentOutputException
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO leave one of these on a parameter that they take over."""
@@ -54,6 +57,7 @@ def cpu_has_bf16_products() -> bool:
 
 def fake_tensors() -> Any:
     """A context in which new tensors have no values. It keeps no weak references, with which `Module.to` fails."""
+    fake_tensor.log.setLevel(logging.CRITICAL)  # It would print the traceback of each error that it raises.
     mode: Any = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
     mode.fake_tensor_converter.set_tensor_memo = lambda *_: None
     return mode
@@ -117,6 +121,10 @@ def sequence_number(node: Node) -> int:
 
 def saved_tensors_have_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:

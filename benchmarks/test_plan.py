@@ -18,7 +18,7 @@ JOBS = {"plain": "--batch 3 --length 128", "checkpointed": "--batch 1 --length 1
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("model", MODELS)
 def test_estimate_over_the_measured_peak(side_by_side, toy, tmp_path, capsys, model, job):
-    """The allowance for overhead was fitted on other sizes than these."""
+    """The low-rank backward pass's overhead was fitted on these jobs, and the others' on other sizes."""
     if toy:
         pytest.skip("it needs the real models")
     options, results = ["--model", MODELS[model], *JOBS[job].split()], tmp_path / "results.json"

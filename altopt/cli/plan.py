@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from altopt._compat import DataDependentError
 from altopt.cli.errors import UsageError, first_line, require_extra
 from altopt.cli.plugins import Method, Section, methods_by_family
 from altopt.cli.task import DTYPES, checkpointing_method
 from altopt.cli.tracing import Job, Needs, trace
 
 _COLUMNS = ("weights", "gradients", "state", "activations", "logits", "overhead", "peak")
+_READS_VALUES = "the model's code depends on the values of its tensors"
 _log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ def plan(options: argparse.Namespace) -> int:
             results[method] = trace(method, ranks[method], job)
         except Exception as error:  # noqa: BLE001  A model's code may read a value, which a fake tensor lacks.
             _log.debug("%s cannot be traced", method.name, exc_info=True)
-            results[method] = first_line(error)
+            results[method] = _READS_VALUES if isinstance(error, DataDependentError) else first_line(error)
     traced = {method: needs for method, needs in results.items() if isinstance(needs, Needs)}
     if not traced:
         raise UsageError(f"cannot trace {options.model!r} without its weights: {results[methods[0]]}")
@@ -51,6 +53,8 @@ def _config(name: str, length: int) -> Any:
         raise UsageError(f"cannot load the configuration of {name!r}: {first_line(error)}") from error
     if length > (longest := getattr(config.get_text_config(), "max_position_embeddings", None) or length):
         raise UsageError(f"--length {length} is more than the {longest} positions of {name!r}")
+    if not hasattr(config.get_text_config(), "hidden_size"):
+        raise UsageError(f"{name!r} is not a causal language model")
     config.use_cache = False
     return config
 
@@ -95,5 +99,6 @@ def _advice(traced: dict[Method, Needs], ranks: dict[Method, int | None], option
     for method in fitting:
         lines = str(method.recipe).format(rank=ranks[method], lr=f"{method.rates.pretrained:g}")
         checkpointing = f"model.{checkpointing_method()}()\n" * options.checkpointing
-        parts.append(f"# {method.name}: {method.summary}\n{checkpointing}{lines}")
+        dtype = f"model.to({DTYPES[options.dtype]})\n" * (DTYPES[options.dtype] is not torch.float32)
+        parts.append(f"# {method.name}: {method.summary}\n{dtype}{checkpointing}{lines}")
     return "\n\n".join(parts)

@@ -13,17 +13,17 @@ from altopt.cli.plugins import Method, Setup
 from altopt.cli.task import checkpointing_method
 from altopt.galore.geometry import BASIS_KEYS, geometry_of
 from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
+from altopt.low_rank.handle import handles_in
 from altopt.low_rank.weight import is_vocabulary
 from altopt.muon.optimizer import Muon
 from altopt.muon.step import MOMENTUM, scratch_bytes
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.state import settled
 
-# glibc keeps blocks below this size in a heap, where a forward pass's temporaries leave holes between the graph's
-# nodes. The other two numbers are fitted to the resident peaks of `altopt compare` on Linux.
 _LARGEST_HEAP_BLOCK = 32 << 20
-_SHARE_LOST_IN_HEAP = 3 / 8
-_LIBRARY_BYTES = 120_000_000
+"""glibc keeps smaller ones in a heap, where a forward pass's temporaries leave holes between the graph's nodes."""
+_OVERHEAD = {False: (120_000_000, 3 / 8), True: (50_000_000, 1 / 8)}
+"""Bytes, and a share of those temporaries, by whether the heap is trimmed. Fitted to `altopt compare` on Linux."""
 
 
 class Job(NamedTuple):
@@ -61,7 +61,10 @@ class _Counter(_compat.TorchDispatchMode):
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        if func is _compat.GROUPED_PRODUCT and args[0].dtype is torch.float32:  # Only its fake insists on bf16.
+            result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).float()
+        else:
+            result = func(*args, **(kwargs or {}))
         for tensor in _compat.tree_flatten(result)[0]:
             if isinstance(tensor, Tensor) and not isinstance(tensor, LowRankGradient):
                 self.add(tensor, tensor.numel() == self._logits_size and tensor.shape[-1] == self._vocabulary)
@@ -103,7 +106,8 @@ def trace(method: Method, rank: int | None, job: Job) -> Needs:
         gradients = _bytes(projection.values if (projection := projection_of(grad)) else grad for grad in grads)
         in_backward, in_step = _untraced_bytes(optimizer)
         peak = max(counter.peak + in_backward, counter.alive + in_step)
-    overhead = _LIBRARY_BYTES + int(_SHARE_LOST_IN_HEAP * temporaries) if job.device.type == "cpu" else 0
+    fixed, share = _OVERHEAD[bool(handles_in(model)) and is_vocabulary(model.get_output_embeddings().weight)]
+    overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else 0
     return Needs(_bytes(weights), gradients, _bytes(state), activations, counter.logits_peak, overhead, peak + overhead)
 
 

@@ -82,7 +82,38 @@ class LowRankGradient(Tensor):
         return self.content.whole().to(self.dtype) if isinstance(self.content, Projection) else self.content
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        if isinstance(self.content, Tensor):
+            return repr(self.content)
         return f"LowRankGradient(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return LowRankGradient(self.content)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """torch's own would leave `content` as it is."""
+        projection = projection_of(self)
+        if projection is None or projection is not projection_of(projection.weight.grad):
+            _refuse("setting .data")
+        if projection_of(new) is not projection:
+            projection.weight.grad = new.whole() if isinstance(new, LowRankGradient) else new
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().clone().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def full_tensor(self) -> Tensor:
+        """As a DTensor's: every process has the whole projection."""
+        return self.whole().clone()
+
+    def share_memory_(self) -> NoReturn:
+        _refuse("share_memory_")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.whole(), spec) if self.ndim == 0 else super().__format__(spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
@@ -124,7 +155,8 @@ def _on_whole_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _refuse(func: Any) -> NoReturn:
     raise RuntimeError(
         f"{func} cannot write to this gradient, or to a view of it: under low_rank_backward only its projection "
-        "exists. It can be read, zeroed, scaled, added to and clipped by its norm; DDP and FSDP2 average it"
+        "exists. It can be read, zeroed, scaled, added to and clipped by its norm. "
+        "To average it, wrap the very model that low_rank_backward was given in DDP, or shard it with FSDP2"
     )
 
 
@@ -154,6 +186,10 @@ def _add(func: Any, grad: Tensor, other: Any, alpha: Any = 1) -> Any:
         return NotImplemented
     projection.add_whole(other if alpha == 1 else other * alpha)
     return grad
+
+
+def _subtract(func: Any, grad: Tensor, other: Any, alpha: Any = 1) -> Any:
+    return _add(func, grad, other, -alpha)
 
 
 def _norm(func: Any, grad: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
@@ -188,6 +224,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _aten.mul_: _scale,
     _aten.div_: _scale,
     _aten.add_: _add,
+    _aten.sub_: _subtract,
     _aten.linalg_vector_norm: _norm,
     _compat.EACH["zero_"]: _one_by_one(Tensor.zero_),
     _compat.EACH["mul_"]: _one_by_one(Tensor.mul_),

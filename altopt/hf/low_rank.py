@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from altopt.low_rank.handle import LowRankHandle, low_rank_backward
+from altopt.low_rank.handle import LowRankHandle, handles_in, low_rank_backward
 
 
 class LowRankBackward(TrainerCallback):
@@ -14,7 +14,8 @@ class LowRankBackward(TrainerCallback):
         self._handle: LowRankHandle | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
-        self.remove()  # The Trainer starts again with a smaller batch after running out of memory.
+        for handle in handles_in(model):  # Of a run that was interrupted, or that ran out of memory.
+            handle.remove()
         self._handle = low_rank_backward(model, optimizer)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

@@ -1,10 +1,13 @@
 """Switching the low-rank backward pass on and off."""
 
+import functools
+import weakref
 from typing import Any, Self
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from altopt._compat import never_traced
 from altopt._models import installed_in, unwrapped_model
 from altopt.galore.geometry import geometry_of
 from altopt.galore.optimizer import GaLore
@@ -78,6 +81,24 @@ def _check_combination(model: nn.Module, optimizer: GaLore) -> None:
             raise ValueError(f"the model contains a {type(module).__name__}; wrap the whole model in DDP, or use FSDP2")
 
 
+def handles_in(model: nn.Module) -> set["LowRankHandle"]:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return {each.handle for each in forwards if isinstance(each, LowRankLayer)}
+
+
+@never_traced
+def _refuse_other_optimizer(reference: "weakref.ref[LowRankHandle]", optimizer: Optimizer, *_: Any) -> None:
+    """It would step on gradients that were projected for another, as after a `Trainer` was interrupted."""
+    if (handle := reference()) and optimizer.param_groups is not handle._optimizer.param_groups:
+        ours = {layer.weight.param for layer in handle._layers}
+        if any(param in ours for group in optimizer.param_groups for param in group["params"]):
+            handle.remove()
+            raise RuntimeError(
+                f"low_rank_backward was still on for another optimizer than this {type(optimizer).__name__}. "
+                "It is off now: zero the gradients, and start again"
+            )
+
+
 def _ranks_of(param: Any) -> frozenset[int]:
     return frozenset(param.device_mesh.mesh.flatten().tolist() if is_dtensor(param) else ())
 
@@ -92,13 +113,15 @@ class LowRankHandle:
         weights = self._replicas.weights = [LowRankWeight(optimizer, slot, self._replicas) for slot in slots]
         if weights[0].is_sharded:
             self._replicas.follow_mesh(weights[0].param.device_mesh)  # type: ignore[attr-defined]
-        self._layers = [LowRankLayer(module, weight) for weight in weights for module in layers[weight.param]]
+        self._layers = [LowRankLayer(module, weight, self) for weight in weights for module in layers[weight.param]]
         for layer in self._layers:
             layer.module.forward = layer
             if not layer.weight.is_sharded:
                 layer.watch(layer.weight.param)
         self._hook = model.register_forward_hook(self._replicas)
         optimizer._check_backward = self._check_parameters
+        guard = register_optimizer_step_pre_hook(functools.partial(_refuse_other_optimizer, weakref.ref(self)))
+        self._remove_guard = weakref.finalize(self, guard.remove)
 
     def remove(self) -> None:
         """Go back to whole gradients. Those that wait for a step become ordinary ones. Removing twice is harmless."""
@@ -107,6 +130,7 @@ class LowRankHandle:
             layer.weight.give_back()
         self._layers = []
         self._hook.remove()
+        self._remove_guard()
         self._replicas.release()
         if self._optimizer._check_backward == self._check_parameters:
             self._optimizer._check_backward = None

@@ -34,8 +34,8 @@ def can_stand_in(module: nn.Module) -> bool:
 class LowRankLayer:
     installed_by = "low_rank_backward"
 
-    def __init__(self, module: Any, weight: LowRankWeight) -> None:
-        self.module, self.weight, self.is_on = module, weight, True
+    def __init__(self, module: Any, weight: LowRankWeight, handle: Any) -> None:
+        self.module, self.weight, self.handle, self.is_on = module, weight, handle, True
         self.previous = vars(module).get("forward")
         self._is_table = isinstance(module, nn.Embedding)
         self._is_transposed = not isinstance(module, nn.Embedding | nn.Linear)
@@ -55,6 +55,12 @@ class LowRankLayer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, tensor = self.module, self.module.weight
         if not (self.is_on and torch.is_grad_enabled() and tensor.requires_grad and self._is_ours(tensor)):
+            return self._own_forward(*args, **kwargs)
+        if (
+            self._has_hooks() if torch.compiler.is_compiling() else _compat.has_tensor_hooks(tensor)
+        ):  # They are owed the whole gradient.
+            if self.weight.is_sharded:
+                self.watch(tensor)
             return self._own_forward(*args, **kwargs)
         if self._is_plain:
             (input,) = *args, *kwargs.values()
@@ -88,7 +94,7 @@ class LowRankLayer:
             shape, kind = (*input.shape[:-1], tensor.shape[int(self._is_transposed)]), input.device.type
             dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
         if torch.compiler.is_compiling():
-            zeros = _CompiledReceiver.apply(self.ticket, input.detach(), shape, dtype)
+            zeros = _CompiledReceiver.apply(self.ticket, tensor, input.detach(), shape, dtype)
             output = product(input, tensor.detach())
             return output + zeros.to(output.dtype)
         if self.weight.is_sharded:
@@ -113,6 +119,11 @@ class LowRankLayer:
         if self.weight.is_sharded:
             return type(tensor) is nn.Parameter and tensor.device == param.device
         return tensor is param
+
+    @torch.compiler.assume_constant_result
+    def _has_hooks(self) -> bool:
+        """A compiler would see no hooks, so it asks this, once for each graph."""
+        return _compat.has_tensor_hooks(self.module.weight)
 
     def _own_forward(self, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:
@@ -184,13 +195,13 @@ class _CompiledReceiver(torch.autograd.Function):
     """A compiler removes the addition of its zeros."""
 
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, input: Tensor, shape: Any, dtype: Any) -> Tensor:
+    def forward(ctx: Any, ticket: Tensor, weight: Tensor, input: Tensor, shape: Any, dtype: Any) -> Tensor:
         ctx.save_for_backward(ticket, input)
         return input.new_zeros(shape, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _take_gradient(*ctx.saved_tensors, output_grad), None, None, None
+        return _take_gradient(*ctx.saved_tensors, output_grad), None, None, None, None
 
 
 @torch.library.custom_op("altopt::take_gradient", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -198,7 +209,13 @@ def _take_gradient(ticket: Tensor, input: Tensor, output_grad: Tensor) -> Tensor
     layer = _by_number.get(int(ticket))
     if layer is None or not layer.is_on:
         raise RuntimeError("low_rank_backward was removed between a compiled forward pass and its backward pass")
-    if _compat.fate_of_gradient(layer.ticket_accumulator) == "accumulated":
+    if (fate := _compat.fate_of_gradient(layer.ticket_accumulator)) == "unwanted":  # The pass names its inputs.
+        edges = getattr(_compat.running_node(), "next_functions", ())
+        own = (node for node, _ in edges if getattr(node, "variable", None) is layer.module.weight)
+        fate = next(map(_compat.fate_of_gradient, own), fate)
+    if fate == "returned":
+        raise RuntimeError("under torch.compile and low_rank_backward, autograd.grad cannot reach a projected weight")
+    if fate == "accumulated":
         layer.weight.receive(layer.gradient(input, output_grad))
     return torch.zeros_like(ticket)
 

@@ -66,7 +66,7 @@ class LowRankWeight:
         if not self._has_logged and _compat.backward_is_running():
             self._has_logged = True
             _log.warning(
-                "%s is used outside its layer's own product, so its whole gradient is formed and then projected",
+                "%s has a hook or a use that cannot be intercepted, so its whole gradient is formed, then projected",
                 self.slot.name,
             )
         self.receive(_whole(matrix))

@@ -13,6 +13,7 @@ SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_att
 CONFIGS = {
     "llama": hf.LlamaConfig(**SIZES, intermediate_size=256),
     "gpt2": hf.GPT2Config(**SIZES, n_positions=64, bos_token_id=0, eos_token_id=0),
+    "mixtral": hf.MixtralConfig(**SIZES, intermediate_size=256, num_key_value_heads=2, num_local_experts=4),
     "neox": hf.GPTNeoXConfig(**SIZES, intermediate_size=256),
 }
 METHODS = {method.name: method for family in methods_by_family().values() for method in family if method.recipe}
@@ -45,6 +46,7 @@ def real_peak(method, config, accumulate, checkpointing):
     ("family", "name", "accumulate", "checkpointing"),
     [
         *(("llama", name, 1, False) for name in METHODS),
+        ("mixtral", "adamw", 1, False),
         ("gpt2", "adamw", 2, True),
         ("gpt2", "galore-low-rank", 2, False),
         ("neox", "galore-low-rank", 2, True),
@@ -79,7 +81,7 @@ def test_weights_that_no_machine_could_hold_are_not_allocated(plan):
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_the_lines_for_a_budget_can_be_pasted(plan):
     blocks = plan("--budget", "1gb", "--rank", "4", "--checkpointing").split("\n\n# ")[1:]
-    assert [block.partition(":")[0] for block in blocks] == list(METHODS)
+    assert {block.partition(":")[0] for block in blocks} == set(METHODS)
     for block in blocks:
         names = {"model": hf.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]).train()}
         exec("import altopt, peft, torch\n# " + block, names)
@@ -109,3 +111,6 @@ def test_a_budget_needs_a_size_and_a_unit(plan, capsys, budget):
 def test_what_cannot_be_planned_gets_one_line(plan):
     assert plan("--length", "65", status=2).count("more than the 64 positions") == 1
     assert "cannot trace" in plan(config=hf.ViTConfig(), status=2)
+    assert "not a causal language model" in plan(config=hf.ResNetConfig(), status=2)
+    dynamic = hf.LlamaConfig(**SIZES, intermediate_size=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    assert "depends on the values" in plan(config=dynamic, status=2)

@@ -2,11 +2,22 @@
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 import altopt.hf
 from tests.distributed.ranks import run_ranks
-from tests.hf.trainers import distance, llama, logged, loss_of, sft_trainer_for, trained, trainer_for, weights
+from tests.hf.trainers import (
+    DATA,
+    arguments,
+    distance,
+    llama,
+    logged,
+    loss_of,
+    sft_trainer_for,
+    trained,
+    trainer_for,
+    weights,
+)
 
 PROJECTED = {"embeddings": "project", "scale": 1}
 
@@ -58,6 +69,27 @@ def test_it_ends_with_training_and_can_start_again(tmp_path):
         loss_of(trainer.model).backward()
         assert {type(param.grad) for param in trainer.model.parameters()} == {torch.Tensor}
     assert {state["step"] for state in trainer.optimizer.state.values()} == {4}
+
+
+@pytest.mark.parametrize("next_run", ["with it", "plain AdamW"])
+def test_an_interrupted_run_does_not_reach_into_the_next(next_run, tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise InterruptedError
+
+    first = with_it(trainer_for("galore_adamw", tmp_path))
+    first.add_callback(Interrupt())
+    with pytest.raises(InterruptedError):
+        first.train()
+    before = weights(model := first.model)
+    if next_run == "with it":
+        second = with_it(trainer_for("galore_adamw", tmp_path, model=model))
+    else:
+        second = Trainer(model, arguments(tmp_path, optim="adamw_torch"), train_dataset=DATA)
+        with pytest.raises(RuntimeError, match="still on for another optimizer"):
+            second.train()
+        assert torch.equal(weights(model), before)
+    assert not torch.equal(trained(second), before)
 
 
 @pytest.mark.parametrize(

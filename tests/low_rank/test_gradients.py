@@ -207,3 +207,48 @@ def test_loading_other_bases_under_a_gradient_is_refused(training):
     with pytest.raises(RuntimeError, match="was replaced after its gradient had been projected"):
         optimizer.step()
     assert_identical(weights(model), before)
+
+
+@pytest.mark.parametrize("way", ["data", "hook", "sub_"])
+def test_a_gradient_that_is_zeroed_in_any_way_moves_nothing(way):
+    model = language_model()
+    optimizer, weight = galore(model), model.model.layers[0].mlp.up_proj.weight
+    optimizer.param_groups[1]["weight_decay"], before = 0.0, weight.detach().clone()
+    with altopt.low_rank_backward(model, optimizer):
+        if way == "hook":
+            weight.register_hook(lambda grad: 0 * grad)
+        loss_of(model, tokens(0)).backward()
+        if way == "data":
+            weight.grad.data = torch.zeros_like(weight)
+        elif way == "sub_":
+            size = weight.grad.norm()
+            assert weight.grad.sub_(weight.grad.clone()).norm() < 1e-5 * size
+            return
+        optimizer.step()
+    assert torch.equal(weight, before)
+
+
+def test_it_converts_to_pythons_and_numpys_values():
+    model = language_model()
+    with altopt.low_rank_backward(model, galore(model)):
+        loss_of(model, tokens(0)).backward()
+        grad = model.lm_head.weight.grad
+        assert grad.detach().cpu().numpy().tolist() == grad.tolist() == grad.clone().tolist()
+        assert f"{grad[1, 2]:.5f}" == f"{grad.clone()[1, 2]:.5f}"
+        with pytest.raises(RuntimeError, match="share_memory_"):
+            model.share_memory()
+        expected = grad.clone()
+        torch.testing.assert_close(model.bfloat16().lm_head.weight.grad, expected.bfloat16())
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_compiled_backward_pass_to_named_inputs_reaches_the_projected_weights(hooked):
+    def norms(model, _):
+        if hooked:
+            model.experts[0].weight.register_hook(lambda grad: 2 * grad)
+        compiled, x = torch.compile(model.experts[0], backend="aot_eager"), torch.ones(1, 12)
+        compiled(model.stem(x[:, :6])).square().sum().backward(inputs=list(model.parameters()))
+        return model.experts[0].weight.grad.norm()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(*both_ways(norms, Routed, for_experts))
