@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from torch.nn.parallel import distributed
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 """The `signal` module's own spend most of their time on enums, and these are called in every step."""
@@ -36,7 +38,8 @@ FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 
 
 def version_of(tensor: Tensor) -> int:
-    return tensor._version
+    """A tensor that was made in inference mode keeps no count."""
+    return -1 if tensor.is_inference() else tensor._version
 
 
 def local_part(dtensor: Any) -> Tensor:
@@ -82,6 +85,12 @@ ATTENTION_BACKWARDS = (
 
 never_traced = torch._disable_dynamo
 """Keeps `torch.compile` out of a function. A traced graph may free a tensor whose address a kernel holds."""
+
+
+def asked_once_for_a_graph(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def backward_is_running() -> bool:

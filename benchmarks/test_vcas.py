@@ -1,11 +1,16 @@
 """The sampled backward pass beside the exact one, on two copies of one model and the same matrix library."""
 
 import copy
+import itertools
+import time
 
 import pytest
 import torch
 
 import altopt.vcas
+from altopt.cli.plugins import Setup
+from altopt.cli.text import built_in_text, byte_tokens
+from altopt.cli.tiny_model import TinyModel
 
 transformers = pytest.importorskip("transformers")
 
@@ -86,3 +91,95 @@ def test_bar_bert_large_backward_on_gpu(side_by_side, toy, device, backend, drop
         model = bert(1024, 24, dropout, toy).bfloat16()
     measured = time_backward(side_by_side, model, (4, 8) if toy else (32, 512), 0.5, device, backend)
     side_by_side.bar("backward / exact", measured, at_most=0.6)
+
+
+def whole_pass(model, batches):
+    batches, params = itertools.cycle(batches), list(model.parameters())
+
+    def run():
+        for param in params:
+            param.grad = None
+        model(**next(batches)).loss.backward()
+
+    return run
+
+
+def narrow_bert():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 64, "vocab_size": 100}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(num_hidden_layers=24, **sizes))
+    return model.train(), [{"input_ids": torch.randint(100, (8, 4)), "labels": torch.randint(2, (8,))}]
+
+
+def test_bar_host_time(side_by_side):
+    exact, batches = narrow_bert()
+    sampled = copy.deepcopy(exact)
+    altopt.vcas.apply(sampled).set_ratios(act=0.5, weight=0.5)
+    side_by_side.time(
+        {"vcas": whole_pass(sampled, batches), "exact": whole_pass(exact, batches)}, seconds=3.0, warmup=3
+    )
+    side_by_side.bar("forward and backward / exact", side_by_side.ratio("vcas", "exact"), at_most=1.7)
+
+
+def toy_model():
+    model, tokens = TinyModel(256, 32), byte_tokens(built_in_text())[: 64 * 16 * 32].view(64, 16, 32)
+    return model, list(tokens), lambda model, ids: Setup(model, 0, None, 1, False, None).loss(ids)
+
+
+def text_batches(tokenizer, padded):
+    """Paragraphs: of up to 96 tokens, padded and with their first half as a prompt; or cut to 64, all labelled."""
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = [each for each in built_in_text().split("\n\n") if len(each) > (40 if padded else 500)]
+    order, batches = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0)).tolist(), []
+    for start in range(0, 34 * 4, 4):
+        rows = [" ".join(texts[at].split()) for at in order[start : start + 4]]
+        batch = dict(
+            tokenizer(rows, padding=True, truncation=True, max_length=96 if padded else 64, return_tensors="pt")
+        )
+        mask = batch["attention_mask"]
+        is_prompt = padded * (mask.cumsum(1) <= mask.sum(1, keepdim=True) // 2)
+        batches.append(batch | {"labels": batch["input_ids"].masked_fill((mask == 0) | is_prompt, -100)})
+    return batches
+
+
+def train_in_turns(side_by_side, exact, batches, loss_of, steps):
+    """Two copies take their steps in turn. Returns the ratio of all their CPU time, and the models."""
+    models, seconds = {"vcas": copy.deepcopy(exact), "exact": exact}, {"vcas": 0.0, "exact": 0.0}
+    optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-4, fused=True) for name, model in models.items()}
+    altopt.vcas.apply(models["vcas"], adaptive=True)
+
+    def run():
+        for step, batch in zip(range(steps), itertools.cycle(batches)):
+            for name in sorted(models, reverse=step % 2):
+                torch.manual_seed(step)
+                seconds[name] -= time.process_time()
+                loss_of(models[name], batch).backward()
+                optimizers[name].step()
+                optimizers[name].zero_grad()
+                seconds[name] += time.process_time()
+
+    side_by_side.time({"both": run}, warmup=0, least_rounds=1)
+    return seconds["vcas"] / seconds["exact"], models
+
+
+def own_loss(model, batch):
+    return model(**batch).loss
+
+
+@pytest.mark.parametrize("job", ["toy", "narrow BERT"])
+def test_bar_adaptive_is_never_slower(side_by_side, toy, job):
+    model, batches, loss_of = toy_model() if job == "toy" else (*narrow_bert(), own_loss)
+    ratio, _ = train_in_turns(side_by_side, model, batches, loss_of, 3 if toy else 300)
+    side_by_side.bar("time / exact", ratio, at_most=1.03)
+
+
+@pytest.mark.parametrize("padded", [True, False], ids=["padded prompts", "fully labelled"])
+def test_adaptive_on_distilgpt2(side_by_side, toy, padded):
+    if toy:
+        pytest.skip("it needs the real model")
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False).train()
+    batches = text_batches(transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2"), padded)
+    ratio, models = train_in_turns(side_by_side, copy.deepcopy(model), batches[:30], own_loss, 30)
+    with torch.no_grad():
+        ours, exact = (sum(own_loss(each.eval(), batch).item() for batch in batches[30:]) for each in models.values())
+    side_by_side.bar("time / exact", ratio, at_most=1.0 if padded else 1.03)
+    side_by_side.bar("held-out loss / exact", ours / exact, at_most=1.005)

@@ -1,4 +1,4 @@
-"""Fine-tune a small pretrained encoder on SST-2 with `VcasTrainer`, beside exact training, on one thread.
+"""Fine-tune a small pretrained encoder on SST-2 with `VcasTrainer`'s defaults, beside exact training, on one thread.
 
     python benchmarks/vcas_sst2.py DATA_FOLDER
 
@@ -7,6 +7,7 @@ The folder holds sst2.train.txt, sst2.dev.txt and sst2.test.txt: on each line a 
 
 import argparse
 import json
+import random
 import tempfile
 import time
 from pathlib import Path
@@ -15,7 +16,7 @@ from statistics import fmean
 import torch
 import transformers
 
-from altopt.vcas import VcasSampleArguments, VcasSampleScheme, VcasTrainer
+from altopt.vcas import VcasTrainer
 
 
 def read(path, tokenizer):
@@ -31,7 +32,24 @@ def accuracy(model, examples, collator):
     return 100 * right / len(ordered)
 
 
-def run(options, vcas_args, method, seed, tokenizer, data):
+class Probe(transformers.TrainerCallback):
+    """Measures, at three points of a run, the variance that is really added. Its time is not counted."""
+
+    def __init__(self, trainer, examples, batch_size):
+        self.trainer, self.examples, self.batch_size, self.shares, self.seconds = trainer, examples, batch_size, [], 0.0
+
+    def on_step_end(self, args, state, control, model, **_):
+        if args.max_steps < 0 and state.global_step in {state.max_steps * tenths // 10 for tenths in (1, 5, 9)}:
+            self.seconds -= time.process_time()
+            scheme, rows = self.trainer.sample_scheme, random.Random(state.global_step)
+            scheme.args.cal_var_m = 3
+            batches = (self.trainer.data_collator(rows.sample(self.examples, self.batch_size)) for _ in range(3))
+            logs = scheme.adapt(lambda batch: model(**batch).loss, batches)
+            self.shares.append({key: logs[key] / logs["sgd_var"] for key in ("act_var", "w_var")})
+            self.seconds += time.process_time()
+
+
+def run(options, method, seed, tokenizer, data):
     transformers.set_seed(seed)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2)
     with tempfile.TemporaryDirectory() as folder:
@@ -40,8 +58,8 @@ def run(options, vcas_args, method, seed, tokenizer, data):
             per_device_train_batch_size=options.batch_size,
             learning_rate=options.lr,
             num_train_epochs=options.epochs,
+            max_steps=options.steps,
             warmup_steps=20,
-            train_sampling_strategy="group_by_length",
             seed=seed,
             use_cpu=True,
             save_strategy="no",
@@ -50,39 +68,38 @@ def run(options, vcas_args, method, seed, tokenizer, data):
         )
         common = {"model": model, "args": args, "train_dataset": data["train"], "processing_class": tokenizer}
         if method == "vcas":
-            trainer = VcasTrainer(sample_scheme=VcasSampleScheme(vcas_args), **common)
+            trainer = VcasTrainer(**common)
+            trainer.add_callback(probe := Probe(trainer, data["train"], options.batch_size))
         else:
             trainer = transformers.Trainer(**common)
         trainer.remove_callback(transformers.PrinterCallback)
-        wall, cpu = time.perf_counter(), time.process_time()
+        cpu = time.process_time()
         trainer.train()
-        result = {"wall_seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+        result = {"cpu_seconds": time.process_time() - cpu - (probe.seconds if method == "vcas" else 0)}
     result |= {split: accuracy(model, data[split], trainer.data_collator) for split in ("dev", "test")}
-    probes = [logs for logs in trainer.state.log_history if "flops_ratio" in logs]
-    result["flops_ratio"] = probes[-1]["flops_ratio"] if probes else 1.0
-    print(json.dumps({"method": method, "seed": seed, **result, "probes": probes}), flush=True)
+    details = {"logs": trainer.sample_scheme.logs(), "added variance": probe.shares} if method == "vcas" else {}
+    print(json.dumps({"method": method, "seed": seed, **result, **details}), flush=True)
     return result
 
 
 def main():
-    parser = transformers.HfArgumentParser(
-        VcasSampleArguments, description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--epochs", type=float, default=1)
-    parser.add_argument("--batch_size", type=int, default=16)
+    parser.add_argument("--batch_size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=-1, help="in place of the epochs; nothing is probed then")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--methods", nargs="+", choices=["vcas", "exact"], default=["vcas", "exact"])
-    vcas_args, options = parser.parse_args_into_dataclasses()
+    options = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     data = {split: read(options.data / f"sst2.{split}.txt", tokenizer) for split in ("train", "dev", "test")}
     results = {method: [] for method in options.methods}
     for seed in options.seeds:
         for method in options.methods:
-            results[method].append(run(options, vcas_args, method, seed, tokenizer, data))
+            results[method].append(run(options, method, seed, tokenizer, data))
     for method, runs in results.items():
         print(method, *(f"{key}={fmean(each[key] for each in runs):.3f}" for key in runs[0]))
 

@@ -18,32 +18,31 @@ class Block(nn.Module):
 
 
 def batches():
-    """Sequences of eight tokens; the label says whether the even ones outnumber the odd."""
+    """Sequences of up to 32 tokens, padded with zeros; the label says whether the odd ones outnumber the even."""
     while True:
-        ids = torch.randint(50, (64, 8))
-        yield ids, ((ids % 2).sum(1) < 4).long()
+        lengths = torch.randint(4, 33, (32, 1))
+        ids = torch.randint(1, 51, (32, 32)) * (torch.arange(32) < lengths)
+        yield ids, (2 * (ids % 2).sum(1) > lengths[:, 0]).long()
 
 
 def loss_fn(batch):
     ids, labels = batch
-    return nn.functional.cross_entropy(model(ids).mean(1), labels)
+    is_token = (ids > 0)[..., None]
+    return nn.functional.cross_entropy((model(ids) * is_token).sum(1) / is_token.sum(1), labels)
 
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Embedding(50, 32), Block(32), Block(32), nn.Linear(32, 2))
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+model = nn.Sequential(nn.Embedding(51, 256), Block(256), Block(256), nn.Linear(256, 2))
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+scheme = altopt.vcas.apply(model, adaptive=True)
 
-# The defaults suit runs of many thousands of steps; this short one probes more often and takes longer strides.
-args = altopt.vcas.VcasSampleArguments(cal_var_freq=25, s_update_step=0.03, w_ratio_mul=0.8)
-scheme = altopt.vcas.apply(model, args)
-
-for step, batch in zip(range(200), batches(), strict=False):
+for step, batch in zip(range(1, 151), batches(), strict=False):
     loss = loss_fn(batch)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    if step % args.cal_var_freq == 0:
-        logs = scheme.adapt(loss_fn, batches())
+    if step % 25 == 0:
+        logs = scheme.logs()
         kept = f"{logs['act_ratio_first']:.0%} of the samples, {logs['w_ratio[0]']:.0%} of their rows"
         print(f"step {step:3}  loss {loss.item():.3f}  the first block keeps {kept}")
 scheme.remove()

@@ -83,6 +83,26 @@ def test_fake_tensors_have_sizes_and_no_memory():
     assert _compat.TorchDispatchMode is TorchDispatchMode
 
 
+def test_what_fake_tensors_refuse():
+    with _compat.fake_tensors():
+        with pytest.raises(_compat.DataDependentError):
+            bool(torch.ones(2).sum() > 0)
+        operands = torch.ones(16, 16).bfloat16(), torch.ones(2, 16, 32).bfloat16()
+        assert _compat.GROUPED_PRODUCT(*operands, torch.ones(2, dtype=torch.int32)).shape == (16, 32)
+
+
+def test_hooks_the_processor_and_the_compilers_constants():
+    leaf, asked = torch.ones(1, requires_grad=True), []
+    assert not _compat.has_tensor_hooks(leaf)
+    leaf.register_hook(print)
+    assert _compat.has_tensor_hooks(leaf)
+    assert not _compat.cpu_has_bf16_products() or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    two = _compat.asked_once_for_a_graph(lambda: asked.append(1) or 2)
+    compiled = torch.compile(lambda x: x * two(), backend="eager", fullgraph=True)
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [2] * 3
+    assert len(asked) == 1
+
+
 def test_trees():
     leaves, structure = _compat.tree_flatten({"a": (1, "b")})
     assert _compat.tree_map_only(int, str, _compat.tree_unflatten(leaves, structure)) == {"a": ("1", "b")}

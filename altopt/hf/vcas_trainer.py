@@ -16,13 +16,15 @@ from altopt.vcas.processor import VcasModelProcessor
 from altopt.vcas.scheme import VcasSampleScheme
 
 SCHEME_FILE = "vcas_scheme.pt"
+_FIRST_SAMPLED_STEP = 2
 
 
 class VcasTrainer(Trainer):
-    """Probes before every `cal_var_freq`-th optimizer step, from the first on, and logs what it found.
+    """Samples the backward pass, and logs VCAS's figures at every `cal_var_freq`-th optimizer step.
 
-    After `sample_scheme` come `Trainer`'s own arguments. A scheme that is not applied yet is applied to the model, and
-    without one the defaults are used. Probes read `probe_dataset`, by default the training data.
+    After `sample_scheme` come `Trainer`'s own arguments. Without a scheme, it adapts by itself. With one that is not
+    adaptive, or with a `probe_dataset`, it probes before those steps, on that data or else on the training data. A
+    scheme that is not applied yet is applied to the model.
     """
 
     def __init__(
@@ -46,7 +48,9 @@ class VcasTrainer(Trainer):
         super().__init__(model, *args, **kwargs)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
             raise ValueError("VcasTrainer runs on one device or under DDP, not under FSDP, DeepSpeed or DataParallel")
-        self.sample_scheme = sample_scheme or VcasSampleScheme(seed=self.args.seed)
+        self.sample_scheme = sample_scheme or VcasSampleScheme(adaptive=probe_dataset is None, seed=self.args.seed)
+        if self.sample_scheme.adaptive and probe_dataset is not None:
+            raise ValueError("an adaptive scheme takes no probes, so probe_dataset would be ignored")
         self.probe_dataset = probe_dataset
         self._apply_scheme()
         self._probe_batches: ProbeBatches | None = None
@@ -54,27 +58,39 @@ class VcasTrainer(Trainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         scheme, step = self.sample_scheme, self.state.global_step
-        if not scheme.fixed and step % scheme.args.cal_var_freq == 0 and step != self._probed_step:
+        is_due = step % scheme.args.cal_var_freq == 0 or (scheme.adaptive and step == _FIRST_SAMPLED_STEP)
+        if not scheme.fixed and is_due and step != self._probed_step:
             self._probed_step = step
-            self._probe(model, step)
+            if not scheme.adaptive:
+                self._probe(model, step)
+            else:
+                self.log(scheme.logs(loss_scale=self._loss_scale()) | {"steps": step})
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
         self._apply_scheme()
         self._probed_step = -1
-        # Now, while a stream is still at its start.
-        self._probe_batches = None if self.sample_scheme.fixed else self._new_probe_batches(batch_size)
+        self._prepare_probes(batch_size)
         return super()._inner_training_loop(batch_size, *args, **kwargs)
+
+    def _prepare_probes(self, batch_size: int | None = None) -> None:
+        """Before training begins, while a stream is still at its start."""
+        scheme = self.sample_scheme
+        self._probe_batches = None if scheme.fixed or scheme.adaptive else self._new_probe_batches(batch_size)
+
+    def _loss_scale(self) -> float:
+        return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
     def _apply_scheme(self) -> None:
         scheme = self.sample_scheme
-        if scheme._blocks and scheme._blocks[0].module in set(self.model.modules()):
+        blocks = scheme.installation.blocks if scheme.installation else []
+        if blocks and blocks[0].module in set(self.model.modules()):
             return
-        if scheme._blocks and self.model_init is None:
+        if blocks and self.model_init is None:
             raise ValueError("sample_scheme is applied to another model than the one to train")
-        block_class = tuple({type(block.module) for block in scheme._blocks}) or None
-        fixed = (scheme.act_ratio_sched, scheme.w_ratio_list) if scheme._blocks and scheme.fixed else None
-        checkpoint = any(block.checkpoints for block in scheme._blocks)
+        block_class = tuple({type(block.module) for block in blocks}) or None
+        fixed = (scheme.act_ratio_sched, scheme.w_ratio_list) if blocks and scheme.fixed else None
+        checkpoint = any(block.checkpoints for block in blocks)
         scheme.remove()
         VcasModelProcessor(self.model, block_class, scheme, checkpoint=checkpoint).process()
         if fixed:
@@ -106,10 +122,10 @@ class VcasTrainer(Trainer):
         model.train()
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()  # A schedule-free optimizer swaps the weights for evaluation.
-        args, scaler = self.sample_scheme.args, self.accelerator.scaler
+        args = self.sample_scheme.args
         self._probe_batches = self._probe_batches or self._new_probe_batches()
         batches = self._probe_batches.take(step // args.cal_var_freq, args.cal_var_m)
-        logs = self.sample_scheme.adapt(loss_fn, batches, loss_scale=scaler.get_scale() if scaler else 1.0)
+        logs = self.sample_scheme.adapt(loss_fn, batches, loss_scale=self._loss_scale())
         self.log(logs | {"steps": step})
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -121,6 +137,8 @@ class VcasTrainer(Trainer):
         if checkpoint is not None:
             if (path := Path(checkpoint, SCHEME_FILE)).is_file():
                 self.sample_scheme.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+                if self._probe_batches is None:  # The checkpoint may be that of a run that probed.
+                    self._prepare_probes()
             else:
                 warn(f"{checkpoint} has no {SCHEME_FILE}, so VCAS starts from its present ratios")
         super()._load_optimizer_and_scheduler(checkpoint)

@@ -120,7 +120,7 @@ class LowRankLayer:
             return type(tensor) is nn.Parameter and tensor.device == param.device
         return tensor is param
 
-    @torch.compiler.assume_constant_result
+    @_compat.asked_once_for_a_graph
     def _has_hooks(self) -> bool:
         """A compiler would see no hooks, so it asks this, once for each graph."""
         return _compat.has_tensor_hooks(self.module.weight)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,22 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from altopt._compat import CHECKPOINT_FUNCTION, backward_is_running, never_traced, next_sequence_number
+from altopt._compat import (
+    CHECKPOINT_FUNCTION,
+    asked_once_for_a_graph,
+    backward_is_running,
+    never_traced,
+    next_sequence_number,
+)
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
-from altopt.vcas.plan import Plan
-from altopt.vcas.recompute import Recomputation, random_state
-from altopt.vcas.scheme import VcasSampleScheme
+from altopt.vcas.plan import Plan, Planner
+from altopt.vcas.recompute import Findings, Recomputation, random_state
 
-logger = logging.getLogger("altopt.vcas")
+_CHECKPOINT = functools.partial(checkpoint, use_reentrant=False)
+_SMALLEST_COMPACT = 1 << 17
+"""Values in a block's input. Below it, a `Compact` gradient's Python costs more than it spares outside the layers."""
 
 
 class BlockForward:
     """Stands in for a block's `forward`."""
 
-    def __init__(self, module: nn.Module, name: str, index: int, scheme: VcasSampleScheme, checkpoints: bool) -> None:
-        self.module, self.name, self.index, self.scheme, self.checkpoints = module, name, index, scheme, checkpoints
+    def __init__(
+        self, module: nn.Module, name: str, index: int, planner: Planner, findings: Findings, checkpoints: bool
+    ) -> None:
+        self.module, self.name, self.index, self.checkpoints = module, name, index, checkpoints
+        self.planner, self.findings = planner, findings
         self.previous = vars(module).get("forward")
         self.batch_norms = batch_norms(module, name)
         self._pinned: Plan | None = None
@@ -35,21 +44,28 @@ class BlockForward:
         forward = self.previous or functools.partial(type(self.module).forward, self.module)
         if self._pinned:
             return forward(*args, **kwargs)
-        return self.sampled(checkpoint if self.checkpoints else None, forward, *args, **kwargs)
+        return self.sampled(_CHECKPOINT if self.checkpoints else None, forward, *args, **kwargs)
 
     def sampled(self, checkpointing: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, under the function `checkpointing` if there is one, with a sampled backward pass."""
+        if torch.compiler.is_compiling() and self._yields_to_the_compiler():
+            return checkpointing(forward, *args, **kwargs) if checkpointing else forward(*args, **kwargs)
         # The sampling reads autograd's graph, which a compiled block does not have.
         call = torch.compiler.disable(self._sampled) if torch.compiler.is_compiling() else self._sampled
         return call(checkpointing, forward, args, kwargs)
 
-    def plan(self) -> Plan:
+    def plan_of_layer(self) -> Plan | None:
+        if self._pinned:
+            return self._pinned
+        return None if torch.compiler.is_compiling() and self._yields_to_the_compiler() else self.plan()
+
+    def plan(self, tokens: int = 0) -> Plan:
         """A recomputation that the caller's own checkpoint starts follows the latest forward pass."""
         if self._pinned:
             return self._pinned
-        if self._latest and backward_is_running() and not self.scheme.cal_var:
+        if self._latest and backward_is_running() and not self.planner.cal_var:
             return self._latest
-        return self.scheme._plan(self.index)
+        return self.planner.plan_of_block(self.index, tokens)
 
     def run(self, plan: Plan, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with the block's linear layers following `plan`."""
@@ -61,40 +77,65 @@ class BlockForward:
 
     def recomputes_all(self, reason: str) -> None:
         """Say, once for each reason, why checkpointing recomputes the dropped samples too."""
-        if reason not in self.scheme._logged:
-            self.scheme._logged.add(reason)
-            logger.warning("VCAS recomputes the whole batch in %s and blocks like it: %s", self.name, reason)
+        self.findings.log_once(f"VCAS recomputes the whole batch in %s and blocks like it: {reason}", self.name)
+
+    def _yields_to_the_compiler(self) -> bool:
+        """An eager block may be slower than a compiled one, whatever sampling saves."""
+        return self.planner.adaptive and not self.planner.fixed and self._says_so()
+
+    @asked_once_for_a_graph
+    def _says_so(self) -> bool:
+        self.findings.log_once(
+            "VCAS leaves %s, and blocks like it, exact, so that torch.compile can have them", self.name
+        )
+        return True
 
     def _sampled(self, checkpointing: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plan = self.plan()
+        given = _first_tensor(args, kwargs)
+        plan = self.plan(0 if given is None else given.shape[:-1].numel())
+        checkpoints_itself = vars(self.module).get("gradient_checkpointing")
+        may_keep_zeros = plan.keep < 1 and not (checkpointing or checkpoints_itself)
+        if may_keep_zeros and given is not None and 0 < given.numel() < _SMALLEST_COMPACT:
+            plan = plan._replace(share=plan.target(given.shape[0]) / given.shape[0])
         if not plan.probe:
             self._latest = plan
         elif not backward_is_running():
             plan.probe.end_pass()
         if not torch.is_grad_enabled():
             return self.run(plan, forward, *args, **kwargs)
-        if self.scheme.sample or plan.probe:
+        if self.batch_norms and (self.planner.sample or plan.probe):
             refuse_batch_statistics(self.batch_norms)
 
-        start = next_sequence_number()
-        if plan.keep < 1 and args and isinstance(args[0], Tensor) and args[0].grad_fn and not args[0].is_nested:
-            args = (args[0].view_as(args[0]), *args[1:])  # The branches' gradients meet here, still compact.
+        start, compact = next_sequence_number(), plan.keep < 1 and plan.share == 1
+        if compact and args and given is not None and args[0] is given and given.grad_fn:
+            args = (given.view_as(given), *args[1:])  # The branches' gradients meet here, still compact.
         recomputations: list[Recomputation] = []
         if checkpointing:
             output = self._checkpoint(plan, recomputations, checkpointing, functools.partial(forward, **kwargs), *args)
-        else:
+        elif checkpoints_itself:
             with self._taking_over_checkpoints(plan, recomputations):
                 output = self.run(plan, forward, *args, **kwargs)
-        if plan.keep == 1 and not plan.probe:
+        else:
+            output = self.run(plan, forward, *args, **kwargs)
+        # Samples that stay as zeros need no second draw: it would only bound the work, which zeros do by themselves.
+        draws = compact or (plan.keep < 1 and plan.drops) or plan.probe or plan.measures
+        needs_a_hook = plan.controller and plan.controller.needs_a_hook(self.index)
+        if not (draws or needs_a_hook):
             return output
 
         hidden = self._hidden_states(output)
         if not hidden.requires_grad or not hidden.numel():
             return output
+        if not draws:
+            assert plan.controller is not None
+            plan.controller.watch(hidden)
+            return output
         sampled = recomputations[0].attach(hidden) if len(recomputations) == 1 else None
         if sampled is None:
-            compact = plan.keep < 1 and hidden.grad_fn is not None and graph.fence(hidden.grad_fn, start)
+            compact = compact and hidden.grad_fn is not None and graph.fence(hidden.grad_fn, start)
             sampled = _DropSamples.apply(hidden, self.index, plan, compact)
+        if plan.controller and needs_a_hook:
+            plan.controller.watch(sampled)
         if isinstance(output, Tensor):
             return sampled
         return getattr(type(output), "_make", type(output))([sampled, *output[1:]])
@@ -113,7 +154,7 @@ class BlockForward:
     def _taking_over_checkpoints(self, plan: Plan, recomputations: list[Recomputation]) -> Iterator[None]:
         """A transformers block hands its forward pass to a function that the model gave it."""
         attributes, name = vars(self.module), CHECKPOINT_FUNCTION
-        if not attributes.get("gradient_checkpointing") or name not in attributes:
+        if name not in attributes:
             yield
             return
         own = attributes[name]
@@ -126,7 +167,7 @@ class BlockForward:
     def _checkpoint(
         self, plan: Plan, recomputations: list[Recomputation], own: Any, function: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        plan = plan._replace(replayed=True)
+        plan = plan._replace(replayed=True, share=1.0)
         planned = functools.partial(self.run, plan, function)
         if getattr(own, "func", own) is not checkpoint or "context_fn" in getattr(own, "keywords", ()):
             if plan.keep < 1:
@@ -147,6 +188,14 @@ class BlockForward:
         return output
 
 
+def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """It is taken for the hidden states, only to judge the block's size."""
+    for each in args or kwargs.values():
+        if isinstance(each, Tensor) and each.dim() > 1 and not each.is_nested:
+            return each
+    return None
+
+
 class _DropSamples(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, block: int, plan: Plan, compact: bool) -> Tensor:
@@ -158,10 +207,9 @@ class _DropSamples(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
         plan: Plan = ctx.plan
-        if plan.probe and not plan.row_ratios:
-            plan.probe.record_block(ctx.block, plan.sampler.sample_norms(grad))
+        norms = plan.sample_norms(ctx.block, grad)
         if (target := plan.target(len(grad))) < len(grad):
-            selection, kept = plan.sampler.keep_samples(grad, target)
+            selection, kept = plan.sampler.keep_samples(grad, norms, target)
             smaller = ctx.compact and selection.kept < selection.size
             grad = Compact(kept, selection) if smaller else selection.scatter(kept)
         return grad, None, None, None

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from altopt._compat import never_traced, saved_tensors_have_hooks
+from altopt.kernels.backends import Backend
 from altopt.kernels.precision import widest_float
 from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import Rows
+from altopt.kernels.tensors import PLAIN_TYPES
 from altopt.vcas.compact import Compact
 from altopt.vcas.graph import refuse_double_backward
 from altopt.vcas.plan import Plan
-from altopt.vcas.sampler import as_matrix
+from altopt.vcas.sampler import as_matrix, on_host
+
+_SMALLEST_TO_PACK = 1 << 16  # Multiplications in a product. A smaller one is over before its rows could be packed.
 
 
 class LinearForward:
@@ -21,24 +25,21 @@ class LinearForward:
 
     previous, installed_by = None, "VCAS"
 
-    def __init__(self, module: Any, index: int, plan: Callable[[], Plan]) -> None:
+    def __init__(self, module: Any, index: int, plan: Callable[[], Plan | None]) -> None:
         self.module, self.index, self.plan = module, index, plan
-        self.transposed = not isinstance(module, nn.Linear)
+        self.transposed, self.size = not isinstance(module, nn.Linear), module.weight.numel()
 
     def __call__(self, input: Tensor) -> Tensor:
         module, plan = self.module, self.plan() if torch.is_grad_enabled() else None
         # A recomputation under another plan must save the same tensors, so there even an exact pass is ours.
         if plan is None or (plan.is_exact(self.index) and (plan.replayed or not saved_tensors_have_hooks())):
             return type(module).forward(module, input)
-        operands = input, module.weight, module.bias
-        if (
-            input.is_nested
-            or not input.numel()
-            or any(type(each) not in (Tensor, nn.Parameter) for each in operands[:2])
-        ):
+        operands = input, (weight := module.weight), module.bias
+        if type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or input.is_nested or not input.numel():
             return type(module).forward(module, input)  # Sharded or quantized: only torch's own product reads those.
-        anchor = plan.anchor if operands[1].requires_grad else None
-        return VcasLinear.apply(*_autocast(input.device.type, operands), anchor, self, plan)
+        if not input.is_cpu or torch.is_autocast_enabled("cpu"):
+            operands = _autocast(input.device.type, operands)
+        return VcasLinear.apply(*operands, plan.anchor if plan.probe and weight.requires_grad else None, self, plan)
 
 
 def _autocast(device_type: str, operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -65,7 +66,8 @@ class VcasLinear(torch.autograd.Function):
     @staticmethod
     @never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if not ctx.plan.is_exact(ctx.layer.index):
+        layer, plan = ctx.layer, ctx.plan
+        if torch.is_grad_enabled() and not plan.is_exact(layer.index):
             refuse_double_backward()
         x, weight = ctx.saved_tensors
         selection = None
@@ -74,26 +76,55 @@ class VcasLinear(torch.autograd.Function):
                 selection, grad = grad.selection, grad.kept
             else:
                 grad = grad.selection.scatter(grad.kept)
-        rows = as_matrix(grad)
-
-        input_grad = weight_grad = None
-        if weight is not None:
-            input_grad = rows.mm(weight.T if ctx.layer.transposed else weight).view(*grad.shape[:-1], -1)
-            input_grad = Compact(input_grad, selection) if selection else input_grad
+        rows, inputs = as_matrix(grad), None
         if x is not None:
             x = as_matrix(x)
             inputs = Rows(x, selection.rows(x.shape[0]) if selection else None)
-            weight_grad = _weight_grad(ctx.layer, ctx.plan, rows, inputs, (selection or ctx.plan).survivors)
+
+        live = input_grad = weight_grad = None
+        if plan.scans(layer.index) and not plan.probe and on_host(backend := plan.sampler.backend(rows), rows):
+            live, rows, weight_grad = _thinned_on_host(backend, layer, plan, rows, inputs)
+        elif inputs is not None:
+            weight_grad = _weight_grad(layer, plan, rows, inputs, (selection or plan).survivors)
+        elif plan.measures:
+            _report(layer, plan, sampling.row_norms(plan.sampler.backend(rows), Rows(rows)))
+        if weight is not None:
+            input_grad = rows.mm(weight.T if layer.transposed else weight)
+            if live is not None:
+                input_grad = input_grad.new_zeros(grad.shape[:-1].numel(), input_grad.shape[1]).index_copy_(
+                    0, live, input_grad
+                )
+            input_grad = input_grad.view(*grad.shape[:-1], -1)
+            input_grad = Compact(input_grad, selection) if selection else input_grad
         return input_grad, weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
+def _thinned_on_host(
+    backend: Backend, layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows | None
+) -> tuple[Tensor | None, Tensor, Tensor | None]:
+    """Which rows are left once those without a gradient are skipped, those rows, and the weight's gradient."""
+    ratio, sampler, height = plan.row_ratio(layer.index), plan.sampler, grad.shape[0]
+    draws = ratio < 1 and inputs is not None
+    target, offset = (max(1, ratio * plan.share * height), sampler.offset()) if draws else (height, 0)
+    scores = grad.new_empty(height, dtype=torch.float32) if plan.measures else None
+    packs = height * layer.size >= _SMALLEST_TO_PACK
+    live, packed, factors = sampling.thin_rows(backend, grad, inputs, target, offset, scores, packs=packs)
+    if scores is not None:
+        _report(layer, plan, scores)
+    weight_grad = None if inputs is None else _product(layer, *factors or (grad, _gathered(inputs)))
+    return live, grad if packed is None else packed, weight_grad
+
+
 def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, survivors: Any) -> Tensor:
-    """`inputs` are the rows of the layer's input that the rows of `grad` belong to."""
+    """With shapes that do not depend on values. `inputs` are the rows that those of `grad` belong to."""
     ratio, backend = plan.row_ratio(layer.index), plan.sampler.backend(grad)
     variance = grad.new_zeros((), dtype=widest_float(grad.device)) if plan.probe and plan.row_ratios else None
-    if ratio < 1:
+    if ratio < 1 or plan.measures:
         grad_norms, input_norms = (sampling.row_norms(backend, side) for side in (Rows(grad), inputs))
-        draw = plan.sampler.draw(backend, grad_norms, ratio * grad.shape[0], input_norms, survivors)
+        if plan.measures:
+            _report(layer, plan, grad_norms * input_norms)
+    if ratio < 1:
+        draw = plan.sampler.draw(backend, grad_norms, max(1, ratio * plan.share * len(grad)), input_norms, survivors)
         if not plan.probe:
             sources = draw.chosen if inputs.chosen is None else inputs.chosen.index_select(0, draw.chosen)
             left, right = Rows(grad, draw.chosen), Rows(inputs.matrix, sources)
@@ -102,8 +133,20 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
         q = draw.probabilities.to(widest_float(grad.device))
         variance = torch.where(q == 0, 0.0, (1 / q - 1) * (grad_norms.to(q.dtype) * input_norms).square()).sum()
 
-    x = inputs.matrix if inputs.chosen is None else inputs.matrix.index_select(0, inputs.chosen)
-    weight_grad = x.T.mm(grad) if layer.transposed else grad.T.mm(x)
+    weight_grad = _product(layer, grad, _gathered(inputs))
     if plan.probe:
         plan.probe.record_layer(layer.index, weight_grad, variance)
     return weight_grad
+
+
+def _report(layer: LinearForward, plan: Plan, scores: Tensor) -> None:
+    assert plan.controller is not None
+    plan.controller.add_rows(layer.index, scores, plan.share * len(scores), plan.tokens)
+
+
+def _gathered(rows: Rows) -> Tensor:
+    return rows.matrix if rows.chosen is None else rows.matrix.index_select(0, rows.chosen)
+
+
+def _product(layer: LinearForward, grad: Tensor, inputs: Tensor) -> Tensor:
+    return inputs.t().mm(grad) if layer.transposed else grad.t().mm(inputs)

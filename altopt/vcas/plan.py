@@ -1,10 +1,12 @@
 """What one forward pass of one block settles for its backward pass, whatever happens to the scheme in between."""
 
-from typing import NamedTuple
+from collections.abc import Container
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from altopt.kernels.sampling.spec import slots_for
+from altopt.vcas.controller import Controller
 from altopt.vcas.probe import Probe
 from altopt.vcas.sampler import Sampler
 
@@ -18,6 +20,15 @@ class Plan(NamedTuple):
     row_ratios: tuple[float, ...] = ()
     """For every linear layer of the model; empty in an exact pass."""
     probe: Probe | None = None
+    controller: Controller | None = None
+    """Is told of the backward pass."""
+    measures: bool = False
+    """Whether it is given the scores too."""
+    busy: Container[int] | None = None
+    """The layers that look at their rows, if not all that have something to drop."""
+    tokens: int = 0
+    share: float = 1.0
+    """Of a gradient's rows, those that belong to kept samples, where the dropped ones stay in it as zeros."""
     survivors: tuple[Tensor, int] | None = None
     """`Selection.survivors`, while the block is recomputed on the kept samples."""
     replayed: bool = False
@@ -28,15 +39,45 @@ class Plan(NamedTuple):
         return self.probe.anchor if self.probe else None
 
     def row_ratio(self, layer: int) -> float:
-        return self.row_ratios[layer] if self.row_ratios else 1.0
+        return self.row_ratios[layer] if self.row_ratios and (self.busy is None or layer in self.busy) else 1.0
+
+    def scans(self, layer: int) -> bool:
+        """Whether the layer takes the norms of its rows, to draw from them or to skip those without a gradient."""
+        if self.busy is not None:
+            return layer in self.busy or self.share < 1
+        return self.keep < 1 or self.row_ratio(layer) < 1
 
     def is_exact(self, layer: int) -> bool:
-        return self.keep == 1 and self.row_ratio(layer) == 1 and not self.probe
+        return self.keep == 1 and not self.probe and (not (self.row_ratios or self.busy) or not self.scans(layer))
 
     def target(self, samples: int) -> float:
-        """How many samples to keep on average.
+        """How many samples to keep on average: at least one, or a pass could give no gradient at all.
 
         A block that drops none has room for all that the one above can keep. So its draw changes nothing, unless a
         dropped sample has gradient again, and then it is an unbiased draw like any other.
         """
-        return self.keep * samples if self.drops else slots_for(self.keep * samples)
+        return max(1, self.keep * samples) if self.drops else slots_for(self.keep * samples)
+
+    def sample_norms(self, block: int, grad: Tensor) -> Tensor:
+        """Whoever measures this pass is told of them."""
+        norms = self.sampler.sample_norms(grad)
+        if self.probe and not self.row_ratios:
+            self.probe.record_block(block, norms)
+        if self.controller and self.measures:
+            self.controller.add_samples(block, norms, self.tokens)
+        return norms
+
+
+class Planner(Protocol):
+    """What the stand-ins in a model ask of a scheme."""
+
+    sample: bool
+    cal_var: bool
+    fixed: bool
+
+    @property
+    def adaptive(self) -> bool: ...
+
+    def plan_of_block(self, block: int, tokens: int) -> Plan: ...
+
+    def plan_of_head(self) -> Plan | None: ...

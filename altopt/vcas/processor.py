@@ -3,13 +3,8 @@
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from altopt._models import installed_in
-from altopt._warnings import warn
 from altopt.vcas.arguments import VcasSampleArguments
-from altopt.vcas.block import BlockForward
-from altopt.vcas.discovery import BlockClass, find_blocks, linear_layers, refuse_batch_statistics
-from altopt.vcas.linear import LinearForward
-from altopt.vcas.outer_checkpoint import OuterCheckpoint, checkpoints_in_call
+from altopt.vcas.discovery import BlockClass
 from altopt.vcas.scheme import VcasSampleScheme
 
 
@@ -31,33 +26,7 @@ class VcasModelProcessor:
 
     def process(self) -> nn.Module:
         """Change the model in place, and return it. `scheme.remove()` undoes this."""
-        if any(isinstance(vars(each).get("forward"), BlockForward | LinearForward) for each in self.model.modules()):
-            raise RuntimeError("VCAS is already applied to this model; call remove() on its scheme first")
-        if others := installed_in(self.model):
-            raise ValueError(f"VCAS cannot be combined with {min(others)}: both replace the layers' products")
-        if self.scheme._model is not None:
-            raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
-
-        blocks: list[BlockForward] = []
-        layers: dict[nn.Module, LinearForward] = {}
-        layers_of_blocks = []
-        for name, module in find_blocks(self.model, self.block_class).items():
-            if self.checkpoint and hasattr(module, "gradient_checkpointing"):
-                raise ValueError(f"{name} can checkpoint itself: switch that on in the model, not with checkpoint=True")
-            block = BlockForward(module, name, len(blocks), self.scheme, self.checkpoint)
-            refuse_batch_statistics(block.batch_norms)
-            blocks.append(block)
-            first = len(layers)
-            for layer in linear_layers(module):
-                if "forward" in vars(layer):
-                    warn("VCAS leaves exact the weight gradients of linear layers whose `forward` has been replaced")
-                elif layer not in layers:
-                    layers[layer] = LinearForward(layer, len(layers), block.plan)
-            layers_of_blocks.append(range(first, len(layers)))
-        if not layers:
-            raise ValueError(f"the blocks of {type(self.model).__name__} hold no nn.Linear or Conv1D to sample")
-        self.scheme._attach(self.model, blocks, list(layers.values()), layers_of_blocks)
-        self.scheme._hooks = [OuterCheckpoint(self.model, each) for each in blocks if checkpoints_in_call(each.module)]
+        self.scheme.install(self.model, self.block_class, checkpoint=self.checkpoint)
         return self.model
 
 
@@ -66,17 +35,20 @@ def apply(
     args: VcasSampleArguments | None = None,
     block_class: BlockClass | None = None,
     *,
+    adaptive: bool = False,
     checkpoint: bool = False,
     backend: str = "auto",
     seed: int | None = None,
     process_group: ProcessGroup | None = None,
 ) -> VcasSampleScheme:
-    """Sample the backward pass of `model`'s blocks. It starts exact: `adapt` or `set_ratios` lowers the ratios.
+    """Sample the backward pass of `model`'s blocks.
 
-    >>> scheme = altopt.vcas.apply(model)
-    >>> scheme.set_ratios(act=0.5, weight=0.5)
+    >>> scheme = altopt.vcas.apply(model, adaptive=True)
     >>> model(**batch).loss.backward()
+
+    With `adaptive` it finds its ratios by itself, and runs exactly whatever sampling would not make faster. Without,
+    it starts exact, and `adapt` or `set_ratios` lowers the ratios.
     """
-    scheme = VcasSampleScheme(args, backend=backend, seed=seed, process_group=process_group)
+    scheme = VcasSampleScheme(args, adaptive=adaptive, backend=backend, seed=seed, process_group=process_group)
     VcasModelProcessor(model, block_class, scheme, checkpoint=checkpoint).process()
     return scheme

@@ -5,6 +5,7 @@ keeps its gradient. Only the block's output is cut from that graph and given the
 """
 
 import functools
+import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,11 +16,23 @@ from torch.autograd.graph import get_gradient_edge
 from altopt._compat import never_traced, next_sequence_number, tree_flatten, tree_unflatten, with_parameters
 from altopt.vcas import graph
 from altopt.vcas.plan import Plan
-from altopt.vcas.scheme import VcasSampleScheme
 from altopt.vcas.selection import Selection
 
 _FINGERPRINT_SIZE = 1024
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Findings:
+    """What a model's blocks have learnt of themselves."""
+
+    def __init__(self) -> None:
+        self.splits_by_sample: dict[Any, bool] = {}
+        self._logged: set[str] = set()
+
+    def log_once(self, message: str, block: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            logging.getLogger("altopt.vcas").warning(message, block)
 
 
 class Block(Protocol):
@@ -27,7 +40,7 @@ class Block(Protocol):
 
     module: nn.Module
     index: int
-    scheme: VcasSampleScheme
+    findings: Findings
 
     def run(self, plan: Plan, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -90,14 +103,15 @@ class Recomputation:
     def gradients(self, saved: Sequence[Tensor], fingerprint: Tensor, grad: Tensor) -> list[Tensor | None]:
         """For the tensor arguments and then the parameters, which `saved` holds in that order."""
         size, count = len(grad), len(saved) - len(self.parameters)
+        norms = self.plan.sample_norms(self.block.index, grad)
         if (target := self.plan.target(size)) >= size:
             return self._backward(*self._replay(saved, self.plan), grad)
-        selection, kept = self.plan.sampler.keep_samples(grad, target)
+        selection, kept = self.plan.sampler.keep_samples(grad, norms, target)
 
         # A guess, which the first use checks: an argument is per sample if its first axis is as long as the batch.
         split = [index < count and each.shape[:1] == (size,) for index, each in enumerate(saved)]
         shapes = tuple(tuple((n == size, n == 1) for n in each.shape) for each in saved[:count])
-        verdicts, case = self.block.scheme._splits_by_sample, (self.block.index, shapes)
+        verdicts, case = self.block.findings.splits_by_sample, (self.block.index, shapes)
         if selection.kept < size and verdicts.get(case, True):
             inputs = [selection.gather(each) if part else each for each, part in zip(saved, split, strict=True)]
             plan = self.plan._replace(survivors=selection.survivors)

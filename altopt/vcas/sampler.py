@@ -12,6 +12,7 @@ from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
 from altopt.vcas.selection import Selection
 
+_BITS = torch.zeros((), dtype=torch.int64, device="cpu")
 _RANK_STRIDE = 0x9E3779B1  # Replicas share a generator state, so that one checkpoint serves all, yet draw differently.
 
 
@@ -23,7 +24,7 @@ def seeded_generator(*key: object) -> torch.Generator:
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """One row for each position along the leading axes."""
-    matrix = tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+    matrix = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
@@ -43,12 +44,12 @@ class Sampler:
         tokens = sampling.row_norms(backend, Rows(as_matrix(grad)))
         return sampling.row_norms(backend, Rows(tokens.view(len(grad), -1)))
 
-    def keep_samples(self, grad: Tensor, target: float) -> tuple[Selection, Tensor]:
+    def keep_samples(self, grad: Tensor, norms: Tensor, target: float) -> tuple[Selection, Tensor]:
         """Draw `target` samples on average. Returns them, and their part of `grad` over their probabilities."""
         backend = self.backend(grad)
-        draw = self.draw(backend, self.sample_norms(grad), target)
+        draw = self.draw(backend, norms, target)
         kept = sampling.gather_rows(backend, Rows(as_matrix(grad.flatten(1)), draw.chosen), draw.scale)
-        selection = Selection(draw.chosen, len(grad), None if _on_host(backend, grad) else draw.drawn)
+        selection = Selection(draw.chosen, len(grad), None if on_host(backend, grad) else draw.drawn)
         return selection, kept.view(len(kept), *grad.shape[1:])
 
     def draw(
@@ -62,15 +63,17 @@ class Sampler:
         """Where the count costs nothing to read, unused slots are cut off, so that nothing is spent on them."""
         if scores.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would replay one random number for ever, and so bias VCAS's gradient")
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        bits = int(torch.randint(CERTAIN, (), generator=self.generator, device="cpu"))
-        offset = (bits + rank * _RANK_STRIDE) % CERTAIN
-        draw = sampling.draw(backend, scores, target, offset, factors=factors, survivors=survivors)
-        if not _on_host(backend, scores):
+        draw = sampling.draw(backend, scores, target, self.offset(), factors=factors, survivors=survivors)
+        if not on_host(backend, scores):
             return draw
         used = max(1, int(draw.drawn))
         return draw if used == draw.chosen.numel() else Draw(draw.chosen[:used], draw.scale[:used], *draw[2:])
 
+    def offset(self) -> int:
+        """The random bits of one draw."""
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        return (int(_BITS.new_empty(()).random_(0, CERTAIN, generator=self.generator)) + rank * _RANK_STRIDE) % CERTAIN
 
-def _on_host(backend: Backend, tensor: Tensor) -> bool:
+
+def on_host(backend: Backend, tensor: Tensor) -> bool:
     return tensor.is_cpu and backend.name in ("cpp", "reference")

@@ -11,13 +11,20 @@ from torch import Tensor, nn
 
 from altopt._warnings import warn
 from altopt.kernels.backends import check_backend_name
+from altopt.optim.options import check_flag
 from altopt.vcas import ratios
+from altopt.vcas.adaptive import Outlook
 from altopt.vcas.arguments import VcasSampleArguments
+from altopt.vcas.controller import Controller, Reader
+from altopt.vcas.discovery import BlockClass
+from altopt.vcas.installation import Installation
 from altopt.vcas.isolation import backward_to, same_random_numbers, scratch_state
 from altopt.vcas.plan import Plan
 from altopt.vcas.probe import Probe
 from altopt.vcas.sampler import Sampler, seeded_generator
-from altopt.vcas.saved_state import FORMAT_VERSION, checked_state
+from altopt.vcas.saved_state import checked_state
+
+_RUNS_EXACTLY = "VCAS runs %s, and blocks like it, exactly: at this size and these ratios, sampling would save no time"
 
 
 class VcasSampleScheme:
@@ -26,7 +33,8 @@ class VcasSampleScheme:
     `act_ratio_sched` has the ratio of samples for each block, from the input up, and `w_ratio_list` the ratio of token
     rows for each linear layer in them. While `sample` is false, passes are exact; while `cal_var` is true, they are
     measured. The draws come from `generator`, whose `seed` defaults to torch's. With several processes, probes are
-    averaged over `process_group` (default: all of them), so every one of them must probe.
+    averaged over `process_group` (default: all of them), so every one of them must probe. An `adaptive` scheme needs no
+    probe, and averages what it measures likewise, so all must run as many backward passes.
     """
 
     s: float
@@ -39,11 +47,15 @@ class VcasSampleScheme:
     _variances: Tensor | None
     _probes: int
     _flops_ratio_sum: float
+    _has_said_so: bool
+    _controller: Controller | None
+    _outlook: Outlook | None
 
     def __init__(
         self,
         args: VcasSampleArguments | None = None,
         *,
+        adaptive: bool = False,
         backend: str = "auto",
         seed: int | None = None,
         process_group: dist.ProcessGroup | None = None,
@@ -51,6 +63,7 @@ class VcasSampleScheme:
         if args is not None and not isinstance(args, VcasSampleArguments):
             raise TypeError(f"args must be a VcasSampleArguments, not {type(args).__name__}")
         check_backend_name(backend)
+        check_flag("adaptive", adaptive)
         self.args = args or VcasSampleArguments()
         self.args.check()
         self.process_group = process_group
@@ -58,18 +71,28 @@ class VcasSampleScheme:
         self.w_ratio_list: list[float] = []
         self._seed = torch.initial_seed() if seed is None else int(seed)
         self._backend = backend
-        self._model: nn.Module | None = None
-        self._blocks: list[Any] = []
-        self._layers: list[Any] = []
-        self._hooks: list[Any] = []
-        self._layers_of_blocks: list[range] = []
-        self._logged: set[str] = set()
-        self._splits_by_sample: dict[Any, bool] = {}
+        self._is_adaptive = adaptive
+        self.installation: Installation | None = None
         self._restart()
 
     @property
     def generator(self) -> torch.Generator:
         return self._sampler.generator
+
+    @property
+    def adaptive(self) -> bool:
+        return self._is_adaptive
+
+    def install(self, model: nn.Module, block_class: BlockClass | None, *, checkpoint: bool) -> None:
+        """What `VcasModelProcessor` does."""
+        if self.installation is not None and self.installation.model is not model:
+            raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
+        self.installation = Installation(model, block_class, self, checkpoint=checkpoint, head=self.adaptive)
+        self.act_ratio_sched, self.w_ratio_list = (
+            [1.0] * len(self.installation.blocks),
+            [1.0] * len(self.installation.layers),
+        )
+        self._restart()
 
     def set_ratios(
         self,
@@ -78,11 +101,11 @@ class VcasSampleScheme:
         *,
         fixed: bool = True,
     ) -> None:
-        """Each is one number, or one for each block or layer. `VcasTrainer` does not adapt ratios that are `fixed`."""
-        self._applied_model()
+        """Each is one number, or one for each block or layer. Ratios that are `fixed` do not adapt by themselves."""
+        installed = self._installed()
         act, weight = self.act_ratio_sched if act is None else act, self.w_ratio_list if weight is None else weight
-        act = ratios.checked_ratios("act", act, len(self._blocks), rising=True)
-        self.w_ratio_list = ratios.checked_ratios("weight", weight, len(self._layers))
+        act = ratios.checked_ratios("act", act, len(installed.blocks), rising=True)
+        self.w_ratio_list = ratios.checked_ratios("weight", weight, len(installed.layers))
         self.act_ratio_sched, self.fixed = act, fixed
 
     def adapt(
@@ -90,11 +113,11 @@ class VcasSampleScheme:
     ) -> dict[str, float]:
         """Probe the first `cal_var_m` of `batches`, move the ratios, and return the logs. Nothing else changes.
 
-        Under fp16, pass the `GradScaler`'s scale as `loss_scale`.
+        Under fp16, pass the `GradScaler`'s scale as `loss_scale`. An adaptive scheme's ratios are only measured.
         """
-        model, m, sample = self._applied_model(), self.args.cal_var_m, self.sample
+        model, m, sample = self._installed().model, self.args.cal_var_m, self.sample
         self.args.check()
-        if not any(layer.module.weight.requires_grad for layer in self._layers):
+        if not any(layer.module.weight.requires_grad for layer in self._installed().layers):
             raise ValueError("a probe measures the blocks' linear weights, and all of them are frozen; use set_ratios")
         if not 0 < loss_scale < float("inf"):
             raise ValueError(f"loss_scale must be positive and finite, not {loss_scale!r}")
@@ -115,23 +138,17 @@ class VcasSampleScheme:
         finally:
             self.reset()
             self.sample = sample
-        return {
-            "steps": (self._probes - 1) * self.args.cal_var_freq,
-            "s": self.s,
-            "act_ratio_first": self.act_ratio_sched[0],
-            "act_ratio_last": self.act_ratio_sched[-1],
-            "w_ratio[0]": self.w_ratio_list[0],
-            "sgd_var": sgd_var,
-            "act_var": act_var,
-            "w_var": w_var,
-            "flops_ratio_tmp": self._flops_ratio(),
-            "flops_ratio": self._flops_ratio_sum / self._probes,
-        }
+        return {"steps": max(0, self._probes - 1) * self.args.cal_var_freq} | self._logs(sgd_var, act_var, w_var)
+
+    def logs(self, *, loss_scale: float = 1.0) -> dict[str, float]:
+        """An adaptive scheme's, with the keys of `adapt` but `steps`. The variances are its own estimates."""
+        if not self.adaptive:
+            raise RuntimeError("only an adaptive scheme has logs between probes; use those that adapt() returns")
+        return self._logs(*(each / loss_scale**2 for each in self._present_outlook().variances()))
 
     def calculate(self) -> None:
         """Work out each layer's variances from the passes run since `cal_var` was set."""
-        self._applied_model()
-        self._variances = self._mean_over_ranks(self._open_probe().variances(len(self._layers)))
+        self._variances = self._mean_over_ranks(self._open_probe().variances(len(self._installed().layers)))
 
     def update(self) -> tuple[float, float, float]:
         """Move `s` and the ratios by what `calculate` found. Returns `sgd_var`, `act_var` and `w_var`."""
@@ -139,9 +156,11 @@ class VcasSampleScheme:
             raise RuntimeError("call calculate() before update()")
         variances, self._variances = self._variances, None
         sgd_var, act_var, w_var = variances[:3].sum(dim=1).tolist()
+        if self.adaptive:
+            return sgd_var, act_var, w_var
         if variances.isfinite().all():
             self.s = ratios.next_s(self.args, self.s, sgd_var, act_var)
-            sums, counts = self._mean_over_ranks(self._open_probe().shares(len(self._blocks), self.s)).tolist()
+            sums, counts = self._mean_over_ranks(self._open_probe().shares(len(self.act_ratio_sched), self.s)).tolist()
             shares = [total / count if count else None for total, count in zip(sums, counts, strict=True)]
             self.act_ratio_sched = ratios.next_act_ratios(self.args, self.act_ratio_sched, shares)
             self.w_ratio_list = [
@@ -152,7 +171,7 @@ class VcasSampleScheme:
             warn("a VCAS probe met gradients that are not finite; the ratios stay as they are until the next one")
         self._probes += 1
         self._flops_ratio_sum += self._flops_ratio()
-        self._splits_by_sample.clear()
+        self._installed().findings.splits_by_sample.clear()
         self.fixed = False
         return sgd_var, act_var, w_var
 
@@ -163,22 +182,15 @@ class VcasSampleScheme:
 
     def remove(self) -> None:
         """Leave the model as it was."""
-        stand_ins = self._blocks + self._layers
-        if any(vars(each.module).get("forward") is not each for each in stand_ins):
-            raise RuntimeError("something has wrapped a block's or layer's `forward` since VCAS did; remove that first")
-        for each in stand_ins:
-            del each.module.forward
-            if each.previous is not None:
-                each.module.forward = each.previous
-        for hook in self._hooks:
-            hook.remove()
-        self._model, self._blocks, self._layers, self._hooks = None, [], [], []
+        if self.installation is not None:
+            self.installation.remove()
+        self.installation = self._outlook = None
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which loads with `weights_only=True`. `args` are not part of it."""
-        return {
+        state = {
             "algorithm": "vcas",
-            "format_version": FORMAT_VERSION,
+            "format_version": 2 if self._controller else 1,
             "s": float(self.s),
             "act_ratio_sched": list(map(float, self.act_ratio_sched)),
             "w_ratio_list": list(map(float, self.w_ratio_list)),
@@ -188,41 +200,99 @@ class VcasSampleScheme:
             "seed": self._seed,
             "generator": self.generator.get_state(),
         }
+        return state | ({"controller": self._controller.state_dict()} if self._controller else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._applied_model()
-        state = checked_state(state_dict, self.state_dict(), len(self._blocks), len(self._layers))
+        """The state of a scheme that probed makes this one such a scheme."""
+        installed = self._installed()
+        keys = self.state_dict().keys() - {"controller"}
+        state = checked_state(state_dict, keys, len(installed.blocks), len(installed.layers))
+        if self._controller and "controller" in state:
+            self._controller.load_state_dict(state["controller"])
+        elif self._controller:
+            installed.findings.log_once(
+                "%s that probed: from here on, only probes move the ratios", "VCAS resumes a run"
+            )
+            self._controller, self._is_adaptive = None, False
+        elif "controller" in state:
+            installed.findings.log_once(
+                "%s that was adaptive: it goes on from its ratios, by probes", "VCAS resumes a run"
+            )
         self.s, self.act_ratio_sched, self.w_ratio_list = state["s"], state["act_ratio_sched"], state["w_ratio_list"]
         self.fixed, self._probes, self._flops_ratio_sum = state["fixed"], state["probes"], state["flops_ratio_sum"]
-        self._seed, self._sampler.generator = state["seed"], state["generator"]
+        self._seed, self._sampler.generator, self._outlook = state["seed"], state["generator"], None
 
-    def _restart(self) -> None:
-        self.s, self.fixed, self._probes, self._flops_ratio_sum = 1.0, False, 0, 0.0
-        self._sampler = Sampler(self._backend, seeded_generator("vcas", self._seed))
-        self.reset()
-
-    def _attach(self, model: nn.Module, blocks: list[Any], layers: list[Any], layers_of_blocks: list[range]) -> None:
-        self._model, self._blocks, self._layers, self._layers_of_blocks = model, blocks, layers, layers_of_blocks
-        self.act_ratio_sched, self.w_ratio_list = [1.0] * len(blocks), [1.0] * len(layers)
-        self._splits_by_sample.clear()
-        self._restart()
-        for each in blocks + layers:
-            each.module.forward = each
-
-    def _applied_model(self) -> nn.Module:
-        if self._model is None:
-            raise RuntimeError("the scheme is not applied to a model: use altopt.vcas.apply or VcasModelProcessor")
-        return self._model
-
-    def _plan(self, block: int) -> Plan:
+    def plan_of_block(self, block: int, tokens: int) -> Plan:
         probe = self._open_probe() if self.cal_var else None
         sampler = probe.sampler if probe else self._sampler
         if not self.sample:
             return Plan(sampler, probe=probe)
+        controller, measures, busy = None if probe or self.fixed else self._controller, False, None
+        if controller:
+            outlook = self._outlook if block and self._outlook else self._present_outlook()
+            is_large = tokens >= outlook.least_tokens_to_measure[block]
+            measures, verdict = is_large and controller.measures, outlook.verdicts[block]
+            if not measures and tokens < verdict.least_tokens:
+                if not self._has_said_so and tokens and torch.is_grad_enabled() and (outlook.is_known or not is_large):
+                    self._has_said_so = True
+                    self._installed().findings.log_once(_RUNS_EXACTLY, self._installed().blocks[block].name)
+                return Plan(sampler, controller=controller)
+            busy = self._installed().layers_of_blocks[block] if measures else verdict.busy
         keep, above, *_ = *self.act_ratio_sched[block : block + 2], 1.0
         if not 0 < keep <= 1:
             raise ValueError(f"act_ratio_sched[{block}] must be in (0, 1], not {keep!r}")
-        return Plan(sampler, keep, keep != above, tuple(self.w_ratio_list), probe)
+        return Plan(sampler, keep, keep != above, tuple(self.w_ratio_list), probe, controller, measures, busy, tokens)
+
+    def plan_of_head(self) -> Plan | None:
+        """It is never sampled. On a CPU it skips the rows that have no label."""
+        if torch.compiler.is_compiling() or self.cal_var or self.fixed or not (self.sample and self.adaptive):
+            return None
+        return Plan(self._sampler, busy=(0,)) if self._installed().device.type == "cpu" else None
+
+    def _restart(self) -> None:
+        self.s, self.fixed, self._probes, self._flops_ratio_sum = 1.0, False, 0, 0.0
+        self._sampler = Sampler(self._backend, seeded_generator("vcas", self._seed))
+        self._controller, self._outlook, self._has_said_so = None, None, False
+        if self.adaptive and self.installation:
+            sizes = len(self.installation.blocks), len(self.installation.layers)
+            self._controller = Controller(*sizes, Reader(self._follow_curves, self._place))
+        self.reset()
+
+    def _installed(self) -> Installation:
+        if self.installation is None:
+            raise RuntimeError("the scheme is not applied to a model: use altopt.vcas.apply or VcasModelProcessor")
+        return self.installation
+
+    def _place(self) -> tuple[torch.device, dist.ProcessGroup | None]:
+        return self._installed().device, self.process_group
+
+    def _present_outlook(self) -> Outlook:
+        if self._outlook is None or self._outlook.device != self._installed().device:
+            assert self._controller is not None
+            self._outlook = Outlook(self._controller.table, self._installed(), self.args)
+        return self._outlook
+
+    def _follow_curves(self) -> bool:
+        self._outlook = None
+        outlook = self._present_outlook()
+        self.s, self.w_ratio_list = outlook.held, outlook.row_ratios
+        self.act_ratio_sched = [outlook.keep] * len(self.act_ratio_sched)
+        self._probes += 1
+        self._flops_ratio_sum += outlook.flops_ratio
+        return bool(outlook.paying)
+
+    def _logs(self, sgd_var: float, act_var: float, w_var: float) -> dict[str, float]:
+        return {
+            "s": self.s,
+            "act_ratio_first": self.act_ratio_sched[0],
+            "act_ratio_last": self.act_ratio_sched[-1],
+            "w_ratio[0]": self.w_ratio_list[0],
+            "sgd_var": sgd_var,
+            "act_var": act_var,
+            "w_var": w_var,
+            "flops_ratio_tmp": self._flops_ratio(),
+            "flops_ratio": self._flops_ratio_sum / self._probes if self._probes else 1.0,
+        }
 
     def _open_probe(self) -> Probe:
         if self._probe is None:
@@ -231,13 +301,16 @@ class VcasSampleScheme:
         return self._probe
 
     def _flops_ratio(self) -> float:
-        trained = [layer.module.weight.requires_grad for layer in self._layers]
-        rows = [[self.w_ratio_list[layer] for layer in block if trained[layer]] for block in self._layers_of_blocks]
+        if self.adaptive:
+            return self._present_outlook().flops_ratio
+        installed = self._installed()
+        trained = [layer.module.weight.requires_grad for layer in installed.layers]
+        rows = [[self.w_ratio_list[layer] for layer in block if trained[layer]] for block in installed.layers_of_blocks]
         return ratios.flops_ratio(self.args, self.act_ratio_sched, rows)
 
     def _mean_over_ranks(self, table: Tensor) -> Tensor:
         if not (dist.is_available() and dist.is_initialized()):
             return table
-        total = table.to(next(self._applied_model().parameters()).device)
+        total = table.to(self._installed().device)
         dist.all_reduce(total, group=self.process_group)
         return total.cpu() / dist.get_world_size(self.process_group)

@@ -94,4 +94,13 @@ struct DrawRecord {
   }
 };
 
+struct ThinRecord {
+  Rows grad, inputs;  // The inputs' data is null if there is no weight gradient.
+  int64_t* live;
+  void *left, *right;
+  float* scores;    // May be null.
+  int64_t* counts;  // Of the live rows, and of those gathered.
+  int64_t target, offset, most_to_pack;
+};
+
 }  // namespace altopt

@@ -2,6 +2,7 @@
 #include "common/sampling.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "common/operation.h"
 #include "cpu/parallel.h"
@@ -120,6 +121,61 @@ void gather_rows(const Call<GatherRecord>& call) {
   });
 }
 
+// All that a linear layer needs before its products, in one call: on small layers, Python's time would be most of it.
+void thin_one(const ThinRecord& job, int threads) {
+  std::vector<float> norms(job.grad.height);
+  const NormsRecord of_grad{job.grad, norms.data()};
+  row_norms({&of_grad, nullptr, 1, threads, 0, nullptr});
+  if (job.scores) std::copy(norms.begin(), norms.end(), job.scores);
+  int64_t live = 0;
+  for (int64_t row = 0; row < job.grad.height; ++row) {
+    if (norms[row] == 0) continue;
+    norms[live] = norms[row];
+    job.live[live++] = row;
+  }
+  job.counts[0] = live;
+  job.counts[1] = 0;
+  if (!job.inputs.data || !live) return;
+
+  std::vector<int64_t> rows(job.live, job.live + live), sources(rows);
+  for (int64_t& source : sources) source = job.inputs.chosen ? job.inputs.chosen[source] : source;
+  Rows grad = job.grad, inputs = job.inputs;
+  grad.chosen = rows.data();
+  inputs.chosen = sources.data();
+  grad.height = inputs.height = live;
+
+  const bool draws = job.target < live * kCertain;
+  std::vector<float> factors(live), scale;
+  if (draws || job.scores) {
+    const NormsRecord of_inputs{inputs, factors.data()};
+    row_norms({&of_inputs, nullptr, 1, threads, 0, nullptr});
+    for (int64_t at = 0; job.scores && at < live; ++at) job.scores[rows[at]] *= factors[at];
+  }
+  if (draws) {
+    const int64_t slots = ceil_div(job.target, kCertain);
+    std::vector<int64_t> chosen(slots);
+    std::vector<float> probabilities(live);
+    scale.resize(slots);
+    draw_one({norms.data(), factors.data(), nullptr, chosen.data(), scale.data(), &grad.height, probabilities.data(),
+              live, slots, job.target, job.offset});
+    inputs.height = grad.height;
+    for (int64_t slot = 0; slot < grad.height; ++slot) {  // In place, since the drawn items are in order.
+      rows[slot] = rows[chosen[slot]];
+      sources[slot] = sources[chosen[slot]];
+    }
+  } else if (live > job.most_to_pack) {
+    return;
+  }
+  const GatherRecord sides[] = {{grad, draws ? scale.data() : nullptr, job.left}, {inputs, nullptr, job.right}};
+  gather_rows({sides, nullptr, 2, threads, 0, nullptr});
+  job.counts[1] = grad.height;
+}
+
+void thin_rows(const Call<ThinRecord>& call) {
+  std::for_each_n(call.records, call.count, [&](const ThinRecord& job) { thin_one(job, call.threads); });
+}
+
+ALTOPT_OPERATION(thin_rows, ThinRecord);
 ALTOPT_OPERATION(row_norms, NormsRecord);
 ALTOPT_OPERATION(draw, DrawRecord);
 ALTOPT_OPERATION(gather_rows, GatherRecord);

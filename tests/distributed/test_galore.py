@@ -245,7 +245,7 @@ def test_a_weight_that_has_yet_to_step_does_not_stop_a_resume(tmp_path):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_8_bit_codes_are_never_taken_for_fp32_moments(tmp_path):
     save("alone", "galore_8bit", tmp_path, 2)
-    with pytest.raises(ValueError, match="saved with 8-bit moments"):
+    with pytest.raises(ValueError, match="saved with coded moments"):
         resume("alone", "galore", tmp_path, 2)
 
 

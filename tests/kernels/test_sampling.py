@@ -8,7 +8,7 @@ import torch
 from altopt.kernels.backends import Backend
 from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Rows
-from tests.variants import compiled, each_backend
+from tests.variants import compiled, each_backend, on
 
 DTYPES = {torch.float32: 1e-5, torch.bfloat16: 8e-3, torch.float16: 1e-3}
 SCORES = {
@@ -131,3 +131,26 @@ def test_bad_jobs_are_refused(variant):
         sampling.gather_rows(backend, Rows(matrix), matrix[0])
     with pytest.raises(ValueError, match="cannot draw 7 of 6"):
         sampling.draw(backend, matrix[0], 7, 0)
+
+
+@on("cpp-avx512", "cpp-avx2", "cpp-portable", "reference")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("zeros", "target"), [(0, 40), (0, 11.5), (3, 40), (25, 20), (25, 7.25), (40, 5)])
+def test_thinning_rows_is_the_draw_and_the_gathers_in_one(variant, dtype, zeros, target):
+    grad, inputs = torch.randn(40, 37).to(dtype), sampling.Rows(torch.randn(90, 21).to(dtype), torch.randperm(90)[:40])
+    grad[torch.randperm(40)[:zeros]], scores, backend = 0, torch.empty(40), variant.backend
+    live, packed, factors = sampling.thin_rows(backend, grad, inputs, target, 12345, scores)
+    norms = [sampling.row_norms(backend, side) for side in (sampling.Rows(grad), inputs)]
+    torch.testing.assert_close(scores, norms[0] * norms[1])
+    if zeros < 6:
+        assert live is packed is None
+    else:
+        assert torch.equal(live, norms[0].nonzero()[:, 0])
+        assert torch.equal(packed, grad[live])
+    if zeros < 6 and target == 40:
+        assert factors is None
+        return
+    draw = sampling.draw(backend, norms[0], target, 12345, factors=norms[1])
+    chosen, scale = draw.chosen[: draw.drawn], draw.scale[: draw.drawn]
+    torch.testing.assert_close(factors[0], (grad[chosen] * scale[:, None]).to(dtype))
+    assert torch.equal(factors[1], inputs.matrix[inputs.chosen[chosen]])

@@ -215,7 +215,7 @@ def refusals():
         train(model, optimizer, range(1))
     model, optimizer, _ = prepared("alone")
     loss_of(model, tokens(0)).backward()
-    with pytest.raises(RuntimeError, match="DDP and FSDP2 average it"):
+    with pytest.raises(RuntimeError, match="To average it, wrap"):
         dist.all_reduce(model.lm_head.weight.grad)
 
 

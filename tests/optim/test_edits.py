@@ -90,7 +90,7 @@ def test_scaled_codes_are_not_taken_for_values():
     optimizer = altopt.AdamW8bit(params := parameters((128, 64)))
     train(optimizer, 2)
     optimizer.state[params[0]]["exp_avg"] = 0.5 * optimizer.state[params[0]]["exp_avg"]
-    with pytest.raises(ValueError, match=r"8-bit exp_avg of parameter 0 .* scale exp_avg_absmax"):
+    with pytest.raises(ValueError, match=r"coded exp_avg of parameter 0 .* scale exp_avg_absmax"):
         optimizer.step()
 
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
 from altopt.vcas.selection import Selection
-from tests.variants import each_backend
+from tests.variants import each_backend, on
 from tests.vcas import models
 from tests.vcas.models import checkpointed, own, under_autocast, with_lora
 from tests.vcas.statistics import assert_unbiased, draws, gradient
@@ -39,7 +39,7 @@ class ProductCounter(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_results_keys_and_ratios_of_one_are_exact(family):
+def test_results_keys_and_ratios_of_one_are_exact(family, either_way):
     model, loss = FAMILIES[family]()
     exact, keys, generator = gradient(model, loss), list(model.state_dict()), torch.get_rng_state()
     value = (torch.manual_seed(1), loss())[1]
@@ -66,6 +66,11 @@ def test_dropped_samples_are_absent_from_the_whole_block(family, monkeypatch):
     loss().backward()
     leaving_a_block = (models.SAMPLES // 2, models.TOKENS, models.WIDTH)
     assert scattered == [leaving_a_block] * (1 if "lora" in family else 2)
+
+
+@on("reference", "cpp")
+def test_on_a_cpu_samples_that_stay_as_zeros_cost_no_product(variant, either_way):
+    test_products_cost_what_the_ratios_say(variant)
 
 
 @each_backend
@@ -232,13 +237,18 @@ def test_a_copy_of_the_model_is_independent():
 
 
 @each_backend
-def test_zero_gradients_and_an_empty_draw_give_zeros(variant):
-    model, loss = own(depth=1, samples=1, device=variant.device)
-    scheme = altopt.vcas.apply(model, backend=variant.name)
-    for act, factor in ((0.5, 0), (1e-6, 1)):
-        scheme.set_ratios(act=act, weight=0.5)
-        grads = gradient(model, lambda factor=factor: factor * loss())
-        assert not any(grad.any() for name, grad in grads.items() if not name.startswith("head"))
+def test_zero_gradients_give_zeros(variant, either_way):
+    model, loss = own(depth=1, device=variant.device)
+    altopt.vcas.apply(model, backend=variant.name).set_ratios(act=0.5, weight=0.5)
+    assert not any(grad.any() for grad in gradient(model, lambda: 0 * loss()).values())
+
+
+@each_backend
+@pytest.mark.parametrize("samples", [1, 3])
+def test_at_least_one_sample_and_one_row_are_kept(variant, samples, either_way):
+    model, loss = own(depth=1, samples=samples, device=variant.device)
+    altopt.vcas.apply(model, backend=variant.name).set_ratios(act=1e-6, weight=1e-6)
+    assert all(grad.any() for _ in range(3) for grad in gradient(model, loss).values())
 
 
 def test_rows_of_padding_are_dropped_for_free():
@@ -255,7 +265,7 @@ def test_rows_of_padding_are_dropped_for_free():
 @each_backend
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("ratios", [{"act": 0.01}, {"weight": 0.01}], ids=["samples", "rows"])
-def test_an_fp16_overflow_reaches_the_scaler(variant, ratios):
+def test_an_fp16_overflow_reaches_the_scaler(variant, ratios, either_way):
     blocks, x = nn.Sequential(models.Block()).to(variant.device), models.features().to(variant.device)
     for frozen in (blocks[0].norm, blocks[0].up, blocks[0].down.bias):
         frozen.requires_grad_(False)  # Leaves a sampled gradient alone to carry the overflow.

@@ -153,7 +153,7 @@ def test_trainers_arguments_pass_through(tmp_path):
     )
     trainer.train()
     assert trainer.processing_class is tokenizer
-    assert probes(trainer)[0]["sgd_var"] > 0
+    assert probes(trainer)[0].keys() >= LOGS
     assert trainer.evaluate(examples(4))["eval_answer"] == 42
 
 

@@ -6,7 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
-from altopt.kernels.sampling import spec as sampling
+from altopt.kernels.backends import select_backend
+from altopt.kernels.sampling import reference
 from tests.variants import each_backend, on
 from tests.vcas import models
 from tests.vcas.models import WIDTH, checkpointed, own, under_autocast, with_lora
@@ -111,7 +112,7 @@ def check(model, loss, count=80, rounding=1e-5, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_models(case):
+def test_models(case, either_way):
     check(*CASES[case]())
 
 
@@ -145,11 +146,11 @@ def test_two_models_in_one_graph():
 
 
 @each_backend
-def test_error_falls_as_one_over_root_n(variant):
+def test_error_falls_as_one_over_root_n(variant, either_way):
     model, loss = own(depth=1, device=variant.device)
     exact = gradient(model, loss)
     altopt.vcas.apply(model, backend=variant.name).set_ratios(act=0.45, weight=0.5)
-    count = 64 if variant.name == "triton" and variant.device.type == "cpu" else 512
+    count = 128 if variant.name == "triton" and variant.device.type == "cpu" else 512
     sampled = draws(model, loss, count)
     assert_unbiased(sampled, exact)
     errors = torch.cat([sampled[name] - exact[name].flatten() for name in exact], dim=1)
@@ -158,14 +159,14 @@ def test_error_falls_as_one_over_root_n(variant):
 
 
 @pytest.mark.parametrize("ratios", [{"act": 0.45}, {"weight": 0.5}], ids=["samples", "rows"])
-def test_a_missing_scale_fails(monkeypatch, ratios):
-    def unscaled(*args, draw=sampling.draw, **kwargs):
-        result = draw(*args, **kwargs)
-        return result._replace(scale=result.scale.sign())
-
+def test_a_missing_scale_fails(monkeypatch, request, ratios):
+    select_backend.cache_clear()  # It keeps the functions that it has found.
+    request.addfinalizer(select_backend.cache_clear)
     model, loss = own(depth=1)
     exact = gradient(model, loss)
-    altopt.vcas.apply(model).set_ratios(**ratios)
-    monkeypatch.setattr(sampling, "draw", unscaled)
+    altopt.vcas.apply(model, backend="reference").set_ratios(**ratios)
+    monkeypatch.setattr(
+        reference, "gather_rows", lambda rows, scale, out, real=reference.gather_rows: real(rows, None, out)
+    )
     with pytest.raises(AssertionError, match="biased"):
         assert_unbiased(draws(model, loss, 64), exact)

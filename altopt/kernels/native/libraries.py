@@ -1,6 +1,5 @@
 """Finding the compiled modules, and calling into them."""
 
-import contextlib
 import functools
 import importlib
 import os
@@ -35,8 +34,11 @@ class Library:
 
     def run_by_value(self, kernel: str, record: Record, values: Sequence[int], device: torch.device) -> None:
         """Run one record of real addresses at once. A CUDA kernel takes it as an argument, so nothing is uploaded."""
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            self._run(kernel, record.pack(*values), 1, 0, device)
+        if self.device_type == "cpu":
+            self.module.run(kernel, record.pack(*values), 1, 0, torch.get_num_threads(), 0, 0)
+        else:
+            with torch.cuda.device(device):
+                self._run(kernel, record.pack(*values), 1, 0, device)
 
     def _start(self, kernel: str, count: int, table: Table, span: slice) -> None:
         self._run(kernel, table.host[span], count, table.on_device.data_ptr() + span.start, table.device)

@@ -1,10 +1,12 @@
 """The `cpp` and `cuda` backends."""
 
+from array import array
+
 from torch import Tensor
 
 from altopt.kernels.native.libraries import Library
 from altopt.kernels.records import Record
-from altopt.kernels.sampling.spec import DrawJob, Rows
+from altopt.kernels.sampling.spec import DrawJob, Rows, ThinJob
 from altopt.kernels.tensors import DTYPE_CODES
 
 BACKENDS = ("cpp", "cuda")
@@ -15,6 +17,19 @@ GATHER_RECORD = Record("GatherRecord", f"{_ROWS}; pointer scale out")
 DRAW_RECORD = Record(
     "DrawRecord", "pointer scores factors survivors chosen scale drawn probabilities; int size slots target offset"
 )
+THIN_RECORD = Record(
+    "ThinRecord",
+    f"{_ROWS.replace('rows.', 'grad.')}; {_ROWS.replace('rows.', 'inputs.')}; "
+    "pointer live left right scores counts; int target offset most_to_pack",
+)
+
+
+def thin_rows(library: Library, job: ThinJob) -> tuple[int, int]:
+    """The CPU's alone."""
+    counts, inputs = array("q", (0, 0)), (0,) * 6 if job.inputs is None else _fields(job.inputs)
+    values = *_fields(Rows(job.grad)), *inputs, *map(_pointer, job[2:6]), counts.buffer_info()[0], *job[6:]
+    library.run_by_value("thin_rows", THIN_RECORD, values, job.grad.device)
+    return counts[0], counts[1]
 
 
 def row_norms(library: Library, rows: Rows, norms: Tensor) -> None:
@@ -32,7 +47,10 @@ def gather_rows(library: Library, rows: Rows, scale: Tensor | None, out: Tensor)
 
 
 def _fields(rows: Rows) -> tuple[int, ...]:
-    return *map(_pointer, rows), DTYPE_CODES[rows.matrix.dtype], rows.matrix.stride(0), rows.height, rows.width
+    matrix, chosen = rows
+    height, width = matrix.shape
+    index, height = (0, height) if chosen is None else (chosen.data_ptr(), chosen.shape[0])
+    return matrix.data_ptr(), index, DTYPE_CODES[matrix.dtype], matrix.stride(0), height, width
 
 
 def _pointer(tensor: Tensor | None) -> int:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.precision import widest_float
-from altopt.kernels.sampling.spec import CERTAIN, DrawJob, Rows
+from altopt.kernels.sampling.spec import CERTAIN, Draw, DrawJob, Rows, ThinJob
 from altopt.kernels.slabs import matrix_slabs, slab_size
 
 
@@ -36,6 +36,32 @@ def draw(job: DrawJob) -> None:
 
 def gather_rows(rows: Rows, scale: Tensor | None, out: Tensor) -> None:
     out.copy_(_gathered(rows) if scale is None else _gathered(rows) * scale[:, None])
+
+
+def thin_rows(job: ThinJob) -> tuple[int, int]:
+    """Returns the counts of the live rows, and of those gathered."""
+    row_norms(Rows(job.grad), norms := job.grad.new_empty(len(job.grad), dtype=torch.float32))
+    rows = norms.nonzero()[:, 0]
+    count, scale = len(rows), None
+    job.live[:count] = rows
+    if job.scores is not None:
+        job.scores.copy_(norms)
+    if job.inputs is None or job.left is None or job.right is None or not count:
+        return count, 0
+    sources = rows if job.inputs.chosen is None else job.inputs.chosen[rows]
+    row_norms(Rows(job.inputs.matrix, sources), factors := norms.new_empty(count))
+    if job.scores is not None:
+        job.scores[rows] *= factors
+    if job.target < count * CERTAIN:
+        out = Draw(rows.new_empty(len(job.left)), norms.new_empty(len(job.left)), rows.new_empty(()), factors.clone())
+        draw(DrawJob(norms[rows], factors, job.target, None, job.offset, out))
+        chosen, scale = out.chosen[: out.drawn], out.scale[: out.drawn]
+        rows, sources = rows[chosen], sources[chosen]
+    elif count > job.most_to_pack:
+        return count, 0
+    gather_rows(Rows(job.grad, rows), scale, job.left[: len(rows)])
+    gather_rows(Rows(job.inputs.matrix, sources), None, job.right[: len(rows)])
+    return count, len(rows)
 
 
 def _keep_probabilities(scores: Tensor, target: float | Tensor) -> Tensor:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from altopt.kernels.backends import Backend
 from altopt.kernels.operation import Operation
-from altopt.kernels.tensors import check_addressable, check_tensor
+from altopt.kernels.tensors import DTYPE_CODES, check_addressable, check_tensor
 
 _ROW_NORMS, _DRAW, _GATHER_ROWS = (Operation("sampling", name) for name in ("row_norms", "draw", "gather_rows"))
 
 CERTAIN = 1 << 32
 """Probabilities are whole multiples of 1 / CERTAIN, so that their running sum is exact in any order."""
+WORTH_PACKING = 0.85
+"""The largest share of rows that it pays to gather, to spare the products of the others."""
 
 
 class Rows(NamedTuple):
@@ -78,6 +80,70 @@ class DrawJob(NamedTuple):
             _check_real("the scores' factors", self.factors, device, shape, torch.float32)
         if self.survivors is not None:
             _check_real("the count of survivors", self.survivors, device, (), torch.int64)
+
+
+class ThinJob(NamedTuple):
+    """Find the rows of `grad` that are not zero, draw from them if they are more than the target, and gather them."""
+
+    grad: Tensor
+    inputs: Rows | None
+    """The layer's, row for row; None if its weight needs no gradient."""
+    live: Tensor
+    left: Tensor | None
+    right: Tensor | None
+    """Receive the scaled rows of `grad`, and those of `inputs`."""
+    scores: Tensor | None
+    target: int
+    offset: int
+    most_to_pack: int
+    """Without a draw, more live rows than this are not gathered."""
+
+
+class Thinned(NamedTuple):
+    live: Tensor | None
+    """The rows that have a gradient, unless nearly all do."""
+    packed: Tensor | None
+    """Those rows of the gradient."""
+    factors: tuple[Tensor, Tensor] | None
+    """`leftᵀ · right` estimates the weight's gradient. None if all rows are needed."""
+
+
+def thin_rows(
+    backend: Backend,
+    grad: Tensor,
+    inputs: Rows | None,
+    target: float,
+    offset: int,
+    scores: Tensor | None = None,
+    *,
+    packs: bool = True,
+) -> Thinned:
+    """For `cpp` and `reference` on a CPU, where counts are free to read. It draws as `draw` does, by the rows' norms.
+
+    `scores` receives each row's product of them. Without `packs`, only a draw gathers rows.
+    """
+    (height, width), left, right = grad.shape, None, None
+    units, most_to_pack = round(min(target, height) * CERTAIN), int(WORTH_PACKING * height) if packs else -1
+    _check_quickly(backend, grad)
+    if inputs is not None:
+        _check_quickly(backend, *inputs)
+        if inputs.height != height or inputs.matrix.dtype is not grad.dtype or not inputs.matrix.is_cpu or units < 1:
+            raise ValueError(f"cannot draw {target} of {height} rows beside {inputs.height} of {inputs.matrix.dtype}")
+        slots = -(-units // CERTAIN)
+        left, right = grad.new_empty(slots, width), grad.new_empty(slots, inputs.width)
+    if scores is not None:
+        _check_real("the scores", scores, grad.device, (height,), torch.float32)
+    live = grad.new_empty(height, dtype=torch.int64)
+    job = ThinJob(grad, inputs, live, left, right, scores, units, offset, most_to_pack)
+    count, gathered = backend.implementation("sampling", "thin_rows")[1](job)
+
+    draws, factors = units < count * CERTAIN, None
+    if left is not None and right is not None and (draws or count <= most_to_pack):
+        factors = (left, right) if gathered == slots else (left[:gathered], right[:gathered])
+    if count > most_to_pack:
+        return Thinned(None, None, factors)
+    live = live[:count]
+    return Thinned(live, factors[0] if factors and not draws else grad.index_select(0, live), factors)
 
 
 def row_norms(backend: Backend, rows: Rows) -> Tensor:
@@ -144,6 +210,12 @@ def gathered_product(backend: Backend, left: Rows, right: Rows, scale: Tensor) -
     # ptxas of Triton 3.6 reuses such registers while the product still reads them (triton-lang/triton, issue 11781).
     scaled, plain = gather_rows(backend, left, scale), gather_rows(backend, right, None)
     return torch.mm(scaled.T, plain, out=plain.new_empty(left.width, right.width))  # `out` keeps autocast away.
+
+
+def _check_quickly(backend: Backend, matrix: Tensor, chosen: Tensor | None = None) -> None:
+    is_usual = type(matrix) is Tensor and matrix.dtype in DTYPE_CODES and matrix.ndim == 2 and matrix.is_contiguous()
+    if chosen is not None or not (is_usual and matrix.is_cpu and matrix.data_ptr()) or matrix.is_neg():
+        _check(backend, Rows(matrix, chosen))
 
 
 def _check(backend: Backend, rows: Rows, scale: Tensor | None = None) -> None:

@@ -1,0 +1,83 @@
+"""From a controller's curves to ratios, to the blocks in which those pay, and to the logs."""
+
+import functools
+
+from torch import Tensor
+
+from altopt.vcas import curves, payoff
+from altopt.vcas.arguments import VcasSampleArguments
+from altopt.vcas.installation import Installation
+
+_HIGHEST_USEFUL = 0.85  # Above it, gathering what is kept costs what dropping the rest saves.
+_BEST_CASE = 0.25  # The share of rows or samples that are taken to be needed, in the best case.
+
+
+class Outlook:
+    """What follows from one state of the curves. Its ratios are those in effect: 1 where sampling does not pay."""
+
+    def __init__(self, table: Tensor, installed: Installation, args: VcasSampleArguments) -> None:
+        self.device, self._installed, blocks = installed.device, installed, len(installed.blocks)
+        self._of_blocks, self._of_layers = table[:blocks], table[blocks:]
+        # One ratio serves all blocks, so samples are dropped once, at the top, and the budget is spent once.
+        needed = curves.least_ratios(self._of_blocks[self._of_blocks[:, curves.COUNT] > 0], args.act_var_tau)
+        self.keep = _if_useful(max(needed, default=1.0))
+        self.row_ratios = list(map(_if_useful, curves.least_ratios(self._of_layers, args.w_var_tau)))
+        self.is_known = bool(self._of_layers.any())
+        self.verdicts, self._tokens = [], []
+        facts = self._of_layers[:, : curves.NORM].tolist()
+        for numbers in installed.layers_of_blocks:
+            seen = {number: facts[number] for number in numbers if facts[number][curves.COUNT]}
+            layers = [
+                self._layer(number, min(1.0, size / tokens / self.keep), live, self.row_ratios[number])
+                for number, (_, size, tokens, live) in seen.items()
+            ]
+            self.verdicts.append(payoff.verdict(layers, self.keep, self.device))
+            self._tokens.append(max((each[curves.TOKENS] for each in seen.values()), default=0))
+        busy = {number for each in self.paying for number in each.busy}
+        self.row_ratios = [ratio if number in busy else 1.0 for number, ratio in enumerate(self.row_ratios)]
+        self.keep = self.keep if self.paying else 1.0
+
+    @functools.cached_property
+    def least_tokens_to_measure(self) -> list[float]:
+        """For each block: below it, not even the best case would pay."""
+        best_cases = (
+            [self._layer(number, 1, _BEST_CASE, _BEST_CASE) for number in numbers]
+            for numbers in self._installed.layers_of_blocks
+        )
+        return [
+            min(payoff.verdict(layers, keep, self.device).least_tokens for keep in (1, _BEST_CASE))
+            for layers in best_cases
+        ]
+
+    @property
+    def paying(self) -> list[payoff.Verdict]:
+        """Of the blocks that are sampled in a batch of the usual size."""
+        return [each for each, tokens in zip(self.verdicts, self._tokens, strict=True) if tokens >= each.least_tokens]
+
+    @property
+    def flops_ratio(self) -> float:
+        exact = sum(each.exact_flops for each in self.verdicts)
+        return 1 - sum(each.saved_flops for each in self.paying) / exact if exact else 1.0
+
+    @property
+    def held(self) -> float:
+        """The share of the samples' gradient norms that is kept."""
+        shares = curves.at_ratios(self._of_blocks, curves.HELD, [self.keep] * len(self._of_blocks))
+        return min((share for share in shares.tolist() if share), default=1.0)
+
+    def variances(self) -> tuple[float, float, float]:
+        """Estimates of `sgd_var`, `act_var` and `w_var`."""
+        own = self._of_layers[:, curves.NORM].double().square()
+        samples = curves.at_ratios(self._of_blocks, curves.VARIANCE, [self.keep] * len(self._of_blocks)).max()
+        rows = curves.at_ratios(self._of_layers, curves.VARIANCE, self.row_ratios)
+        return float(own.sum()), float(samples * own.sum()), float(rows @ own)
+
+    def _layer(self, number: int, rows_per_token: float, live: float, ratio: float) -> payoff.Layer:
+        layer = self._installed.layers[number]
+        weight = layer.module.weight
+        inputs, outputs = weight.shape if layer.transposed else reversed(weight.shape)
+        return payoff.Layer(number, inputs, outputs, weight.requires_grad, rows_per_token, live, ratio)
+
+
+def _if_useful(ratio: float) -> float:
+    return ratio if ratio <= _HIGHEST_USEFUL else 1.0

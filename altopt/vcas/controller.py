@@ -1,0 +1,141 @@
+"""Following the variance curves of a model's draws from the norms that its backward passes compute anyway.
+
+Time is counted in backward passes. The curves of a measured pass are averaged over the processes at its end, and read
+at the end of the next one. So the host never waits for the device, ranks agree, and a resumed run repeats.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from altopt._compat import never_traced
+from altopt.optim.backward_pass import call_when_backward_ends
+from altopt.vcas import curves
+
+_SMOOTHING = 0.7
+_PAUSES = (2, 1, 3, 2, 4, 1, 2)
+"""Passes from one reading to the next measurement. They vary, or batches that take turns would hide from it."""
+_LONGER_PAUSE = 28  # Where sampling does not pay, measuring is all that it costs.
+
+
+class Reader(NamedTuple):
+    """What a controller needs of its scheme."""
+
+    follow: Callable[[], bool]
+    """Takes up new curves, and says whether sampling pays anywhere."""
+    place: Callable[[], tuple[torch.device, "dist.ProcessGroup | None"]]
+
+
+class Controller:
+    def __init__(self, blocks: int, layers: int, reader: Reader) -> None:
+        self.table = torch.zeros(blocks + layers, curves.COLUMNS, dtype=torch.float32, device="cpu")
+        """Smoothed, with a row for each block's samples and then one for each layer's token rows."""
+        self._blocks, self._reader, self._wait, self._readings = blocks, reader, 0, 0
+        self._sent: Tensor | None = None
+        self._arrived: torch.Event | None = None
+        self._draws: list[tuple[int, Tensor, float, int]] = []
+        self._pass_is_running: Callable[[], bool] = bool
+        self._last_block, self._is_watching = blocks, False
+
+    @property
+    def measures(self) -> bool:
+        return self._wait == 0 and self._sent is None
+
+    def needs_a_hook(self, block: int) -> bool:
+        """Ask for each block as it runs. One hook serves a forward pass, unless a missed pass would part the ranks."""
+        self._is_watching &= block > self._last_block
+        self._last_block = block
+        return not self._is_watching or (dist.is_available() and dist.is_initialized())
+
+    def watch(self, hidden: Tensor) -> None:
+        self._is_watching = True
+        hidden.register_hook(self._join_pass)
+
+    def add_samples(self, block: int, norms: Tensor, tokens: int) -> None:
+        """A batch of one says nothing of how samples differ, nor does a second call, which sees them thinned."""
+        self._join_pass()
+        if len(norms) > 1 and all(draw[0] != block for draw in self._draws):
+            self._add(block, norms, len(norms), tokens)
+
+    def add_rows(self, layer: int, scores: Tensor, rows: float, tokens: int) -> None:
+        self._add(self._blocks + layer, scores, rows, tokens)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._await_table()
+        return {"table": self.table.clone(), "wait": self._wait, "readings": self._readings, "sent": self._sent}
+
+    def load_state_dict(self, state: Any) -> None:
+        """It changes nothing if the state is damaged."""
+        if not isinstance(state, Mapping) or state.keys() != {"table", "wait", "readings", "sent"}:
+            raise ValueError("the saved controller of the scheme is damaged")
+        for table in [state["table"]] + [state["sent"]] * (state["sent"] is not None):
+            fits = isinstance(table, Tensor) and (table.shape, table.dtype) == (self.table.shape, self.table.dtype)
+            if not fits or not table.isfinite().all() or table.min() < 0:
+                raise ValueError("the saved curves of the scheme are damaged, or are those of another model")
+        for key in ("wait", "readings"):
+            if type(state[key]) is not int or state[key] < 0:
+                raise ValueError(f"the saved {key} of the scheme is {state[key]!r}")
+        self.table, self._wait, self._readings = state["table"].to("cpu", copy=True), state["wait"], state["readings"]
+        self._sent = None if state["sent"] is None else state["sent"].cpu()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._await_table()
+        return vars(self) | {"_pass_is_running": bool, "_draws": []}
+
+    def _add(self, row: int, scores: Tensor, size: float, tokens: int) -> None:
+        self._join_pass()
+        self._draws.append((row, scores, size, tokens))
+
+    @never_traced
+    def _join_pass(self, _: Any = None) -> None:
+        if not self._pass_is_running():
+            self._draws, self._pass_is_running = [], call_when_backward_ends(self._end_pass)
+
+    @never_traced
+    @torch.no_grad()
+    def _end_pass(self) -> None:
+        if self._sent is not None:
+            self._read(self._sent)
+        elif self._wait:
+            self._wait -= 1
+        else:
+            self._send()
+        self._draws, self._is_watching = [], False
+
+    def _send(self) -> None:
+        device, group = self._reader.place()
+        table, alike = torch.zeros_like(self.table, device=device), dict[Any, list[Any]]()
+        for draw in self._draws:
+            alike.setdefault((draw[1].shape, draw[1].device), []).append(draw)
+        for (_, home), draws in alike.items():
+            rows, scores, *sizes = zip(*draws, strict=True)
+            found = curves.curves_of(torch.stack(scores), *_uploaded(sizes, home)).to(device)
+            table.index_put_((_uploaded(rows, device).long(),), found, accumulate=True)
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(table, group=group)
+        self._sent = table.to("cpu", non_blocking=True)
+        if not table.is_cpu:
+            self._arrived = torch.Event(device)
+            self._arrived.record(torch.accelerator.current_stream(device))
+
+    def _read(self, sent: Tensor) -> None:
+        self._await_table()
+        means = (sent / sent[:, curves.COUNT, None]).nan_to_num(torch.nan, torch.nan)
+        smoothed = torch.where(self.table[:, curves.COUNT, None] > 0, means.lerp(self.table, _SMOOTHING), means)
+        self.table, self._sent = torch.where(means.isfinite().all(dim=1, keepdim=True), smoothed, self.table), None
+        rests = not self._reader.follow() and sent[self._blocks :, curves.COUNT].any()
+        self._wait = _PAUSES[self._readings % len(_PAUSES)] + _LONGER_PAUSE * bool(rests)
+        self._readings += 1
+
+    def _await_table(self) -> None:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        self._arrived = None
+
+
+def _uploaded(numbers: Any, device: torch.device) -> Tensor:
+    tensor = torch.tensor(numbers, dtype=torch.float32, device="cpu")
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
