@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import textwrap
 import time
 
 import pytest
@@ -126,9 +127,10 @@ def toy_model():
 
 
 def text_batches(tokenizer, padded):
-    """Paragraphs: of up to 96 tokens, padded and with their first half as a prompt; or cut to 64, all labelled."""
+    """Paragraphs: of up to 96 tokens, padded and with their first half as a prompt; or 64 tokens, all labelled."""
     tokenizer.pad_token = tokenizer.eos_token
-    texts = [each for each in built_in_text().split("\n\n") if len(each) > (40 if padded else 500)]
+    paragraphs = [each for each in built_in_text().split("\n\n") if len(each) > 40]
+    texts = paragraphs if padded else textwrap.wrap(" ".join(built_in_text().split()), 600)
     order, batches = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0)).tolist(), []
     for start in range(0, 34 * 4, 4):
         rows = [" ".join(texts[at].split()) for at in order[start : start + 4]]

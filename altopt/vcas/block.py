@@ -39,6 +39,8 @@ class BlockForward:
         self.batch_norms = batch_norms(module, name)
         self._pinned: Plan | None = None
         self._latest: Plan | None = None
+        self.rests = False
+        """Whether it is running with nothing for its layers to do. Asking only this keeps small layers fast."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self.previous or functools.partial(type(self.module).forward, self.module)
@@ -48,11 +50,12 @@ class BlockForward:
 
     def sampled(self, checkpointing: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, under the function `checkpointing` if there is one, with a sampled backward pass."""
-        if torch.compiler.is_compiling() and self._yields_to_the_compiler():
+        if not torch.compiler.is_compiling():
+            return self._sampled(checkpointing, forward, args, kwargs)
+        if self._yields_to_the_compiler():
             return checkpointing(forward, *args, **kwargs) if checkpointing else forward(*args, **kwargs)
         # The sampling reads autograd's graph, which a compiled block does not have.
-        call = torch.compiler.disable(self._sampled) if torch.compiler.is_compiling() else self._sampled
-        return call(checkpointing, forward, args, kwargs)
+        return torch.compiler.disable(self._sampled)(checkpointing, forward, args, kwargs)
 
     def plan_of_layer(self) -> Plan | None:
         if self._pinned:
@@ -94,6 +97,8 @@ class BlockForward:
         given = _first_tensor(args, kwargs)
         plan = self.plan(0 if given is None else given.shape[:-1].numel())
         checkpoints_itself = vars(self.module).get("gradient_checkpointing")
+        if not (plan.row_ratios or plan.probe or checkpointing or checkpoints_itself):
+            return self._rest(plan, forward, args, kwargs)
         may_keep_zeros = plan.keep < 1 and not (checkpointing or checkpoints_itself)
         if may_keep_zeros and given is not None and 0 < given.numel() < _SMALLEST_COMPACT:
             plan = plan._replace(share=plan.target(given.shape[0]) / given.shape[0])
@@ -139,6 +144,18 @@ class BlockForward:
         if isinstance(output, Tensor):
             return sampled
         return getattr(type(output), "_make", type(output))([sampled, *output[1:]])
+
+    def _rest(self, plan: Plan, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._latest = self._pinned = plan
+        self.rests = True
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._pinned, self.rests = None, False
+        if plan.controller and torch.is_grad_enabled() and plan.controller.needs_a_hook(self.index):  # noqa: SIM102
+            if (hidden := self._hidden_states(output)).requires_grad:
+                plan.controller.watch(hidden)
+        return output
 
     def _hidden_states(self, output: Any) -> Tensor:
         hidden = output[0] if isinstance(output, tuple | list) and output else output

@@ -48,10 +48,10 @@ class Controller:
         """Ask for each block as it runs. One hook serves a forward pass, unless a missed pass would part the ranks."""
         self._is_watching &= block > self._last_block
         self._last_block = block
-        return not self._is_watching or (dist.is_available() and dist.is_initialized())
+        return not self._is_watching
 
     def watch(self, hidden: Tensor) -> None:
-        self._is_watching = True
+        self._is_watching = not (dist.is_available() and dist.is_initialized())
         hidden.register_hook(self._join_pass)
 
     def add_samples(self, block: int, norms: Tensor, tokens: int) -> None:
@@ -123,11 +123,12 @@ class Controller:
 
     def _read(self, sent: Tensor) -> None:
         self._await_table()
-        means = (sent / sent[:, curves.COUNT, None]).nan_to_num(torch.nan, torch.nan)
-        smoothed = torch.where(self.table[:, curves.COUNT, None] > 0, means.lerp(self.table, _SMOOTHING), means)
-        self.table, self._sent = torch.where(means.isfinite().all(dim=1, keepdim=True), smoothed, self.table), None
-        rests = not self._reader.follow() and sent[self._blocks :, curves.COUNT].any()
-        self._wait = _PAUSES[self._readings % len(_PAUSES)] + _LONGER_PAUSE * bool(rests)
+        self._sent, self._wait = None, _PAUSES[self._readings % len(_PAUSES)]
+        if sent[:, curves.COUNT].any():
+            means = (sent / sent[:, curves.COUNT, None]).nan_to_num(torch.nan, torch.nan)
+            smoothed = torch.where(self.table[:, curves.COUNT, None] > 0, means.lerp(self.table, _SMOOTHING), means)
+            self.table = torch.where(means.isfinite().all(dim=1, keepdim=True), smoothed, self.table)
+            self._wait += 0 if self._reader.follow() else _LONGER_PAUSE
         self._readings += 1
 
     def _await_table(self) -> None:

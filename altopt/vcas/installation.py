@@ -17,6 +17,13 @@ from altopt.vcas.recompute import Findings
 _NARROWEST_HEAD = 256  # Below it, the norms of the logits' gradient cost too much beside its products.
 
 
+class _HeadOwner:
+    rests = False
+
+    def __init__(self, planner: Planner) -> None:
+        self.plan_of_layer = planner.plan_of_head
+
+
 class Installation:
     def __init__(
         self, model: nn.Module, block_class: BlockClass | None, planner: Planner, *, checkpoint: bool, head: bool
@@ -41,14 +48,14 @@ class Installation:
                 if "forward" in vars(layer):
                     warn("VCAS leaves exact the weight gradients of linear layers whose `forward` has been replaced")
                 elif layer not in layers:
-                    layers[layer] = LinearForward(layer, len(layers), block.plan_of_layer)
+                    layers[layer] = LinearForward(layer, len(layers), block)
             self.layers_of_blocks.append(range(first, len(layers)))
         if not layers:
             raise ValueError(f"the blocks of {type(model).__name__} hold no nn.Linear or Conv1D to sample")
         self.layers = list(layers.values())
         self._stand_ins: list[Any] = self.blocks + self.layers
         if head and (found := _wide_head(model)) and found not in layers:
-            self._stand_ins.append(LinearForward(found, 0, planner.plan_of_head))
+            self._stand_ins.append(LinearForward(found, 0, _HeadOwner(planner)))
         for each in self._stand_ins:
             each.module.forward = each
         self._hooks = [OuterCheckpoint(model, each) for each in self.blocks if checkpoints_in_call(each.module)]

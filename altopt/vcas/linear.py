@@ -1,7 +1,6 @@
 """A linear layer whose weight gradient comes from a draw of the token rows."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,17 +19,28 @@ from altopt.vcas.sampler import as_matrix, on_host
 _SMALLEST_TO_PACK = 1 << 16  # Multiplications in a product. A smaller one is over before its rows could be packed.
 
 
+class Owner(Protocol):
+    """The block that a layer is in."""
+
+    rests: bool
+
+    def plan_of_layer(self) -> Plan | None: ...
+
+
 class LinearForward:
     """Stands in for the `forward` of an `nn.Linear`, or of a `Conv1D`, whose weight is the transpose."""
 
     previous, installed_by = None, "VCAS"
 
-    def __init__(self, module: Any, index: int, plan: Callable[[], Plan | None]) -> None:
-        self.module, self.index, self.plan = module, index, plan
+    def __init__(self, module: Any, index: int, owner: Owner) -> None:
+        self.module, self.index, self.owner = module, index, owner
         self.transposed, self.size = not isinstance(module, nn.Linear), module.weight.numel()
 
     def __call__(self, input: Tensor) -> Tensor:
-        module, plan = self.module, self.plan() if torch.is_grad_enabled() else None
+        module = self.module
+        if self.owner.rests and not saved_tensors_have_hooks():
+            return type(module).forward(module, input)
+        plan = self.owner.plan_of_layer() if torch.is_grad_enabled() else None
         # A recomputation under another plan must save the same tensors, so there even an exact pass is ours.
         if plan is None or (plan.is_exact(self.index) and (plan.replayed or not saved_tensors_have_hooks())):
             return type(module).forward(module, input)
@@ -56,7 +66,8 @@ class VcasLinear(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, anchor: Any, layer: LinearForward, plan: Plan
     ) -> Tensor:
         ctx.layer, ctx.plan = layer, plan
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
         if layer.transposed:
             output = torch.addmm(bias, x.view(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
         else:
@@ -88,14 +99,17 @@ class VcasLinear(torch.autograd.Function):
             weight_grad = _weight_grad(layer, plan, rows, inputs, (selection or plan).survivors)
         elif plan.measures:
             _report(layer, plan, sampling.row_norms(plan.sampler.backend(rows), Rows(rows)))
-        if weight is not None:
+        if weight is not None and live is None and grad.is_contiguous():
+            input_grad = grad.matmul(weight.T if layer.transposed else weight)
+        elif weight is not None:
             input_grad = rows.mm(weight.T if layer.transposed else weight)
             if live is not None:
                 input_grad = input_grad.new_zeros(grad.shape[:-1].numel(), input_grad.shape[1]).index_copy_(
                     0, live, input_grad
                 )
             input_grad = input_grad.view(*grad.shape[:-1], -1)
-            input_grad = Compact(input_grad, selection) if selection else input_grad
+        if selection and input_grad is not None:
+            input_grad = Compact(input_grad, selection)
         return input_grad, weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 

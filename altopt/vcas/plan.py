@@ -48,7 +48,7 @@ class Plan(NamedTuple):
         return self.keep < 1 or self.row_ratio(layer) < 1
 
     def is_exact(self, layer: int) -> bool:
-        return self.keep == 1 and not self.probe and (not (self.row_ratios or self.busy) or not self.scans(layer))
+        return self.keep == 1 and not (self.probe or ((self.row_ratios or self.busy) and self.scans(layer)))
 
     def target(self, samples: int) -> float:
         """How many samples to keep on average: at least one, or a pass could give no gradient at all.

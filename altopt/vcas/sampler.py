@@ -1,6 +1,7 @@
 """The two draws, of samples and of token rows, from a generator of their own."""
 
 import hashlib
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,6 @@ from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
 from altopt.vcas.selection import Selection
 
-_BITS = torch.zeros((), dtype=torch.int64, device="cpu")
 _RANK_STRIDE = 0x9E3779B1  # Replicas share a generator state, so that one checkpoint serves all, yet draw differently.
 
 
@@ -31,6 +31,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
 class Sampler:
     def __init__(self, backend: str, generator: torch.Generator) -> None:
         self.backend_name, self.generator = backend, generator
+        self._bits: Any = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def backend(self, tensor: Tensor) -> Backend:
         if tensor.dtype is torch.float64 and self.backend_name == "auto":
@@ -72,7 +73,7 @@ class Sampler:
     def offset(self) -> int:
         """The random bits of one draw."""
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        return (int(_BITS.new_empty(()).random_(0, CERTAIN, generator=self.generator)) + rank * _RANK_STRIDE) % CERTAIN
+        return (self._bits.random_(0, CERTAIN, generator=self.generator).tolist() + rank * _RANK_STRIDE) % CERTAIN
 
 
 def on_host(backend: Backend, tensor: Tensor) -> bool:

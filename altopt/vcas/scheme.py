@@ -236,7 +236,7 @@ class VcasSampleScheme:
                 if not self._has_said_so and tokens and torch.is_grad_enabled() and (outlook.is_known or not is_large):
                     self._has_said_so = True
                     self._installed().findings.log_once(_RUNS_EXACTLY, self._installed().blocks[block].name)
-                return Plan(sampler, controller=controller)
+                return self._resting
             busy = self._installed().layers_of_blocks[block] if measures else verdict.busy
         keep, above, *_ = *self.act_ratio_sched[block : block + 2], 1.0
         if not 0 < keep <= 1:
@@ -256,6 +256,7 @@ class VcasSampleScheme:
         if self.adaptive and self.installation:
             sizes = len(self.installation.blocks), len(self.installation.layers)
             self._controller = Controller(*sizes, Reader(self._follow_curves, self._place))
+        self._resting = Plan(self._sampler, controller=self._controller)
         self.reset()
 
     def _installed(self) -> Installation:
