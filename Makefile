@@ -4,7 +4,7 @@ VENV ?= .venv
 RUN = $(VENV)/bin/python
 CMAKE_FLAGS ?=
 
-.PHONY: demo test lint sanitize bench kernels clean
+.PHONY: demo test test-stacks lint sanitize bench kernels clean
 
 demo: $(VENV)/.base
 	$(MAKE) kernels
@@ -14,6 +14,11 @@ test: $(VENV)/.dev
 	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
 	$(MAKE) lint
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile $(TESTS)
+
+# Lightning, sentence-transformers, DeepSpeed and the launchers, which are slow to install or to start.
+test-stacks: $(VENV)/.stacks
+	$(MAKE) kernels
+	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile tests/stacks
 
 lint:
 	$(RUN) -m ruff check .
@@ -57,5 +62,9 @@ $(VENV)/.base: pyproject.toml $(TORCH_STAMP)
 $(VENV)/.dev: pyproject.toml $(TORCH_STAMP)
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.base
+
+$(VENV)/.stacks: $(VENV)/.dev
+	$(INSTALL) --editable '.[stacks]'
+	touch $@
 
 include gpu-check.mk

@@ -25,6 +25,7 @@ __all__ = [
     "low_rank_all_reduce",
     "low_rank_backward",
     "muon_param_groups",
+    "remove_moe_lora",
     "step_in_backward",
     "vcas",
 ]
@@ -32,6 +33,7 @@ __all__ = [
 if TYPE_CHECKING:
     from altopt import galore as galore
     from altopt import hf as hf
+    from altopt import lightning as lightning
     from altopt import local, lora, vcas
     from altopt._warnings import AltoptWarning
     from altopt.foreign import load_foreign_state
@@ -44,13 +46,13 @@ if TYPE_CHECKING:
         low_rank_all_reduce,
     )
     from altopt.local import ForwardForward, SyntheticGradients
-    from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups
+    from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups, remove_moe_lora
     from altopt.low_rank import low_rank_backward
     from altopt.muon import Muon, muon_param_groups
     from altopt.optim.in_backward import step_in_backward
 else:
-    # Each method loads on first use, so a program pays for those it names. `hf` needs transformers besides.
-    _MODULES = ("galore", "hf", "local", "lora", "vcas")
+    # Each method loads on first use, so a program pays for those it names. Two need their library.
+    _MODULES = ("galore", "hf", "lightning", "local", "lora", "vcas")
     _NAMES = {
         "_warnings": ("AltoptWarning",),
         "foreign": ("load_foreign_state",),
@@ -63,7 +65,7 @@ else:
             "low_rank_all_reduce",
         ),
         "local": ("ForwardForward", "SyntheticGradients"),
-        "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups"),
+        "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups", "remove_moe_lora"),
         "low_rank": ("low_rank_backward",),
         "muon": ("Muon", "muon_param_groups"),
         "optim.in_backward": ("step_in_backward",),

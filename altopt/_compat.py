@@ -3,7 +3,8 @@
 import _signal  # type: ignore[import-not-found]
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
@@ -34,7 +35,7 @@ GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 DataDependentError = fake_tensor.DataDependentOutputException
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
-"""FSDP1 and ZeRO leave one of these on a parameter that they take over."""
+"""FSDP1 and ZeRO-3 leave one of these on a parameter that they take over."""
 
 
 def version_of(tensor: Tensor) -> int:
@@ -178,11 +179,26 @@ def is_saving_flattened_state() -> bool:
     return frame is not None and frame.f_locals["info"].flatten_optimizer_state_dict
 
 
+def owner_of(parameters: Any) -> nn.Module | None:
+    """The module whose `parameters()` or `named_parameters()` this is, if nothing has been drawn from it."""
+    is_new = inspect.isgenerator(parameters) and inspect.getgeneratorstate(parameters) == inspect.GEN_CREATED
+    owner = inspect.getgeneratorlocals(parameters).get("self") if is_new else None
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def calling_objects() -> list[Any]:
+    """The `self` of each method that is running in this thread, from the innermost."""
+    return [frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_varnames[:1] == ("self",)]
+
+
 def _caller(name: str) -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != name:
-        frame = frame.f_back
-    return frame
+    return next((frame for frame in _frames() if frame.f_code.co_name == name), None)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = sys._getframe(1)
+    while frame.f_back:
+        yield (frame := frame.f_back)
 
 
 # DistributedDataParallel.
@@ -211,6 +227,18 @@ def rebuild_reducer(ddp: Any) -> None:
 
 
 # transformers and bitsandbytes.
+
+
+def names_when_saved(model: Any, names: Sequence[str]) -> dict[str, str]:
+    """`save_pretrained` gives some models' weights the names of older releases. One that it splits is left out."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    live = model.state_dict()
+    stand_ins = {name: torch.empty(live[name].shape if name in live else (), device="meta") for name in names}
+    name_of = {id(stand_in): name for name, stand_in in stand_ins.items()}
+    saved = revert_weight_conversion(model, stand_ins)
+    return {name_of[id(stand_in)]: name for name, stand_in in saved.items() if id(stand_in) in name_of}
+
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute of a transformers block that checkpoints its forward pass."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from altopt._compat import Convolution
-from altopt._models import is_linear, target_pattern
-from altopt._warnings import warn
+from altopt._models import is_linear
+from altopt._targets import targeted
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}
@@ -34,6 +34,14 @@ class Matrix(NamedTuple):
         return is_linear(self.owner) or isinstance(self.owner, nn.MultiheadAttention)
 
     @property
+    def names(self) -> tuple[str, str]:
+        return ".".join(self.path), self.name
+
+    @property
+    def is_product(self) -> bool:
+        return self.is_linear or isinstance(self.owner, Convolution)
+
+    @property
     def is_flat_convolution(self) -> bool:
         """Whether it is a one-dimensional one, whose shape is that of a stack of experts."""
         return self.param.ndim == 3 and isinstance(self.owner, Convolution)
@@ -54,8 +62,10 @@ def chosen_matrices(model: nn.Module, target_modules: str | Iterable[str] | None
         for name, param in module.named_parameters(recurse=False)
         if param.requires_grad and param.ndim > 1
     ]
-    by_default = target_modules is None or target_modules == "all-linear"
-    chosen = list(_body(model, matrices)) if by_default else _targeted(matrices, target_modules or ())
+    by_default = target_modules is None
+    chosen = targeted(
+        matrices, "all-linear" if target_modules is None else target_modules, lambda: _body(model, matrices)
+    )
     if not chosen:
         wanted = "is an attention or MLP matrix" if by_default else f"matches target_modules={target_modules!r}"
         found = ", ".join(matrix.name for matrix in matrices[:6]) or "none"
@@ -101,31 +111,3 @@ def _body(model: nn.Module, matrices: list[Matrix]) -> Iterator[Matrix]:
         is_router = path[-1:] in (["gate"], ["router"]) and hasattr(model.get_submodule(".".join(path[:-1])), "experts")
         if not (is_head or is_router or matrix.param in spared):
             yield matrix
-
-
-def _targeted(matrices: list[Matrix], targets: str | Iterable[str]) -> list[Matrix]:
-    found = {target: _matching(matrices, target) for target in ([targets] if isinstance(targets, str) else targets)}
-    if any(found.values()) and (idle := [target for target, matched in found.items() if not matched]):
-        warn(f"target_modules {idle} match no trainable matrix")
-    return [matrix for matched in found.values() for matrix in matched]
-
-
-def _matching(matrices: list[Matrix], target: str) -> list[Matrix]:
-    """Failing a whole name, its last word will do: GaLore's scripts say "attn" for Llama's "self_attn"."""
-    return _named(matrices, target, ".") or _named(matrices, target, "_")
-
-
-def _named(matrices: list[Matrix], target: str, separator: str) -> list[Matrix]:
-    pattern = target_pattern(target)
-
-    def names(name: str) -> bool:
-        return name == target or name.endswith(separator + target) or bool(pattern.fullmatch(name))
-
-    def is_target(matrix: Matrix) -> bool:
-        path = matrix.path
-        if names(".".join(path)) or names(matrix.name):
-            return True
-        is_inside = any(names(".".join(path[:depth])) for depth in range(1, len(path)))
-        return is_inside and (matrix.is_linear or isinstance(matrix.owner, Convolution))
-
-    return [matrix for matrix in matrices if is_target(matrix)]

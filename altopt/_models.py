@@ -1,6 +1,5 @@
-"""Reading a user's model: what wraps it, and which layers a name means."""
+"""Reading a user's model: what wraps it, and what kind a layer is."""
 
-import re
 from typing import Any
 
 from torch import nn
@@ -31,10 +30,3 @@ def installed_in(model: nn.Module) -> set[str]:
     """The names of altopt's methods that stand in for the `forward` of any of its layers."""
     forwards = [vars(module).get("forward") for module in model.modules()]
     return {each.installed_by for each in forwards if each is not None and hasattr(each, "installed_by")}
-
-
-def target_pattern(target: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target)
-    except re.error as error:
-        raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error

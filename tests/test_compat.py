@@ -273,3 +273,13 @@ def test_bitsandbytes():
     weight.grad = torch.ones(4096)
     optimizer.step()
     assert "qmap1" in optimizer.state_dict()["state"][0][_compat.BITSANDBYTES_STATE]
+
+
+def test_what_the_stack_and_a_generator_tell():
+    model = nn.Linear(1, 1)
+    assert _compat.owner_of(model.parameters()) is _compat.owner_of(model.named_parameters()) is model
+    assert _compat.owner_of(param for param in model.parameters()) is _compat.owner_of([]) is None
+    callers = []
+    model.register_forward_hook(lambda *_: callers.extend(_compat.calling_objects()))
+    model(torch.ones(1))
+    assert callers[0] is model

@@ -19,12 +19,13 @@ METHODS = {"galore", "lora", "vcas", "local", "muon"}
 LAYERS = [
     {"_compat"},
     {"_warnings", "_models"},
+    {"_targets"},
     {"_matrices"},
     {"kernels"},
     {"optim"},
     METHODS,
     {"foreign", "low_rank"},
-    {"hf"},
+    {"hf", "lightning"},
     {"__init__", "cli"},
     {"__main__"},
 ]

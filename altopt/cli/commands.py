@@ -1,33 +1,18 @@
-"""The command line."""
+"""The commands' options."""
 
 import argparse
 import math
 import re
-import sys
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from altopt.cli.check import check
 from altopt.cli.compare import compare
-from altopt.cli.errors import UsageError
 from altopt.cli.plan import plan
 from altopt.cli.plugins import methods_by_family
+from altopt.cli.run import SUMMARY
 from altopt.cli.task import DTYPES
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 1 for a wrong result, 2 for bad input."""
-    options = _parser().parse_args(arguments)
-    try:
-        return options.run(options)
-    except UsageError as error:
-        print(f"altopt: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("altopt: interrupted", file=sys.stderr)
-        return 130
 
 
 class _OneLineParser(argparse.ArgumentParser):
@@ -35,7 +20,7 @@ class _OneLineParser(argparse.ArgumentParser):
         self.exit(2, f"altopt: {message} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     parser = _OneLineParser(prog="altopt", description="Alternative ways to train PyTorch models.")
     commands = parser.add_subparsers(title="commands", required=True)
     comparing = commands.add_parser(
@@ -71,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_job_options(planning)
     summary = "try each backend against plain PyTorch, and say why the others cannot run"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
+    commands.add_parser("run", help=SUMMARY)  # Only to list it.
     return parser
 
 

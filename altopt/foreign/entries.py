@@ -17,6 +17,8 @@ _ADAM_KEYS = (
     {"step", "state1", "state2"},
     {"step", "state1", "state2", "qmap1", "qmap2", "absmax1", "absmax2"},
 )
+_TELLING_OPTIONS = {"trust_clip": "LAMB", "max_coeff": "LAMB", "use_nvlamb": "LAMB", "scale_type": "APOLLO"}
+"""Group keys of optimizers whose state has Adam's keys."""
 
 
 class Entry(NamedTuple):
@@ -100,6 +102,9 @@ def entries_by_group(saved: Mapping[str, Any]) -> list[list[Entry]]:
 def _check_algorithm(group: Mapping[str, Any]) -> None:
     if "format_version" in group:
         raise ValueError("this state was saved by altopt; pass it to optimizer.load_state_dict")
+    is_radam = "decoupled_weight_decay" in group and "amsgrad" not in group
+    if other := next((name for key, name in _TELLING_OPTIONS.items() if key in group), "RAdam or NAdam" * is_radam):
+        raise ValueError(f"the checkpoint was trained with {other}, which is not AdamW")
     for option in ("amsgrad", "maximize"):
         if group.get(option):
             raise ValueError(f"the checkpoint was trained with {option}=True, and such state is not converted")
@@ -114,7 +119,7 @@ def _entry(key: Any, name: str | None, group: Mapping[str, Any], saved: Mapping[
     if not state or (entry.is_muon and set(state) == {"momentum_buffer"} and torch.is_tensor(entry._stored(1))):
         return entry
     # The norms that bitsandbytes' clipping keeps are no part of Adam's state, and build up again.
-    if entry.is_muon or set(state) - {"projector", "gnorm_vec", "unorm_vec"} not in _ADAM_KEYS:
+    if entry.is_muon or set(state) - {"projector", "gnorm_vec"} not in _ADAM_KEYS:
         raise ValueError(
             f"{entry.label} has the state {sorted(state)}, which is not that of torch's AdamW or Muon, "
             "bitsandbytes' block-wise AdamW8bit or galore-torch"

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from altopt._compat import never_traced
+from altopt._compat import is_joining, never_traced
 from altopt.galore.geometry import geometry_of
 from altopt.galore.optimizer import GaLore
 from altopt.galore.rule import steady_projector
@@ -61,6 +61,13 @@ def low_rank_all_reduce(model: DistributedDataParallel, optimizer: torch.optim.O
         return dist.all_reduce(message, group=group, async_op=True).get_future().then(unpack)
 
     model.register_comm_hook(galore, reduce_bucket)
+    model.register_forward_pre_hook(_refuse_join)
+
+
+def _refuse_join(model: DistributedDataParallel, _: object) -> None:
+    """A process that has joined takes no steps, so it would not know the bases or when they are refreshed."""
+    if is_joining(model):
+        raise ValueError("low_rank_all_reduce cannot follow DDP's join(); give every process as many batches")
 
 
 def _strided_like(param: Tensor, view: Tensor) -> Tensor:

@@ -26,8 +26,8 @@ def galore_param_groups(
     """Every trainable parameter once: a plain group, then the projected one, which gets all these keys.
 
     By default the attention and MLP matrices are projected, fused experts included, and embeddings, the output head,
-    routers, norms and biases are not. `target_modules` chooses others as in PEFT: a regular expression for a whole
-    module name, a list of names or their endings, or "all-linear". Naming a block, such as "mlp", takes its matrices.
+    routers, norms and biases are not. `target_modules` chooses others: a list of names or words of them, a regular
+    expression for a whole module name, or "all-linear". Naming a block, such as "mlp", takes its matrices.
     One-dimensional convolutions, whose shape is that of a stack of experts, get a projected group of their own.
 
     `embeddings` gives the embeddings and a language model's head a group of their own, which comes last: with "fp32"

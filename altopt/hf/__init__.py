@@ -5,9 +5,13 @@ import importlib.util
 if importlib.util.find_spec("transformers") is None:
     raise ModuleNotFoundError("altopt.hf needs transformers: pip install 'altopt[hf]'", name="transformers")
 
+# First, and alone: under `altopt run` its import goes on to import this package's modules.
+import transformers.trainer  # noqa: F401
+
 from altopt.hf.checkpoints import convert_checkpoint
 from altopt.hf.in_backward import StepInBackward
 from altopt.hf.low_rank import LowRankBackward
 from altopt.hf.optimizers import optimizer
+from altopt.hf.swap import attach, install
 
-__all__ = ["LowRankBackward", "StepInBackward", "convert_checkpoint", "optimizer"]
+__all__ = ["LowRankBackward", "StepInBackward", "attach", "convert_checkpoint", "install", "optimizer"]

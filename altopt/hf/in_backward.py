@@ -4,7 +4,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from altopt.optim.in_backward import BackwardStepper, step_in_backward
+from altopt.optim.in_backward import BackwardStepper, step_in_backward_of_a_trainer
+from altopt.optim.loops import hugging_face_loop
 
 
 class StepInBackward(TrainerCallback):
@@ -15,7 +16,7 @@ class StepInBackward(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
         # Only now are the parameters sharded, and the optimizer wrapped together with its GradScaler.
-        self._handle = step_in_backward(optimizer, args.gradient_accumulation_steps, max_grad_norm=args.max_grad_norm)
+        self._handle = step_in_backward_of_a_trainer(optimizer, hugging_face_loop(args, optimizer))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self.remove()

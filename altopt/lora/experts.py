@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from altopt._compat import backward_is_running
 from altopt.kernels.lora.spec import MAX_RANK
@@ -52,6 +53,9 @@ class ExpertAdapters(nn.Module):
         """Not a buffer, which DDP would overwrite with the first process's."""
         self.routing: tuple[Tensor, Tensor] | None = None
         """The last forward pass's gate logits (tokens, experts) and choices (tokens, top_k)."""
+        self.hooks: list[RemovableHandle] = []
+        self.froze: list[str] = []
+        """What `remove_moe_lora` undoes: the hooks on the model, and the names of the parameters that were frozen."""
 
     def options(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("num_experts", "rank", "top_k", "alpha", "dropout", "riemannian")}

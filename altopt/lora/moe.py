@@ -1,20 +1,21 @@
-"""Adding mixture-of-experts adapters to a model, and watching how they are used."""
+"""Adding mixture-of-experts adapters to a model, and taking them out."""
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
-from altopt._models import is_linear, target_pattern, unwrapped_model
-from altopt._warnings import warn
+from altopt._models import is_linear, unwrapped_model
+from altopt._targets import Targets, listed, targeted
 from altopt.lora.experts import ExpertAdapters
+from altopt.lora.model_folder import note_in_config
 
 Model = TypeVar("Model", bound=nn.Module)
 
 CHILD_NAME = "moe_lora"
+FORMAT_VERSION = 1
 _WRAPPER_NAMES = (COMPILED_MODULE, CHECKPOINTED_MODULE)
 
 
@@ -30,7 +31,7 @@ def add_moe_lora(
 ) -> Model:
     """Freeze `model`, add gated LoRA experts to its target layers, and return it (Sun et al., 2025, arXiv 2502.15828).
 
-    `target_modules` is as in PEFT: names or their endings, a regular expression for a whole name, or "all-linear".
+    `target_modules` is as for `galore_param_groups`: names or words of them, a regular expression, or "all-linear".
     A target is an `nn.Linear`, GPT-2's `Conv1D` or a bitsandbytes layer. It keeps its class and its weights' names,
     and gains the fp32 child `moe_lora`. With `riemannian`, an expert's gradient is weighted by the square root of its
     gate in place of the gate; the output is the same.
@@ -49,40 +50,33 @@ def add_moe_lora(
     return model
 
 
-def load_balancing_loss(model: nn.Module, attention_mask: Tensor | None = None) -> Tensor:
-    """The Switch Transformer's loss for the last forward pass, averaged over layers: 1 when experts share evenly.
-
-    Add a small multiple, such as 0.01, to the task's loss. `attention_mask` leaves padding out.
-    """
-    losses = []
+def remove_moe_lora(model: Model) -> Model:
+    """Take all experts out, and return the model. What they froze trains again."""
+    layers, thawed = named_layers(model), set[str]()
     for name, adapters in required_adapters(model).items():
-        if adapters.routing is None:
-            continue
-        logits, chosen = adapters.routing
-        if torch.is_grad_enabled() and adapters.training and adapters.gate.requires_grad and not logits.requires_grad:
-            raise RuntimeError(
-                f"the last forward pass of {name!r} recorded no gradients, so the loss could not train its gate; "
-                "with activation checkpointing, pass use_reentrant=False"
-            )
-        counts = logits.new_ones(len(logits)) if attention_mask is None else attention_mask.flatten().to(logits)
-        if len(counts) != len(logits):
-            raise ValueError(f"attention_mask has {len(counts)} tokens, but {name!r} saw {len(logits)}")
-        counts = (counts / counts.sum().clamp(min=1)).unsqueeze(1)
-        shares = (torch.zeros_like(logits).scatter(1, chosen, 1 / adapters.top_k) * counts).sum(0)
-        losses.append(adapters.num_experts * (shares * (logits.softmax(1) * counts).sum(0)).sum())
-    if not losses:
-        raise RuntimeError("the load-balancing loss is that of the last forward pass, and there has been none")
-    return torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
+        for hook in adapters.hooks:
+            hook.remove()
+        thawed.update(adapters.froze)
+        delattr(layers[name], CHILD_NAME)
+    for name, param in base_parameters(model).items():
+        if name in thawed:
+            param.requires_grad_()
+    note_in_config(layers[""], described({}))
+    return model
 
 
-def expert_usage(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
-    """For each adapted layer, how many tokens have chosen each expert since the last reset."""
-    layers = required_adapters(model)
-    counts = {name: adapters.usage.clone() for name, adapters in layers.items()}
-    if reset:
-        for adapters in layers.values():
-            adapters.usage = torch.zeros_like(adapters.usage)
-    return counts
+def described(adapters: Mapping[str, ExpertAdapters]) -> dict[str, Any]:
+    """All that their weights do not tell."""
+    return {"format_version": FORMAT_VERSION, "layers": {name: each.options() for name, each in adapters.items()}}
+
+
+def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """All but the adapters', each under its first name."""
+    names: dict[nn.Parameter, str] = {}
+    for prefix, layer in named_layers(model).items():
+        for name, param in () if isinstance(layer, ExpertAdapters) else layer.named_parameters(prefix, recurse=False):
+            names.setdefault(param, name)
+    return {name: param for param, name in names.items()}
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -115,12 +109,16 @@ def new_adapters(layer: Any, options: Mapping[str, Any]) -> ExpertAdapters:
 
 
 def attach(model: nn.Module, adapters: Mapping[nn.Module, ExpertAdapters]) -> None:
+    root, froze = named_layers(model)[""], []
     if not any(isinstance(module, ExpertAdapters) for module in model.modules()):
+        froze = [name for name, param in base_parameters(model).items() if param.requires_grad]
         model.requires_grad_(False)
-    named_layers(model)[""].register_forward_pre_hook(functools.partial(_forget_routing, list(adapters.values())))
+    on_root = root.register_forward_pre_hook(functools.partial(_forget_routing, list(adapters.values())))
     for layer, experts in adapters.items():
         layer.add_module(CHILD_NAME, experts)
-        layer.register_forward_hook(_add_experts, prepend=True, with_kwargs=True)
+        experts.hooks = [on_root, layer.register_forward_hook(_add_experts, prepend=True, with_kwargs=True)]
+        experts.froze = froze
+    note_in_config(root, described(required_adapters(model)))
 
 
 def _forget_routing(adapters: list[ExpertAdapters], *_: Any) -> None:
@@ -134,28 +132,23 @@ def _add_experts(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return (output + getattr(layer, CHILD_NAME)(x)).to(output.dtype)
 
 
-def _targets(model: Any, target_modules: str | Iterable[str]) -> dict[str, nn.Module]:
+class _Linear(NamedTuple):
+    names: tuple[str]
+    is_product: bool = True
+
+
+def _targets(model: Any, target_modules: Targets) -> dict[str, nn.Module]:
     layers = named_layers(model)
-    if target_modules == "all-linear":
-        head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-        heads = {head, layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
-        matches = {"all-linear": [name for name, layer in layers.items() if is_linear(layer) and layer not in heads]}
-    else:
-        targets = [target_modules] if isinstance(target_modules, str) else target_modules
-        matches = {target: _matching(layers, target) for target in targets}
-    if not any(matches.values()):
-        shown = ", ".join([name for name, layer in layers.items() if is_linear(layer)][:6]) or "none"
+    target_modules = target_modules if isinstance(target_modules, str) else list(target_modules)
+    endings = tuple(f".{target}" for target in listed(target_modules))
+    for name, layer in layers.items():  # A pattern may be loose, but a layer that is named must be linear.
+        if f".{name}".endswith(endings) and next(layer.children(), None) is None:
+            check_target(name, layer)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    heads = {head, layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
+    linear = [_Linear((name,)) for name, layer in layers.items() if is_linear(layer)]
+    chosen = targeted(linear, target_modules, lambda: [each for each in linear if layers[each.names[0]] not in heads])
+    if not chosen:
+        shown = ", ".join(each.names[0] for each in linear[:6]) or "none"
         raise ValueError(f"target_modules={target_modules!r} matches no layer. The first linear layers: {shown}")
-    if idle := [target for target, names in matches.items() if not names]:
-        warn(f"target_modules {idle} match no layer")
-    return {name: layer for name, layer in layers.items() if any(name in names for names in matches.values())}
-
-
-def _matching(layers: Mapping[str, nn.Module], target: str) -> list[str]:
-    """A pattern may be loose, so it takes only linear layers; a name must be one."""
-    pattern = target_pattern(target)
-    return [
-        name
-        for name, layer in layers.items()
-        if f".{name}".endswith(f".{target}") or (is_linear(layer) and pattern.fullmatch(name))
-    ]
+    return {each.names[0]: layers[each.names[0]] for each in chosen}

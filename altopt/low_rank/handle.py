@@ -70,7 +70,7 @@ def _check_combination(model: nn.Module, optimizer: GaLore) -> None:
         raise ValueError(
             f"low_rank_backward cannot be combined with {min(installed)}: both replace the layers' products"
         )
-    if optimizer._step_instead is not None:
+    if optimizer._stepper is not None:
         raise ValueError(
             "low_rank_backward cannot be combined with step_in_backward, and needs none; remove that first"
         )

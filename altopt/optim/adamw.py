@@ -48,6 +48,7 @@ class AdamWRule(Rule):
     }
     scheduled = (*Rule.scheduled, "betas", "eps")
     kept = tuple(STORAGE_DEFAULTS)
+    elementwise = True
 
     def __init__(self, torch_eps: bool = True, reads_lr_ratio: bool = False) -> None:
         """With `torch_eps`, `eps` is added to the bias-corrected `√V`; without, to `√V`, as in galore-torch."""

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.shards import local
-from altopt.optim.slots import Slot, check_slot
+from altopt.optim.slots import Slot, check_slot, with_gradient_in_place
 
 
 class HeldGradients:
@@ -21,7 +21,7 @@ class HeldGradients:
 
     def hold(self, slot: Slot) -> None:
         """Add the slot's gradient to its sum, and free it."""
-        check_slot(slot)
+        check_slot(slot := with_gradient_in_place(slot))
         total, low_rank = self._sums.get(slot.position, (None, True))
         rule, state = self._optimizer._rule_of(slot), self._optimizer.state.get(slot.param, {})
         part = rule.low_rank_gradient(slot, state, self._optimizer._backend_choice) if low_rank else None
@@ -42,7 +42,7 @@ class HeldGradients:
             self.hold(slot)
         elif total is not None:
             total = total.to(slot.param.device)
-            total = total if slot.grad is None else total.add_(local(slot.grad))
+            total = total if slot.grad is None else total.add_(local(with_gradient_in_place(slot).grad))
         self._sums.pop(slot.position, None)
         slot.param.grad = None
         return slot if total is None else slot._replace(grad=total, low_rank=low_rank)

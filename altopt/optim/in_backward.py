@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from altopt import _compat
 from altopt._warnings import warn
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.held_gradients import HeldGradients
+from altopt.optim.loops import Loop, running_loop
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.options import check_integer
 from altopt.optim.shards import is_dtensor
@@ -31,8 +33,8 @@ def step_in_backward(
     """From now on, every `accumulation_steps`-th `backward()` steps the optimizer and frees each gradient at once.
 
     The loop needs no other change. `optimizer.step()` finishes a window that is incomplete, and otherwise does
-    nothing. `.grad` is None after `backward()`, so `zero_grad()` and `clip_grad_norm_` have no effect. Pass the
-    `max_grad_norm` and `grad_scaler` that your loop uses: if they are switched on, this refuses with the reason.
+    nothing; `optimizer.zero_grad()` drops one. `.grad` is None after `backward()`, so `clip_grad_norm_` has no effect.
+    Pass the `max_grad_norm` and `grad_scaler` that your loop uses: if they are on, this refuses with the reason.
     A later call on the same parameters replaces this one. `handle.remove()` ends it, as does leaving `with handle:`.
     """
     inner = unwrapped(optimizer)
@@ -41,17 +43,8 @@ def step_in_backward(
     if inner._check_backward is not None:
         raise ValueError("step_in_backward cannot be combined with low_rank_backward, which is on; remove that first")
     check_integer("accumulation_steps", accumulation_steps, 1)
-    if max_grad_norm:
-        raise ValueError(
-            "global-norm clipping needs all gradients at once, and stepping during backward frees each as it comes; "
-            "set max_grad_norm=0, and clip each parameter with AdamW8bit's percentile_clipping if you need to"
-        )
-    scaler = grad_scaler or getattr(optimizer, "scaler", None)
-    if scaler is not None and scaler.is_enabled():
-        raise ValueError(
-            "a GradScaler must see all gradients before any weight moves, so it cannot be combined with stepping "
-            "during backward; train in bf16, which needs none"
-        )
+    _check_no_gradient_is_read(max_grad_norm, grad_scaler or getattr(optimizer, "scaler", None))
+    _check_running_loop(inner, accumulation_steps)
     for rule in inner._rules if accumulation_steps > 1 else ():
         rule.check_low_rank_gradients(inner.param_groups, "accumulation while stepping during backward")
     for slot in inner._slots():
@@ -59,6 +52,38 @@ def step_in_backward(
             _check_not_replicated(slot.param)
             check_slot(slot)
     return BackwardStepper(inner, accumulation_steps)
+
+
+def step_in_backward_of_a_trainer(optimizer: Optimizer, loop: Loop) -> "BackwardStepper":
+    """A trainer calls `step()` after every window, so there one pass too many is an error."""
+    handle = step_in_backward(optimizer, loop.accumulation_steps, max_grad_norm=loop.clipping, grad_scaler=loop.scaler)
+    handle._step_is_promised = True
+    return handle
+
+
+def _check_no_gradient_is_read(max_grad_norm: float | None, scaler: Any) -> None:
+    if max_grad_norm:
+        raise ValueError(
+            "global-norm clipping needs all gradients at once, and stepping during backward frees each as it comes; "
+            "set max_grad_norm=0 (Lightning's gradient_clip_val), and clip each parameter with AdamW8bit's "
+            "percentile_clipping if you need to. Or use low_rank_backward, which can clip"
+        )
+    if scaler is not None and scaler.is_enabled():
+        raise ValueError(
+            "a GradScaler must see all gradients before any weight moves, so it cannot be combined with stepping "
+            "during backward; train in bf16, which needs none"
+        )
+
+
+def _check_running_loop(optimizer: RuleOptimizer, accumulation_steps: int) -> None:
+    if loop := running_loop():
+        _check_no_gradient_is_read(loop.clipping, loop.scaler)
+        # FSDP2 may reduce only the last micro-batch, and the others then go uncounted.
+        if loop.accumulation_steps > accumulation_steps and not any(is_dtensor(s.param) for s in optimizer._slots()):
+            raise ValueError(
+                f"the trainer accumulates {loop.accumulation_steps} batches for a step, but step_in_backward has "
+                f"accumulation_steps={accumulation_steps}; give the trainer the callback {loop.callback}()"
+            )
 
 
 def _check_not_replicated(param: Tensor) -> None:
@@ -82,25 +107,31 @@ class BackwardStepper:
         self._stepped: set[int] = set()
         self._pass_is_running: Callable[[], bool] = lambda: False
         self._slots = [slot._replace(grad=None) for slot in optimizer._slots()]
-        trainable = {slot.position for slot in self._slots if slot.param.requires_grad}
+        self._windows = self._dropped_windows = 0
+        """Those finished since the last `step()`, and those dropped since the last that was finished."""
+        self._step_is_promised = self._has_seen_a_pass = self._has_seen_a_step = False
         self._units = {position: unit for unit in _stepped_together(optimizer) for position in unit}
-        self._awaited = {position: trainable.intersection(unit) for position, unit in self._units.items()}
         for earlier in {stepper for slot in self._slots for stepper in _steppers_on(slot.param)}:
             earlier.remove()
-        self._hooks = [
-            slot.param.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, slot.position))
-            for slot in self._slots
-            if slot.position in trainable
-        ]
-        optimizer._step_instead = self._finish_window
+        self._hooks = [self._hook_for(slot) for slot in self._slots if slot.param.is_floating_point()]
+        optimizer._stepper = self
+
+    def _hook_for(self, slot: Slot) -> RemovableHandle:
+        """A frozen parameter gets one too, since it may be thawed."""
+        param, trains = slot.param, slot.param.requires_grad
+        hook = param.requires_grad_().register_post_accumulate_grad_hook(
+            functools.partial(self._on_gradient, slot.position)
+        )
+        param.requires_grad_(trains)
+        return hook
 
     def remove(self) -> None:
         """Go back to ordinary steps. Removing twice is harmless."""
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
-        if self._optimizer._step_instead == self._finish_window:
-            self._optimizer._step_instead = None
+        if self._optimizer._stepper is self:
+            self._optimizer._stepper = None
         held, self._held = self._held, HeldGradients(self._optimizer)
         if held:
             warn("the gradients of an incomplete accumulation window were dropped; call optimizer.step() to use them")
@@ -133,11 +164,21 @@ class BackwardStepper:
             self._arrived.add(position)
             if self._finished_passes + 1 < self._accumulation_steps:
                 self._held.hold(self._current(position))
-            elif self._awaited[position] <= self._arrived:
+            elif all(
+                each in self._arrived or not self._slots[each].param.requires_grad for each in self._units[position]
+            ):
                 self._stepped.update(self._units[position])
                 self._step(map(self._current, self._units[position]))
 
     def _begin_pass(self) -> None:
+        if not self._has_seen_a_pass:
+            _check_running_loop(self._optimizer, self._accumulation_steps)
+            self._has_seen_a_pass = True
+        if self._windows and self._step_is_promised:
+            raise RuntimeError(
+                "the loss runs more backward passes than the trainer has micro-batches, as cached losses do, so "
+                "stepping during backward has stepped too early. Use the ordinary step, or LowRankBackward"
+            )
         self._arrived.clear()
         self._stepped.clear()
         self._pass_is_running = call_when_backward_ends(self._end_pass)
@@ -150,10 +191,33 @@ class BackwardStepper:
             if self._finished_passes == self._accumulation_steps:
                 self._finish_window()
 
+    def _on_step(self) -> None:
+        if not self._has_seen_a_step:  # A GPU runs its backward pass in another thread, which sees no trainer.
+            _check_running_loop(self._optimizer, self._accumulation_steps)
+            self._has_seen_a_step = True
+        windows = self._windows + bool(self._finished_passes)
+        self._finish_window()
+        self._windows = 0
+        if windows > 1:
+            warn(
+                "stepping during backward took several steps for one optimizer.step(). If your loop accumulates or "
+                "caches gradients, pass its number of backward passes as accumulation_steps, which is "
+                f"{self._accumulation_steps}. If it means to step so often, call optimizer.step() after every window"
+            )
+
+    def _drop_window(self) -> None:
+        self._dropped_windows += bool(self._held)
+        repeats = bool(self._held) and self._dropped_windows == 2
+        self._held, self._finished_passes = HeldGradients(self._optimizer), 0
+        self._arrived.clear()
+        if repeats:
+            warn("two accumulation windows in a row were dropped unfinished; call zero_grad() only between windows")
+
     @torch.no_grad()
     def _finish_window(self) -> None:
         """Step what is left: weights that the last pass did not reach, or all of an incomplete window."""
-        self._finished_passes = 0
+        self._finished_passes = self._dropped_windows = 0
+        self._windows += 1
         self._arrived.clear()
         slots = self._optimizer._slots()
         if len(slots) < len(self._slots) or any(
@@ -177,9 +241,9 @@ class BackwardStepper:
 
 
 def _stepped_together(optimizer: RuleOptimizer) -> list[tuple[int, ...]]:
-    """The positions of the parameters that train, in the sets that step together."""
+    """The parameters' positions, in the sets that step together."""
     optimizer._survey()
-    units = optimizer._units([slot for slot in optimizer._slots() if slot.param.requires_grad or slot.grad is not None])
+    units = optimizer._units(optimizer._slots())
     return [tuple(slot.position for slot in unit.slots) for unit in units]
 
 

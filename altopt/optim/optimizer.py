@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -13,15 +13,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from altopt import _compat
 from altopt._warnings import warn
 from altopt.kernels.backends import check_backend_name
+from altopt.kernels.tensors import PLAIN_TYPES
 from altopt.optim import saved_groups, saved_state
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.options import check_number, misspelt_keys, options_from_torch
 from altopt.optim.planned_step import PlannedStep, Unit
 from altopt.optim.rule import Rule
-from altopt.optim.shards import is_dtensor, local, shard_of
-from altopt.optim.slots import Group, Slot, check_placement, check_slot, slots_of
+from altopt.optim.shards import Tile, local, part_of, splitting_groups
+from altopt.optim.slots import WHAT_WORKS, Group, Slot, check_placement, check_slot, slots_of, with_gradient_in_place
 from altopt.optim.state import AFRESH, Layout, State, keys_of, settled
+
+
+class Stepper(Protocol):
+    def _on_step(self) -> None: ...
+
+    def _drop_window(self) -> None: ...
 
 
 class RuleOptimizer(Optimizer):
@@ -31,11 +38,13 @@ class RuleOptimizer(Optimizer):
     """Optimizers load each other's state if they agree in this."""
     _late_defaults: ClassVar[Mapping[str, Any]] = {"maximize": False}
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
-    _step_instead: Callable[[], None] | None = None
-    """What `step` does while `step_in_backward` has taken over."""
+    _stepper: Stepper | None = None
+    """Set while `step_in_backward` has taken over."""
     _check_backward: Callable[[], None] | None = None
     """What a step checks first while `low_rank_backward` is on."""
     _constructed = False
+    _reads_shapes = False
+    """Whether any matrix that it was given has a rule that is not elementwise."""
 
     def __init__(self, params: ParamsT, defaults: Group, backend: str = "auto", **torch_keywords: Any) -> None:
         check_backend_name(backend)
@@ -50,8 +59,7 @@ class RuleOptimizer(Optimizer):
         labels = {"algorithm": self._algorithm, "format_version": saved_groups.FORMAT_VERSION}
         super().__init__(params, {key: value for key, value in defaults.items() if key not in unset} | labels)
         self._constructed = True
-        for rule in self._rules:
-            rule.check_parameters(self)
+        self._check_parameters(self._slots())
 
     def _make_rules(self) -> Sequence[Rule]:
         """The last one takes all parameters that the others leave."""
@@ -101,8 +109,28 @@ class RuleOptimizer(Optimizer):
         known = {*self.defaults, *(key for rule in self._rules for key in rule.options), "params", "param_names"}
         for key, meant in misspelt_keys(group, known).items():
             warn(f"the group key {key!r} has no effect; did you mean {meant!r}?")
-        for rule in self._rules if self._constructed else ():
+        if self._constructed:
+            self._check_parameters(slots)
+
+    def _check_parameters(self, new: Sequence[Slot]) -> None:
+        for rule in self._rules:
             rule.check_parameters(self)
+        self._check_tiles(new)
+        self._reads_shapes |= any(slot.param.ndim > 1 and not self._rule_of(slot).elementwise for slot in new)
+
+    def _check_tiles(self, slots: Sequence[Slot]) -> None:
+        for slot in slots:
+            if isinstance(part_of(slot.param), Tile) and not self._rule_of(slot).elementwise:
+                placements = getattr(slot.param, "placements", None)
+                raise ValueError(f"{slot.name} is placed as {placements}, but its method needs Shard(0); {WHAT_WORKS}")
+
+    def _check_not_flattened(self) -> None:
+        """ZeRO puts one unmarked vector in place of each group's parameters, which would get plain AdamW."""
+        members = (group["params"] for group in self.param_groups)
+        if self._reads_shapes and all(len(each) < 2 and all(param.ndim == 1 for param in each) for each in members):
+            raise ValueError(
+                f"the parameters were flattened, as by DeepSpeed ZeRO, but this method needs their shapes; {WHAT_WORKS}"
+            )
 
     def _check_group(self, group: Group) -> None:
         for rule in self._rules:
@@ -142,23 +170,31 @@ class RuleOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._check_not_flattened()
         slots = self._gradients()
         if self._asks_only_for_state(slots):
             self._survey()
             for slot in slots:
                 check_slot(slot)
                 self.state[slot.param] = settled(slot, self._layout(slot), {})
-        elif self._step_instead is not None:
-            self._step_instead()
+        elif self._stepper is not None:
+            self._stepper._on_step()
         else:
             self._step_slots(slots)
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self._stepper is not None:
+            self._stepper._drop_window()
 
     @torch.no_grad()
     def _step_slots(self, slots: Sequence[Slot]) -> None:
         """Until the plan starts to run, an error leaves everything as it was."""
         if slots:
             self._migrate_live_state()
+            if not {type(slot[1]) for slot in slots}.issubset(PLAIN_TYPES):
+                slots = list(map(with_gradient_in_place, slots))
             groups = {slot.group_number: slot.group for slot in slots}.values()
             for group in groups:
                 self._check_group(group)
@@ -179,6 +215,7 @@ class RuleOptimizer(Optimizer):
         units = self._units(slots)
         for slot in (slot for unit in units for slot in unit.slots):
             check_slot(slot)
+        self._check_tiles(slots)
         layouts = {slot.position: unit.rule.layout(slot) for unit in units for slot in unit.stepped}
         exclusive = {key for rule in self._rules for key in rule.exclusive_state}
         for slot in (slot for unit in units for slot in unit.stepped):
@@ -222,8 +259,8 @@ class RuleOptimizer(Optimizer):
         used = [local(slot.grad).count_nonzero() for slot in slots]
         for slot, count in zip(slots, used, strict=True):
             # Shards must agree, or some would go on to a collective alone.
-            if is_dtensor(slot.grad) and (shard := shard_of(slot.param)):
-                torch.distributed.all_reduce(count, group=shard.group)
+            for group in splitting_groups(slot.grad):
+                torch.distributed.all_reduce(count, group=group)
         return not any(used)
 
     def state_dict(self) -> dict[str, Any]:
@@ -278,6 +315,8 @@ class RuleOptimizer(Optimizer):
         for param, state in states.items():
             self._set_state(param, state)
         self.state.update(others)
+        if self._stepper is not None:
+            self._stepper._drop_window()
         for hook in post_hooks:
             hook(self)
 
@@ -289,7 +328,9 @@ class RuleOptimizer(Optimizer):
         return group
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_backend_choice": self._backend_choice, "_last_backend": self._last_backend}
+        return super().__getstate__() | {
+            key: getattr(self, key) for key in ("_backend_choice", "_last_backend", "_reads_shapes")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -300,7 +341,7 @@ class RuleOptimizer(Optimizer):
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The optimizer inside Accelerate's wrappers."""
-    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+    """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
+    while hasattr(inner := getattr(optimizer, "optimizer", None), "param_groups"):
         optimizer = inner
     return optimizer

@@ -19,7 +19,7 @@ from altopt.kernels.tensors import PLAIN_TYPES
 from altopt.optim.interrupts import signals_deferred
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.rule import Operands, Rule
-from altopt.optim.shards import is_dtensor, local, own_elements, shard_of
+from altopt.optim.shards import is_dtensor, local, own_elements, part_of
 from altopt.optim.shared_memory import have_an_element_in_common, sharing_memory
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Layout, State, fields_of
@@ -198,7 +198,7 @@ class PlannedStep:
                     index = self._index[slot.position]
                     grad = None if slot.grad is None else operands[len(owners) + index]
                     given = numbers[schedule_of[index]] if index in schedule_of else {"step": 0}
-                    offset = own_elements(shard_of(slot.param), slot.param.shape).start
+                    offset = own_elements(part_of(slot.param), slot.param.shape).start
                     seed = Seed(slot.position, given["step"], offset)
                     parameters.append(Operands(slot, names[index], operands[index], grad, states[index], given, seed))
                 with plan.scope():

@@ -54,6 +54,8 @@ class Rule:
     """Options that a checkpoint does not overwrite."""
     exclusive_state: Sequence[str] = ()
     """State keys that a parameter may have only if its layout names them."""
+    elementwise = False
+    """Whether it reads no shape, so that a parameter may be flattened, or split in any way."""
     projects = False
     """Whether most steps need only `low_rank_gradient`."""
 

@@ -59,7 +59,7 @@ def groups_in(state_dict: Any, live_groups: list[Group]) -> list[Group]:
         if saved.get("format_version") is None:
             raise ValueError(
                 "this state was not saved by altopt; altopt.load_foreign_state converts that of "
-                "torch's AdamW and Muon, bitsandbytes and galore-torch"
+                "torch's AdamW and Muon, bitsandbytes and galore-torch, and altopt.hf.convert_checkpoint a Trainer's"
             )
         check_format_version(saved["format_version"], FORMAT_VERSION)
         algorithm, *changed = str(saved.get("algorithm")).split("+")

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from altopt.optim import tiles
 from altopt.optim.formats.base import Float32
 from altopt.optim.formats.eight_bit import EightBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
-from altopt.optim.shards import is_dtensor, local, own_elements, shard_of, split_like
+from altopt.optim.shards import Tile, is_dtensor, is_misplaced_for, local, own_elements, part_of, split_like
 from altopt.optim.slots import Slot
 from altopt.optim.state import (
     Count,
@@ -41,11 +42,13 @@ def saved_state(slot: Slot, layout: Layout, state: State) -> State:
     except (TypeError, ValueError) as reason:  # Losing the checkpoint would be worse. A step or a load raises it.
         _log.warning("a state is saved that no longer fits its parameter: %s", reason)
         return dict(state)
-    if shard := shard_of(slot.param):
-        for key, moment in moments.items():
-            start = own_elements(shard, moment.shape).start
-            own = Stored(moment.format, saved[key], saved.get(key + SCALES, torch.empty(0)), start)
-            saved |= own.with_whole_scales(shard, math.prod(moment.shape), slot.param.device).as_state(key)
+    if (part := part_of(slot.param)) is not None:
+        for key, moment in ((key, moment) for key, moment in moments.items() if moment.format.block):
+            own = Stored(moment.format, saved[key], saved[key + SCALES], own_elements(part, moment.shape).start)
+            if isinstance(part, Tile):
+                saved |= tiles.as_saved(slot.param, own).as_state(key)
+            else:
+                saved |= own.with_whole_scales(part, math.prod(moment.shape), slot.param.device).as_state(key)
         split = {key: field for key, field in fields_of(layout).items() if field.split}
         saved |= {key: split_like(slot.param, saved[key], field.shape) for key, field in split.items()}
     return saved
@@ -60,7 +63,7 @@ def migrated(slot: Slot, layout: Layout, state: State, version: int, current: Co
     new = dict(state)
     for key, entry in layout.items():
         if isinstance(entry, Moment) and key + SCALES in state and state[key] not in current:
-            signed, start = entry.format.signed, own_elements(shard_of(slot.param), entry.shape).start
+            signed, start = entry.format.signed, own_elements(part_of(slot.param), entry.shape).start
             old = Stored(eight_bit_of_version(version, signed), state[key], state[key + SCALES], start)
             new |= old.converted(EightBit(signed), state[key].device).as_state(key)
     return new
@@ -107,7 +110,9 @@ def _own_moment(slot: Slot, key: str, moment: Moment, saved: Mapping[str, Any], 
     if isinstance(given, Stored):
         fields[key] = fields[key]._replace(dtype=given.values.dtype)
     values, *scales = (_own_part(slot, name, field, saved[name]) for name, field in fields.items())
-    elements = own_elements(shard_of(slot.param), moment.shape)
+    if isinstance(part := part_of(slot.param), Tile) and scales:
+        return tiles.as_live(slot.param, Stored(format, values, scales[0]))
+    elements = own_elements(part, moment.shape)
     blocks = blocks_of(format, elements)
     return Stored(format, values, scales[0][blocks.start : blocks.stop] if scales else torch.empty(0), elements.start)
 
@@ -116,10 +121,11 @@ def _own_part(slot: Slot, key: str, field: Field, value: Any) -> Tensor:
     subject = f"the saved {key} of {slot.name}"
     if not isinstance(value, Tensor) or value.shape != field.shape or value.dtype != field.dtype:
         raise ValueError(f"{subject} is {described(value)}, not {field.dtype} of shape {field.shape}")
-    part, shard = local(value).detach(), shard_of(slot.param)
-    if field.split and shard and not is_dtensor(value):
-        part = part[shard.rows(field.shape[0])]
-    if part.shape != field.own_shape(slot.param):
+    part, shard = local(value).detach(), part_of(slot.param)
+    if field.split and shard is not None and not is_dtensor(value):
+        part = tiles.own_tile(slot.param, part) if isinstance(shard, Tile) else part[shard.rows(field.shape[0])]
+    is_misplaced = isinstance(shard, Tile) and field.split and is_misplaced_for(slot.param, value)
+    if is_misplaced or part.shape != field.own_shape(slot.param):
         raise ValueError(f"{subject} is sharded another way; use torch.distributed.checkpoint")
     least, most = map(float, part.aminmax()) if part.numel() else (0, 0)  # `isfinite` would take memory.
     if not math.isfinite(least) or not math.isfinite(most):

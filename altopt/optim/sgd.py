@@ -11,6 +11,8 @@ from altopt.optim.state import Count, Layout
 
 
 class SgdRule(Rule):
+    elementwise = True
+
     def layout(self, slot: Slot) -> Layout:
         return {"step": Count()}
 

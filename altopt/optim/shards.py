@@ -1,4 +1,4 @@
-"""Parameters that FSDP2 has split by rows. Kernels and live state only ever see the local part."""
+"""Parameters that are split between processes. Kernels and live state only ever see the local part."""
 
 import math
 import sys
@@ -29,6 +29,12 @@ class Shard(NamedTuple):
         return slice(min(rows, self.rank * chunk), min(rows, (self.rank + 1) * chunk))
 
 
+class Tile(NamedTuple):
+    """This process's share of a tensor that is split in any other way, as under tensor parallelism."""
+
+    shape: tuple[int, ...]
+
+
 def is_dtensor(tensor: object) -> bool:
     if type(tensor) in PLAIN_TYPES:
         return False
@@ -40,36 +46,53 @@ def local(tensor: Any) -> Tensor:
     return tensor if type(tensor) in PLAIN_TYPES or not is_dtensor(tensor) else _compat.local_part(tensor)
 
 
-def shard_of(param: Any) -> Shard | None:
+def part_of(param: Any) -> Shard | Tile | None:
     """None for a parameter that is whole on this process."""
-    if type(param) in PLAIN_TYPES or not is_dtensor(param):
-        return None
-    split = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
-    if not split:
+    if type(param) in PLAIN_TYPES or not is_dtensor(param) or not (split := _split_axes(param)):
         return None
     placement, mesh = param.placements[split[0]], param.device_mesh
     if len(split) > 1 or type(placement).__name__ != "Shard" or placement.dim != 0:
-        raise ValueError(f"is placed as {param.placements}; altopt supports FSDP2's Shard(0), with or without replicas")
+        return Tile(tuple(local(param).shape))
     return Shard(mesh.get_group(split[0]), mesh.get_local_rank(split[0]), mesh.size(split[0]))
 
 
-def own_shape(shard: Shard | None, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if shard is None:
-        return shape
-    rows = shard.rows(shape[0])
+def shard_of(param: Any) -> Shard | None:
+    """For the rules that read matrices. They are given no tile."""
+    part = part_of(param)
+    assert not isinstance(part, Tile)
+    return part
+
+
+def splitting_groups(param: Any) -> list["dist.ProcessGroup"]:
+    """A sum over each of these in turn is a sum over the whole parameter."""
+    return [param.device_mesh.get_group(axis) for axis in _split_axes(param)] if is_dtensor(param) else []
+
+
+def is_misplaced_for(param: Any, tensor: Any) -> bool:
+    return is_dtensor(tensor) and is_dtensor(param) and tensor.placements != param.placements
+
+
+def _split_axes(param: Any) -> list[int]:
+    return [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
+
+
+def own_shape(part: Shard | Tile | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not isinstance(part, Shard):
+        return shape if part is None else part.shape
+    rows = part.rows(shape[0])
     return (rows.stop - rows.start, *shape[1:])
 
 
-def own_elements(shard: Shard | None, shape: Sequence[int]) -> range:
-    """The row-major indices of this process's part of a tensor of `shape`."""
-    if shard is None:
-        return range(math.prod(shape))
-    rows, row_size = shard.rows(shape[0]), math.prod(shape[1:])
+def own_elements(part: Shard | Tile | None, shape: Sequence[int]) -> range:
+    """The row-major indices of this process's part of a tensor of `shape`. A tile counts its own, from 0."""
+    if not isinstance(part, Shard):
+        return range(math.prod(shape if part is None else part.shape))
+    rows, row_size = part.rows(shape[0]), math.prod(shape[1:])
     return range(rows.start * row_size, rows.stop * row_size)
 
 
 def split_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
-    """`part` as this process's rows of a DTensor of `shape`, placed as `param` is."""
+    """`part` as this process's share of a DTensor of `shape`, placed as `param` is."""
     from torch.distributed.tensor import DTensor
 
     stride = torch.empty(tuple(shape), device="meta").stride()

@@ -10,9 +10,13 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.tensors import DTYPE_CODES, check_addressable, has_overlap
-from altopt.optim.shards import is_dtensor, local, shard_of
+from altopt.optim.shards import is_dtensor, is_misplaced_for, local
 
 Group = dict[str, Any]
+WHAT_WORKS = (
+    "every optimizer works with DDP and FSDP2 (fully_shard), and plain AdamW8bit also with ZeRO-1, ZeRO-2 and "
+    "tensor parallelism"
+)
 
 
 class Location(NamedTuple):
@@ -85,12 +89,17 @@ def _misfits(grad: Tensor, param: Tensor) -> bool:
 
 
 def check_placement(slot: Slot) -> None:
-    param = slot.param
+    param: Any = slot.param
     if not vars(param).keys().isdisjoint(_compat.FLATTENED_MARKS):
-        raise ValueError(f"{slot.name} was flattened by FSDP1 or ZeRO; altopt works with DDP and FSDP2 (fully_shard)")
-    try:
-        shard_of(param)
-    except ValueError as reason:
-        raise ValueError(f"{slot.name} {reason}") from None
-    if is_dtensor(slot.grad) and getattr(slot.grad, "placements", None) != getattr(param, "placements", None):
-        raise ValueError(f"{slot.name} and its gradient are sharded in different ways")
+        raise ValueError(f"{slot.name} was flattened by FSDP1 or ZeRO-3; {WHAT_WORKS}")
+    if is_dtensor(param) and any(placement.is_partial() for placement in param.placements):
+        raise ValueError(f"{slot.name} is placed as {param.placements}, a sum that is yet to be taken; redistribute it")
+    if is_dtensor(slot.grad) and not is_dtensor(param):
+        raise ValueError(f"{slot.name} is a plain tensor, and its gradient a DTensor")
+
+
+def with_gradient_in_place(slot: Slot) -> Slot:
+    """Under sequence parallelism a norm's gradient arrives as partial sums. Every process must call this."""
+    param: Any = slot.param
+    grad: Any = slot.grad
+    return slot._replace(grad=grad.redistribute(placements=param.placements)) if is_misplaced_for(param, grad) else slot

@@ -17,7 +17,7 @@ from altopt.optim.formats.eight_bit import eight_bit_of_version
 from altopt.optim.formats.four_bit import FourBit
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
 from altopt.optim.saved_groups import FORMAT_VERSION
-from altopt.optim.shards import local, own_elements, own_shape, shard_of
+from altopt.optim.shards import local, own_elements, own_shape, part_of
 from altopt.optim.slots import Slot
 
 State = dict[str, Any]
@@ -44,7 +44,7 @@ class Field(NamedTuple):
     optional: bool = False
 
     def own_shape(self, param: Tensor) -> tuple[int, ...]:
-        return own_shape(shard_of(param) if self.split else None, self.shape)
+        return own_shape(part_of(param) if self.split else None, self.shape)
 
 
 class Moment(NamedTuple):
@@ -144,13 +144,13 @@ def _new(slot: Slot, key: str, entry: Count | Field | Moment) -> State:
         return {key: 0}
     if isinstance(entry, Field):
         return {key: torch.zeros(entry.own_shape(slot.param), dtype=entry.dtype, device=slot.param.device)}
-    shard, device = shard_of(slot.param), torch.device("cpu") if entry.paged else slot.param.device
+    shard, device = part_of(slot.param), torch.device("cpu") if entry.paged else slot.param.device
     zeros = Stored.zeros(entry.format, own_shape(shard, entry.shape), own_elements(shard, entry.shape).start, device)
     return placed(slot, entry, zeros, copy=False).as_state(key)
 
 
 def _live_moment(slot: Slot, key: str, moment: Moment, state: Mapping[str, Any]) -> Stored:
-    shard, values, signed = shard_of(slot.param), local(state[key]), moment.format.signed
+    shard, values, signed = part_of(slot.param), local(state[key]), moment.format.signed
     elements, shape = own_elements(shard, moment.shape), own_shape(shard, moment.shape)
     is_float = isinstance(values, Tensor) and values.is_floating_point()
     if key + SCALES in state and is_float and values.any():

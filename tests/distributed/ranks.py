@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import altopt
 
-_MOST_RANKS = 3
+_MOST_RANKS = 4
 _TIMEOUT_S = 240
 
 

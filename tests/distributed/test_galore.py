@@ -95,7 +95,10 @@ def refusals():
         altopt.low_rank_all_reduce(model.module, optimizer)
     by_columns = dist.tensor.distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [dist.tensor.Shard(1)])
     with pytest.raises(ValueError, match=r"parameter 0 .* Shard\(0\)"):
-        altopt.AdamW8bit([torch.nn.Parameter(by_columns)])
+        altopt.AdamW8bit([{"params": [torch.nn.Parameter(by_columns)], "rank": 2}])
+    joining, _ = wrapped("ddp low-rank", "galore")
+    with pytest.raises(ValueError, match=r"cannot follow DDP's join\(\)"), joining.join():
+        joining(batch(0))
     flattened = dist.fsdp.FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
     with pytest.raises(ValueError, match="flattened by FSDP1"):
         altopt.AdamW8bit(flattened.parameters())

@@ -342,3 +342,13 @@ def test_a_vectors_eps_that_a_muon_group_cannot_take_is_not_dropped_in_silence(m
         train(model, old, range(1))
     with pytest.warns(altopt.AltoptWarning, match="eps"):
         altopt.load_foreign_state(altopt.Muon(model.parameters()), [old.state_dict() for old in olds], order=model)
+
+
+@pytest.mark.parametrize("name", ["LAMB", "RAdam", "NAdam"])
+def test_other_algorithms_with_adams_moments_are_refused(name):
+    weight = torch.nn.Parameter(torch.randn(128, 70))
+    weight.grad = torch.randn_like(weight)
+    old = getattr(torch.optim if "Adam" in name else pytest.importorskip("bitsandbytes").optim, name)([weight])
+    old.step()
+    with pytest.raises(ValueError, match=r"not (that of torch's )?AdamW"):
+        altopt.load_foreign_state(altopt.AdamW8bit([weight]), old.state_dict())

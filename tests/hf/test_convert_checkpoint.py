@@ -1,6 +1,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from transformers import Trainer
 
 import altopt.hf
@@ -60,3 +61,21 @@ def test_a_conversion_that_fails_while_writing_can_be_repeated(tmp_path):
     assert list(tmp_path.iterdir()) == [source]
     altopt.hf.convert_checkpoint(new, source, tmp_path / "converted")
     assert {file.name for file in (tmp_path / "converted").iterdir()} == {file.name for file in source.iterdir()}
+
+
+def test_groups_that_shapes_do_not_tell_apart(tmp_path):
+    def model():
+        built = llama()
+        built.model.layers[0].register_parameter("scale", torch.nn.Parameter(torch.zeros(32)))  # It decays.
+        built.model.layers[0].register_forward_hook(lambda block, _, output: output + block.scale)
+        return built
+
+    old = Trainer(model(), arguments(tmp_path, save_strategy="steps", max_steps=2), train_dataset=DATA)
+    old.train()
+    new = trainer_for("adamw_8bit", tmp_path, model=model(), options={"min_8bit_size": 10**6})
+    with pytest.warns(altopt.AltoptWarning, match="weight_decay"):  # Ours decays no vector.
+        altopt.hf.convert_checkpoint(new, tmp_path / "checkpoint-2", tmp_path / "converted")
+    for theirs, ours in zip(old.model.parameters(), new.model.parameters(), strict=True):
+        assert torch.equal(new.optimizer.state[ours]["exp_avg"], old.optimizer.state[theirs]["exp_avg"])
+    with pytest.raises(ValueError, match="and order has 0"):
+        altopt.hf.convert_checkpoint(new, tmp_path / "checkpoint-2", tmp_path / "other", order=[])

@@ -1,7 +1,10 @@
 """A tiny Llama in the real Trainer."""
 
+import copy
+
 import torch
 from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import altopt.hf
@@ -38,6 +41,12 @@ def llama(name="", dtype=torch.float32, **config):
     return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear")) if name.startswith("scaled") else model
 
 
+def tokenizer():
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+
+
 def arguments(folder, kind=TrainingArguments, **changes):
     return kind(str(folder), **ARGUMENTS | changes)
 
@@ -55,16 +64,14 @@ def trainer_for(name, folder, *, model=None, options=None, in_backward=False, **
 
 def sft_trainer_for(name, folder, *, options=None, **changes):
     from datasets import Dataset
-    from tokenizers import Tokenizer, models
     from trl import SFTConfig, SFTTrainer
 
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(32)}, unk_token="0"))
     args = arguments(folder, SFTConfig, bf16=False, **changes)
     return SFTTrainer(
         llama(),
         args,
         train_dataset=Dataset.from_dict({"input_ids": ROWS.tolist()}),
-        processing_class=PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0"),
+        processing_class=tokenizer(),
         peft_config=LoraConfig(r=4, target_modules="all-linear") if name.startswith("scaled") else None,
         optimizer_cls_and_kwargs=altopt.hf.optimizer(name, args, **OPTIONS[name] | (options or {})),
     )
@@ -85,6 +92,36 @@ def logged(trainer, key):
 
 def distance(got, wanted, start):
     return (got - wanted).norm() / (wanted - start).norm()
+
+
+class Replay:
+    """Notes a Trainer's batches, to train on them again in a plain loop."""
+
+    def __init__(self, trainer):
+        self._batches, step = [], trainer.training_step
+
+        def noted(model, *inputs):
+            self._batches.append(copy.deepcopy(inputs))
+            return step(model, *inputs)
+
+        trainer.training_step = noted
+
+    def assert_a_plain_loop_gives(self, result, fresh, low_rank, **options):
+        """Of the Trainer `fresh`, it uses only the model, the loss and the settings."""
+        model, args, start = fresh.model.train(), fresh.args, weights(fresh.model)
+        plain, projected = (group["params"] for group in altopt.galore_param_groups(model))
+        groups = [{"params": [param], "weight_decay": args.weight_decay * (param.ndim > 1)} for param in plain]
+        optimizer = altopt.GaLoreAdamW(
+            [*groups, {"params": projected, **options}], args.learning_rate, eps=1e-8, weight_decay=args.weight_decay
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / args.max_steps)
+        if low_rank:
+            altopt.low_rank_backward(model, optimizer)
+        for inputs, items in self._batches:
+            fresh.compute_loss(model, inputs, num_items_in_batch=items).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
+        assert distance(result, weights(model), start) < 1e-3
 
 
 def loss_of(model):

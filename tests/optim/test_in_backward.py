@@ -224,3 +224,47 @@ def test_backward_may_run_inside_a_compiled_function(parts):
         backward(model(batch(step)))
         eager(batch(step)).backward()
     assert_identical(snapshot(optimizer), snapshot(eager_optimizer))
+
+
+@pytest.mark.parametrize(("declared", "passes"), [(1, 4), (2, 3)])
+def test_more_passes_than_were_declared_are_told_at_the_first_step(declared, passes):
+    model, optimizer, _ = hooked("adamw_8bit", declared)
+    with pytest.warns(altopt.AltoptWarning, match="several steps for one.*accumulation_steps"):
+        run(model, optimizer, range(1), passes)
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_factor_that_is_thawed_or_frozen_later_steps_as_ever(parts):
+    def train(hook):
+        torch.manual_seed(0)
+        a, b = torch.nn.Parameter(torch.randn(4, 16), requires_grad=False), torch.nn.Parameter(torch.randn(16, 4))
+        optimizer = altopt.ScaledAdamW([("l.lora_A", a), ("l.lora_B", b)], lr=1e-2, optimizer_reg=1e-2)
+        if hook:
+            altopt.step_in_backward(optimizer, parts)
+        for step in range(6):
+            a.requires_grad_(step >= 2), b.requires_grad_(step < 4)
+            for _ in range(parts):
+                (torch.randn(8, 16) @ a.T @ b.T).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return a, b
+
+    torch.testing.assert_close(train(hook=True), train(hook=False))
+
+
+@pytest.mark.parametrize("drop", [lambda o: o.zero_grad(), lambda o: o.load_state_dict(o.state_dict())])
+def test_an_abandoned_window_is_dropped(drop):
+    (model, optimizer, _), (twin, twins, _) = hooked("galore", 4), hooked("galore", 4)
+    run(model, optimizer, range(1), 4)
+    model(batch(9)).backward()
+    drop(optimizer)
+    assert_identical(run(model, optimizer, range(1, 3), 4), run(twin, twins, range(3), 4))
+
+
+def test_zeroing_before_every_micro_batch_is_told():
+    model, optimizer, _ = hooked("galore", 4)
+    model(batch(0)).backward()
+    optimizer.zero_grad()
+    model(batch(1)).backward()
+    with pytest.warns(altopt.AltoptWarning, match="only between windows"):
+        optimizer.zero_grad()
