@@ -26,7 +26,6 @@ get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 
 copy_each, multiply_each, norm_of_each = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
-update_loss_scale = torch._amp_update_scale_
 assert_without_waiting = torch._assert_async
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
@@ -151,6 +150,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
 """Where the wrappers of `torch.compile` and of activation checkpointing keep their module."""
 DYNAMO = "torch._dynamo"
+SCALER_GOOD_STEPS = "_growth_tracker"
+"""The key of a `GradScaler`'s state dict that counts the steps since its scale changed."""
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

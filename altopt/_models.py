@@ -14,6 +14,11 @@ def unwrapped_model(model: Any) -> Any:
     return unwrapped_model(getattr(model, COMPILED_MODULE)) if hasattr(model, COMPILED_MODULE) else model
 
 
+def is_pretrained_model(model: Any) -> bool:
+    """Whether it is one of transformers', which need not be installed."""
+    return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
+
+
 def is_linear(module: nn.Module) -> bool:
     """GPT-2's `Conv1D` is known by its name, since transformers need not be installed."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"

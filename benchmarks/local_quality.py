@@ -20,7 +20,7 @@ from torch import nn
 import altopt
 from altopt.cli.text import byte_tokens, read_text
 from altopt.cli.tiny_model import TinyModel
-from altopt.local.forward_forward import shuffle_tokens
+from altopt.local.language import shuffle_tokens
 
 BLOCKS, WIDTH, ROWS, LENGTH = 4, 64, 16, 32
 SEEDS = (0, 1, 2)

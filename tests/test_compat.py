@@ -64,15 +64,12 @@ def test_signal_handlers():
 
 
 def test_operations_on_lists():
-    tensors, found = [torch.zeros(4), torch.zeros(1)], torch.zeros(())
+    tensors = [torch.zeros(4), torch.zeros(1)]
     _compat.copy_each(tensors, [torch.ones(4), torch.ones(1)])
     _compat.multiply_each(tensors, torch.tensor(6.0))
-    _compat.unscale_each(tensors, found, torch.tensor(0.5))
+    _compat.unscale_each(tensors, found := torch.zeros(()), torch.tensor(0.5))
     assert (_compat.norm_of_each(tensors, 2, dtype=torch.float32), found) == ((6, 3), 0)
-    _compat.unscale_each([torch.tensor([torch.inf])], found, torch.tensor(1.0))
-    scale = torch.tensor(8.0)
-    _compat.update_loss_scale(scale, torch.zeros((), dtype=torch.int32), found, 2.0, 0.5, 100)
-    assert (found, scale) == (1, 4)
+    assert torch.amp.GradScaler("cpu").state_dict()[_compat.SCALER_GOOD_STEPS] == 0
     with pytest.raises(RuntimeError, match="the reason"):
         _compat.assert_without_waiting(torch.tensor(False), "the reason")
 

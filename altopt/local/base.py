@@ -1,39 +1,44 @@
 """What Forward-Forward and Synthetic Gradients share: the frame of a step, devices and saved state."""
 
+import functools
 import itertools
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from altopt.local.batch import Batch, read_batch
-from altopt.local.pieces import split_model
+from altopt.local.config import Config
+from altopt.local.language import NextToken
+from altopt.local.pieces import Block, evaluating, in_turn
 from altopt.local.runtime import Runtime
+from altopt.local.splitting import split_model
 from altopt.local.stage import Stage
+from altopt.local.task import Batch
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.options import check_integer
 from altopt.optim.saved_groups import check_format_version
 
 FORMAT_VERSION = 1
+Settings = TypeVar("Settings", bound=Config)
+Item = TypeVar("Item")
 
 
-class LocalMethod:
+class LocalMethod(Generic[Settings]):
     """A subclass fills `_stages`, and trains on one batch in `_train`."""
 
     _name: ClassVar[str]
     _matching_keys: ClassVar[tuple[str, ...]] = ()
     """Config keys in which a checkpoint must agree with the method."""
 
-    def __init__(self, model: nn.Module, config: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, config: Settings) -> None:
         self.model = model
         self.metrics: dict[str, float] = {}
         """The figures of the last step, for this process's batch."""
         self.steps = 0
         self._config = config
-        self._pieces = split_model(model)
+        self._pieces, self._task = split_model(model)
         self._device = self._pieces.device
         self._runtime = Runtime()
         self._stages: list[Stage] = []
@@ -42,13 +47,13 @@ class LocalMethod:
         self._loaded_scale: tuple[float, int] | None = None
 
     @property
-    def config(self) -> Mapping[str, Any]:
-        """Every key, parsed, with the defaults filled in."""
-        return MappingProxyType(self._config)
+    def config(self) -> Settings:
+        """Every setting, parsed, with the defaults filled in."""
+        return self._config
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """For schedulers: one for each block, then the head's, then the synthesizers' if there are any."""
+        """For schedulers: one for each stage, then the head's, then the synthesizers' if there are any."""
         return [stage.optimizer for stage in self._stages]
 
     def set_accelerator(self, accelerator: Any) -> None:
@@ -61,23 +66,49 @@ class LocalMethod:
         modules = nn.ModuleList([self.model, self._own])
         self._runtime.share(itertools.chain(modules.parameters(), modules.buffers()))
 
-    def step(self, batch: Mapping[str, Tensor], labels: Tensor | None = None) -> float:
-        """Train on `input_ids` and an optional `attention_mask`. Labels are shifted here, and -100 is ignored."""
+    def step(self, batch: Mapping[str, Tensor] | Tensor, labels: Tensor | None = None) -> float:
+        """Train on a classifier's inputs, or on a language model's `input_ids` and optional `attention_mask`.
+
+        A language model's labels are shifted here. The label -100 is ignored.
+        """
         refuse_graph_capture()
-        checked = read_batch(self._pieces, batch, labels)
+        checked = self._task.read(batch, labels)
         self._follow_model()
         for stage in self._stages:
             stage.clear()
-        with torch.enable_grad():
-            figures = self._train(checked)
-        if self._runtime.loss_scale is not None:
-            self._runtime.loss_scale.update()
+        try:
+            with torch.enable_grad():
+                figures = self._train(checked)
+        finally:
+            self._runtime.end_step()
         self.steps += 1
         figures["labelled_tokens"] = checked.labelled.float()
-        values = torch.stack(list(figures.values())).detach().tolist()  # The step's one wait for the device.
+        values = torch.stack(list(figures.values())).detach().tolist()  # One wait for the device, for them all.
         self.metrics = dict(zip(figures, values, strict=True))
         self._summarise()
         return self.metrics["loss"]
+
+    def predict(self, inputs: Mapping[str, Tensor] | Tensor) -> Tensor:
+        """A score for each class, or for each next token; the highest is the prediction. Nothing trains."""
+        with evaluating(self.model), self._runtime.autocast():
+            return self._scores(*self._task.read_inputs(inputs))
+
+    def _scores(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        hidden, blocks = self._pieces.start(inputs, mask)
+        leading = inputs.shape if isinstance(self._task, NextToken) else inputs.shape[:1]
+        return self._pieces.logits(in_turn(blocks, hidden).flatten(0, len(leading) - 1)).view(*leading, -1)
+
+    def _by_stage(self, by_block: Sequence[Item]) -> list[Sequence[Item]]:
+        size = self._config.blocks_per_stage
+        return [by_block[first : first + size] for first in range(0, len(by_block), size)]
+
+    def _start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
+        """The first stage's input, and each stage as a function of the hidden states."""
+        hidden, blocks = self._pieces.start(inputs, mask)
+        return hidden, [functools.partial(in_turn, stage) for stage in self._by_stage(self._as_run(blocks))]
+
+    def _as_run(self, blocks: list[Block]) -> list[Block]:
+        return blocks
 
     def _train(self, batch: Batch) -> dict[str, Tensor]:
         """Step every stage, and return the metrics as fp32 scalars on the device."""
@@ -97,7 +128,6 @@ class LocalMethod:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's own weights, as tensors and plain values. It is the same in every process."""
-        scale = self._runtime.loss_scale
         return {
             "format_version": FORMAT_VERSION,
             "method": self._name,
@@ -105,7 +135,7 @@ class LocalMethod:
             "steps": self.steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "tensors": dict(self._own.state_dict()),
-            "loss_scale": self._loaded_scale if scale is None else (float(scale.value), int(scale.good_steps)),
+            "loss_scale": self._runtime.loss_scale or self._loaded_scale,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -115,7 +145,10 @@ class LocalMethod:
         _check_tensors(state["tensors"], self._own.state_dict())
         _check_loss_scale(state["loss_scale"])
         if not isinstance(state["optimizers"], list | tuple) or len(state["optimizers"]) != len(self._stages):
-            raise ValueError(f"the state is for another number of blocks than the model's {len(self._pieces.blocks)}")
+            blocks = len(self._pieces.blocks)
+            raise ValueError(
+                f"the state is for another number of blocks than the model's {blocks}, or blocks_per_stage"
+            )
         for stage, saved in zip(self._stages, state["optimizers"], strict=True):
             stage.new_optimizer().load_state_dict(saved)  # A rehearsal, so that a late refusal changes no early block.
         for stage, saved in zip(self._stages, state["optimizers"], strict=True):
@@ -138,15 +171,14 @@ class LocalMethod:
 
     def _restore_loss_scale(self) -> None:
         """The state may be loaded before or after `set_accelerator`."""
-        if self._loaded_scale is not None and (scale := self._runtime.loss_scale) is not None:
-            scale.value.fill_(self._loaded_scale[0])
-            scale.good_steps.fill_(self._loaded_scale[1])
+        if self._loaded_scale is not None and self._runtime.scaler:
+            self._runtime.load_loss_scale(*self._loaded_scale)
             self._loaded_scale = None
 
 
 def _check_tensors(saved: Any, live: Mapping[str, Tensor]) -> None:
     if not isinstance(saved, Mapping) or set(saved) != set(live):
-        raise ValueError("the state has the synthesizers of another number of blocks")
+        raise ValueError("the state has the synthesizers of another number of blocks, or blocks_per_stage")
     for name, tensor in saved.items():
         if not isinstance(tensor, Tensor) or tensor.shape != live[name].shape or not tensor.isfinite().all():
             raise ValueError(f"the saved {name} is not a finite tensor of shape {tuple(live[name].shape)}")

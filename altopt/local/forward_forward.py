@@ -1,5 +1,7 @@
-"""Forward-Forward (Hinton, 2022, arXiv 2212.13345) for causal language models."""
+"""Forward-Forward (Hinton, 2022, arXiv 2212.13345)."""
 
+import dataclasses
+import functools
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -11,90 +13,134 @@ from torch.nn import functional
 
 from altopt._warnings import warn
 from altopt.local.base import LocalMethod
-from altopt.local.batch import Batch, read_batch
-from altopt.local.config import Key, either, flag, number, parse_config, positive
+from altopt.local.classification import Classification
+from altopt.local.config import ForwardForwardConfig
+from altopt.local.head import backward_from_head
+from altopt.local.language import shuffle_tokens
+from altopt.local.pieces import Block, evaluating, in_turn
 from altopt.local.stage import Stage, divide_parameters
+from altopt.local.task import IGNORED, Batch
 
-_KEYS = {
-    "threshold": Key(2.0, either("auto", positive)),
-    "learning_rate": Key(1e-4, number),
-    "head_learning_rate": Key(None, either(None, number)),
-    "centered": Key(False, flag),
-}
 _AUTO_SLOPE = 20.0
 _FAR = 10.0
 
 
-class ForwardForward(LocalMethod):
-    """Each block learns to give real text a larger output than the same text shuffled; the head learns on top.
+class ForwardForward(LocalMethod[ForwardForwardConfig]):
+    """Each stage learns to give positive data a larger output than negative data; the head learns on top.
 
-    >>> method = ForwardForward(model, {"threshold": "auto", "centered": True, "learning_rate": 1e-3})
-    >>> mean_block_loss = method.step({"input_ids": ids}, ids)
-    >>> cross_entropy = method.metrics["task_loss"]
+    For a classifier those are an input with its true label written in, and with a wrong one. For a language model they
+    are real text, and the same text shuffled.
+
+    >>> method = ForwardForward(model, {"threshold": "auto", "learning_rate": 1e-3})
+    >>> mean_stage_loss = method.step(images, labels)
+    >>> classes = method.predict(images).argmax(1)
     """
 
     _name = "ForwardForward"
 
     def __init__(self, model: nn.Module, config: Mapping[str, Any] | None = None) -> None:
-        parsed = parse_config(config, _KEYS)
-        if parsed["head_learning_rate"] is None:
-            parsed["head_learning_rate"] = parsed["learning_rate"]
-        super().__init__(model, parsed)
+        parsed = ForwardForwardConfig._of(config)
+        head_rate = parsed.learning_rate if parsed.head_learning_rate is None else parsed.head_learning_rate
+        super().__init__(model, dataclasses.replace(parsed, head_learning_rate=head_rate))
         pieces = self._pieces
-        *blocks, head = divide_parameters(model, [*([block] for block in pieces.blocks), [pieces.norm, pieces.head]])
-        self._stages = [Stage(named, parsed["learning_rate"], parsed) for named in blocks]
-        self._stages.append(Stage(head, parsed["head_learning_rate"], parsed))
+        *stages, head = divide_parameters(model, [*self._by_stage(pieces.blocks), pieces.head])
+        self._stages = [
+            *(Stage(named, parsed.learning_rate, parsed) for named in stages),
+            Stage(head, head_rate, parsed),
+        ]
         if not any(param.requires_grad for stage in self._stages for param in stage.params):
             raise ValueError("only the embeddings require a gradient, and Forward-Forward keeps those fixed")
-        self._threshold_checked = parsed["threshold"] == "auto"
+        self._threshold_checked = parsed.threshold == "auto"
+        if isinstance(self._task, Classification):
+            if pieces.classes < 2:
+                raise ValueError("Forward-Forward needs a wrong label, so the head must have two classes or more")
+            self._task.check = functools.partial(_check_room_for_a_label, pieces.classes)
+            self._threshold_checked = True  # Each block's input has unit size, so any threshold can be reached.
 
-    @torch.no_grad()
-    def goodness(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """Each row's mean goodness over its tokens and the blocks: higher for text that looks real. Nothing trains."""
-        ids, mask, *_ = read_batch(self._pieces, batch)
-        with self._runtime.autocast():
-            hidden = self._pieces.embed(ids)
-            by_block = []
-            for block in self._pieces.calls(hidden, mask):
-                hidden = block(hidden)
-                by_block.append(_goodness(hidden))
-        real = torch.ones_like(ids) if mask is None else mask
-        return (torch.stack(by_block).mean(0) * real).sum(1) / real.sum(1).clamp(min=1)
+    def goodness(self, batch: Mapping[str, Tensor] | Tensor) -> Tensor:
+        """The mean over the stages: for each row of text, or for each sample under each label. Nothing trains."""
+        with torch.no_grad(), self._runtime.autocast():
+            inputs, mask = self._task.read_inputs(batch)
+            if isinstance(self._task, Classification):
+                with evaluating(self.model):
+                    return self._goodness_by_label(self._task, inputs).mean(0)
+            real = torch.ones_like(inputs) if mask is None else mask
+            by_token = self._goodness_by_stage(inputs, mask, inputs.numel()).mean(0).view(inputs.shape)
+            return (by_token * real).sum(1) / real.sum(1).clamp(min=1)
+
+    def _scores(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
+        if not isinstance(self._task, Classification):
+            return super()._scores(inputs, mask)
+        if self._config.predict_by == "head":
+            return self._pieces.logits(self._neutral_features(self._task, inputs))
+        # As logarithms, so that each stage has a say whatever the size of its outputs.
+        return self._goodness_by_label(self._task, inputs).clamp(min=1e-30).log().mean(0)
+
+    def _goodness_by_label(self, task: Classification, inputs: Tensor) -> Tensor:
+        labels = torch.arange(self._pieces.classes, device=inputs.device)[:, None].expand(-1, len(inputs))
+        each = [self._goodness_by_stage(task.with_labels(inputs, label), None, len(inputs)) for label in labels]
+        return torch.stack(each, dim=-1)
+
+    def _goodness_by_stage(self, inputs: Tensor, mask: Tensor | None, count: int) -> Tensor:
+        hidden, stages = self._start(inputs, mask)
+        return torch.stack([_goodness((hidden := stage(hidden)).reshape(count, -1)) for stage in stages])
+
+    def _neutral_features(self, task: Classification, inputs: Tensor) -> Tensor:
+        hidden, stages = self._start(task.with_labels(inputs, None), None)
+        return _of_unit_size(in_turn(stages, hidden))
+
+    def _as_run(self, blocks: list[Block]) -> list[Block]:
+        """A classifier's blocks get inputs of unit size, so that none can read its goodness off the one below."""
+        if isinstance(self._task, Classification):
+            return [functools.partial(in_turn, (_of_unit_size, block)) for block in blocks]
+        return blocks
 
     def _train(self, batch: Batch) -> dict[str, Tensor]:
-        pieces, runtime = self._pieces, self._runtime
-        ids = torch.cat([batch.ids, shuffle_tokens(batch.ids, batch.mask, self._generator())])
-        mask = None if batch.mask is None else batch.mask.repeat(2, 1)
-        real = (torch.ones_like(batch.ids) if batch.mask is None else batch.mask).flatten().float()
-        weights = real / real.sum().clamp(min=1)
-        with torch.no_grad(), runtime.autocast():
-            hidden = pieces.embed(ids)
-            blocks = pieces.calls(hidden, mask)
-        figures: dict[str, Tensor] = {}
-        for index, (block, stage) in enumerate(zip(blocks, self._stages, strict=False)):
-            with runtime.autocast():
-                output = block(hidden)
-            hidden = output.detach()
-            goodness = _goodness(hidden).view(2, -1)
-            loss, slope = contrast(goodness, weights, self._config["threshold"])
-            grad = hidden * slope.view(*ids.shape, 1).mul_(2 / hidden.shape[-1])
-            runtime.backward(output, _centered(grad, weights) if self._config["centered"] else grad)
-            stage.step(runtime)
-            names = (f"block_{index}/{name}" for name in ("loss", "positive_goodness", "negative_goodness"))
-            figures.update(zip(names, (loss, *(goodness * weights).sum(1)), strict=True))
-        with runtime.autocast():
-            figures["task_loss"] = batch.loss(pieces.logits(hidden[: len(batch.ids)]))
-        runtime.backward(figures["task_loss"])
+        task, runtime = self._task, self._runtime
+        if isinstance(task, Classification):
+            with torch.no_grad(), runtime.autocast():
+                features = self._neutral_features(task, batch.inputs)
+                with evaluating(self._pieces.head[0]):
+                    logits = self._pieces.logits(features)
+                true = batch.targets.clamp(min=0)
+                labels = torch.cat([true, task.wrong_labels(true, logits, self._generator())])
+                both = task.with_labels(torch.cat([batch.inputs] * 2), labels)
+            figures, _ = self._train_stages(both, None, batch.targets != IGNORED)
+        else:
+            both = torch.cat([batch.inputs, shuffle_tokens(batch.inputs, batch.mask, self._generator())])
+            real = torch.ones_like(batch.inputs) if batch.mask is None else batch.mask
+            figures, hidden = self._train_stages(both, None if batch.mask is None else real.repeat(2, 1), real)
+            features = hidden[: len(batch.inputs)]
+        figures["task_loss"] = backward_from_head(self._pieces, runtime, features, batch)
         self._stages[-1].step(runtime)
         return figures
 
+    def _train_stages(self, both: Tensor, mask: Tensor | None, real: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """`both` is the positive data and then the negative. Returns the metrics and the last output."""
+        runtime, weights = self._runtime, real.flatten() / real.sum().clamp(min=1)
+        with torch.no_grad(), runtime.autocast():
+            hidden, calls = self._start(both, mask)
+        figures: dict[str, Tensor] = {}
+        for index, (call, stage) in enumerate(zip(calls, self._stages, strict=False)):
+            with runtime.autocast():
+                output = call(hidden)
+            rows = (hidden := output.detach()).reshape(2 * len(weights), -1)
+            goodness = _goodness(rows).view(2, -1)
+            loss, slope = contrast(goodness, weights, self._config.threshold)
+            grad = rows * slope.view(-1, 1).mul_(2 / rows.shape[1])
+            runtime.backward(output, (_centered(grad, weights) if self._config.centered else grad).view(output.shape))
+            stage.step(runtime)
+            names = (f"block_{index}/{name}" for name in ("loss", "positive_goodness", "negative_goodness"))
+            figures.update(zip(names, (loss, *(goodness * weights).sum(1)), strict=True))
+        return figures, hidden
+
     def _generator(self) -> torch.Generator:
         """Keyed by the step, so that a resumed run shuffles alike and the global generator is left alone."""
-        key = np.random.SeedSequence([self._config["seed"], self._runtime.rank, self.steps])
+        key = np.random.SeedSequence([self._config.seed, self._runtime.rank, self.steps])
         return torch.Generator(self._device).manual_seed(int(key.generate_state(1)[0]))
 
     def _summarise(self) -> None:
-        metrics, blocks = self.metrics, [f"block_{index}" for index in range(len(self._pieces.blocks))]
+        metrics, blocks = self.metrics, [f"block_{index}" for index in range(len(self._stages) - 1)]
         for block in blocks:
             gap = metrics[f"{block}/positive_goodness"] - metrics[f"{block}/negative_goodness"]
             metrics[f"{block}/separation"] = gap
@@ -102,7 +148,7 @@ class ForwardForward(LocalMethod):
             metrics[name] = sum(metrics[f"{block}/{name}"] for block in blocks) / len(blocks)
         if not self._threshold_checked:
             self._threshold_checked = True
-            threshold = self._config["threshold"]
+            threshold = float(self._config.threshold)
             typical = statistics.median(metrics[f"{block}/positive_goodness"] for block in blocks)
             if not threshold / _FAR <= typical <= threshold * _FAR:
                 warn(
@@ -111,15 +157,16 @@ class ForwardForward(LocalMethod):
                 )
 
 
-def shuffle_tokens(ids: Tensor, mask: Tensor | None, generator: torch.Generator) -> Tensor:
-    """Each row's real tokens in a random order, with its padding left in place."""
-    keys = torch.rand(ids.shape, generator=generator, device=ids.device)
-    if mask is None:
-        return ids.gather(1, keys.argsort(dim=1, stable=True))
-    # Both orders list the real tokens first, and then the padding as it stands.
-    sources = keys.masked_fill(~mask, 2.0).argsort(dim=1, stable=True)
-    places = (~mask).byte().argsort(dim=1, stable=True)
-    return ids.scatter(1, places, ids.gather(1, sources))
+def _check_room_for_a_label(classes: int, samples: Tensor, _: list[Tensor]) -> None:
+    if not samples.is_floating_point():
+        raise TypeError(f"Forward-Forward writes a label into the input, which must be of floats, not {samples.dtype}")
+    if (size := samples[0].numel()) <= classes:
+        raise ValueError(f"an input of {size} values is too small to hold a label of {classes} classes beside its data")
+
+
+def _of_unit_size(hidden: Tensor) -> Tensor:
+    """Each sample with a mean square of 1."""
+    return functional.rms_norm(hidden.float(), hidden.shape[1:], eps=1e-12).to(hidden.dtype)
 
 
 def _goodness(hidden: Tensor) -> Tensor:

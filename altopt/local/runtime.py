@@ -1,38 +1,14 @@
 """What an Accelerator adds to a step: mixed precision, and replicas in other processes."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.optim import Optimizer
 
-from altopt._compat import unscale_each, update_loss_scale
-from altopt.optim.collectives import sum_whole
-
-
-class LossScale:
-    """fp16 loss scaling that stays on the device: a `GradScaler` would wait for it once for each block."""
-
-    def __init__(self, scaler: Any, device: torch.device) -> None:
-        self._rule = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
-        self.value = torch.full((), scaler.get_scale(), dtype=torch.float32, device=device)
-        self.good_steps = torch.zeros((), dtype=torch.int32, device=device)
-        self._overflowed = torch.zeros_like(self.value)
-
-    def unscale(self, grads: list[Tensor]) -> None:
-        """If any of them overflowed, all become zero."""
-        overflowed = torch.zeros_like(self.value)
-        unscale_each(grads, overflowed, self.value.reciprocal())
-        dropped = overflowed.bool()
-        for grad in grads:
-            grad.masked_fill_(dropped, 0.0)
-        self._overflowed = torch.maximum(self._overflowed, overflowed)
-
-    def update(self) -> None:
-        update_loss_scale(self.value, self.good_steps, self._overflowed, *self._rule)
-        self._overflowed.zero_()
+from altopt._compat import SCALER_GOOD_STEPS
 
 
 class Runtime:
@@ -41,39 +17,74 @@ class Runtime:
     def __init__(self, accelerator: Any = None) -> None:
         self.rank, self.world = 0, 1
         self.autocast: Any = contextlib.nullcontext
-        self.loss_scale: LossScale | None = None
+        self.scaler: torch.amp.GradScaler | None = None
+        self._accelerator, self._has_unscaled = accelerator, False
         if accelerator is not None:
             _check(accelerator)
             self.rank, self.world = accelerator.process_index, accelerator.num_processes
             self.autocast = accelerator.autocast
             if accelerator.scaler is not None and accelerator.scaler.is_enabled():
-                self.loss_scale = LossScale(accelerator.scaler, accelerator.device)
+                self.scaler = accelerator.scaler
+
+    @property
+    def loss_scale(self) -> tuple[float, int] | None:
+        """With the number of steps since it changed."""
+        state = self.scaler.state_dict() if self.scaler else None
+        return (state["scale"], state[SCALER_GOOD_STEPS]) if state else None
+
+    def load_loss_scale(self, scale: float, good_steps: int) -> None:
+        assert self.scaler is not None
+        self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, SCALER_GOOD_STEPS: good_steps})
 
     def backward(self, output: Tensor, grad: Tensor | None = None) -> None:
         """From a loss, or from `grad` at `output`. A frozen piece has nothing to do."""
-        if not output.requires_grad:
-            return
-        if self.loss_scale is not None:
-            grad = self.loss_scale.value.clone() if grad is None else grad * self.loss_scale.value
-        output.backward(None if grad is None else grad.to(output.dtype))
+        if output.requires_grad:
+            grad = torch.ones_like(output) if grad is None else grad
+            output.backward((self.scaler.scale(grad.float()) if self.scaler else grad).to(output.dtype))
 
     def gradient_at(self, hidden: Tensor) -> Tensor:
         """What `backward` left there, in fp32."""
         assert hidden.grad is not None
-        return hidden.grad.float() if self.loss_scale is None else hidden.grad.float() / self.loss_scale.value
+        grad = hidden.grad.float()
+        return grad / self.scaler.scale(grad.new_ones(())) if self.scaler else grad
+
+    def step(self, optimizer: Optimizer, params: Sequence[Tensor], clip: Callable[[], None]) -> None:
+        """`params` are those with gradients. The scaler skips the step if any of these overflowed."""
+        if not (self.scaler and params):
+            clip()
+            optimizer.step()
+            return
+        with contextlib.ExitStack() as undo:
+            for param in (param for param in params if param.dtype is torch.float16):  # It unscales none in fp16.
+                grad, param.grad = param.grad, None
+                undo.callback(setattr, param, "grad_dtype", param.grad_dtype)
+                undo.callback(setattr, param, "grad", None)
+                param.grad_dtype = torch.float32
+                param.grad = None if grad is None else grad.float()
+            self.scaler.unscale_(optimizer)
+            self._has_unscaled = True
+            clip()
+            self.scaler.step(optimizer)
+
+    def end_step(self) -> None:
+        if self.scaler and self._has_unscaled:
+            self.scaler.update()
+        self._has_unscaled = False
 
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""
         if self.world > 1 and tensors:
-            sum_whole(None, tensors, self.world)
+            means = self._accelerator.reduce(torch.cat([tensor.flatten().float() for tensor in tensors]), "mean")
+            for tensor, mean in zip(tensors, means.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(mean.view(tensor.shape))
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the first one's values."""
         if self.world > 1:
+            from accelerate.utils import broadcast
+
             for tensor in tensors:
-                shared = tensor.detach().contiguous()
-                dist.broadcast(shared, src=0)
-                tensor.detach().copy_(shared)
+                tensor.detach().copy_(broadcast(tensor.detach().contiguous()))
 
 
 def _check(accelerator: Any) -> None:

@@ -1,12 +1,12 @@
 """A set of weights that steps together, as soon as its gradients exist."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from altopt._compat import multiply_each, norm_of_each
+from altopt.local.config import Config
 from altopt.local.runtime import Runtime
 from altopt.optim.adamw import AdamW
 
@@ -24,9 +24,9 @@ def divide_parameters(model: nn.Module, stages: Sequence[Sequence[nn.Module]]) -
 
 
 class Stage:
-    def __init__(self, named: Named, lr: float, config: Mapping[str, Any]) -> None:
+    def __init__(self, named: Named, lr: float, config: Config) -> None:
         self._named, self._lr, self._config = named, lr, config
-        self._max_norm = config["max_grad_norm"]
+        self._max_norm = config.max_grad_norm
         self.params = [param for _, param in named]
         self.optimizer = self.new_optimizer()
 
@@ -35,9 +35,9 @@ class Stage:
         return AdamW(
             [{"params": self._named}],
             self._lr,
-            weight_decay=config["weight_decay"],
-            state_bits=8 if config["optimizer"] == "adamw_8bit" else 32,
-            backend=config["backend"],
+            weight_decay=config.weight_decay,
+            state_bits=8 if config.optimizer == "adamw_8bit" else 32,
+            backend=config.backend,
         )
 
     def step(self, runtime: Runtime, rate_scale: float = 1.0) -> None:
@@ -46,17 +46,13 @@ class Stage:
             for param in self.params:
                 if param.requires_grad and param.grad is None:
                     param.grad = torch.zeros_like(param)
-        if grads := [param.grad for param in self.params if param.grad is not None]:
-            runtime.average(grads)
-            if runtime.loss_scale is not None:
-                runtime.loss_scale.unscale(grads)
-            if self._max_norm is not None:
-                _clip(grads, self._max_norm)
+        stepped = [param for param in self.params if param.grad is not None]
+        runtime.average(self._gradients())
         group = self.optimizer.param_groups[0]
         rate = group["lr"]
         group["lr"] = rate * rate_scale
         try:
-            self.optimizer.step()
+            runtime.step(self.optimizer, stepped, self._clip)
         finally:
             group["lr"] = rate
         self.clear()
@@ -65,10 +61,14 @@ class Stage:
         for param in self.params:
             param.grad = None
 
+    def _gradients(self) -> list[Tensor]:
+        return [param.grad for param in self.params if param.grad is not None]
 
-def _clip(grads: list[Tensor], max_norm: float) -> None:
-    """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, for the optimizer to skip."""
-    norm = torch.linalg.vector_norm(torch.stack(norm_of_each(grads, 2, dtype=torch.float32)))
-    if norm.is_cpu and norm.numpy() <= max_norm:  # On a CPU, looking costs less than multiplying by 1.
-        return
-    multiply_each(grads, (max_norm / norm).clamp_(max=1.0))
+    def _clip(self) -> None:
+        """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, to be skipped."""
+        if self._max_norm is None or not (grads := self._gradients()):
+            return
+        norm = torch.linalg.vector_norm(torch.stack(norm_of_each(grads, 2, dtype=torch.float32)))
+        if norm.is_cpu and norm.numpy() <= self._max_norm:  # On a CPU, looking costs less than multiplying by 1.
+            return
+        multiply_each(grads, (self._max_norm / norm).clamp_(max=1.0))

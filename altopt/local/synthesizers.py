@@ -1,4 +1,4 @@
-"""The predictors of the loss gradient at a block's output."""
+"""The predictors of the loss gradient at a stage's output."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from altopt.local.batch import IGNORED, Batch
+from altopt.local.head import gradient_if_read_directly
 from altopt.local.pieces import Pieces
 from altopt.local.runtime import Runtime
+from altopt.local.task import IGNORED, Batch, Task
 from altopt.optim.options import check_integer
 
 _NORM_MEMORY = 0.9
@@ -33,19 +34,20 @@ class GradientSynthesizer(nn.Module):
 
 
 class Synthesizers(nn.Module):
-    """One for each block but the last. They work in units where a target's entries have a mean square of 1."""
+    """One for each stage but the last. They work in units where a target's entries have a mean square of 1."""
 
     target_norms: Tensor
-    """A running mean for each block, which gives a prediction the size of a real gradient again."""
+    """A running mean for each stage, which gives a prediction the size of a real gradient again."""
 
-    def __init__(self, kind: str, count: int, width: int, seed: int) -> None:
+    def __init__(self, kind: str, blocks: list[int], pieces: Pieces, task: Task, seed: int) -> None:
+        """`blocks` has the number of the block that ends each of those stages."""
         super().__init__()
-        self.kind = kind
-        input_size = 2 * width if kind == "label" else width
+        self.kind, self.blocks = kind, blocks
+        widths, extra = [pieces.widths[block] for block in blocks], task.label_width * (kind == "label")
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
-            self.synthesizers = nn.ModuleList(GradientSynthesizer(width, input_size=input_size) for _ in range(count))
-        self.register_buffer("target_norms", torch.zeros(count))
+            self.synthesizers = nn.ModuleList(GradientSynthesizer(width, input_size=width + extra) for width in widths)
+        self.register_buffer("target_norms", torch.zeros(len(blocks)))
 
     def track(self, norms: Tensor) -> None:
         """Take this step's target norms into the running means."""
@@ -54,86 +56,97 @@ class Synthesizers(nn.Module):
         known.copy_(torch.where(norms.isfinite() & (norms > 0), blended, known))
 
 
+class _Rows(NamedTuple):
+    """An output is read as rows of channels: one for each token, sample, or place in an image. Each has these."""
+
+    reached: Tensor
+    """1 where a true gradient can be other than zero."""
+    mean_weights: Tensor
+    unit_norm: Tensor
+    """Of all the rows, if their entries have a mean square of 1."""
+    label_codes: Tensor | None
+
+
 class Prediction(NamedTuple):
     grad: Tensor
-    """What the block steps on."""
+    """What the stage steps on."""
+    block: int
+    in_rows: Tensor
     start: Tensor | None
-    """The part of it that is not learned."""
+    """The part of those rows that is not learned."""
     learned: Tensor
-    """The synthesizer's own output with its graph, one row for each token."""
+    """The synthesizer's own output, with its graph."""
 
 
 class Synthesis:
     """The synthesizers at work on one batch."""
 
-    def __init__(self, synthesizers: Synthesizers, batch: Batch, pieces: Pieces, runtime: Runtime) -> None:
-        self._synthesizers, self._pieces, self._runtime = synthesizers, pieces, runtime
+    def __init__(self, synthesizers: Synthesizers, batch: Batch, pieces: Pieces, task: Task, runtime: Runtime) -> None:
+        self._synthesizers, self._batch, self._pieces, self._task = synthesizers, batch, pieces, task
+        self._runtime = runtime
         self._dtype = next((param.dtype for param in synthesizers.parameters()), torch.float32)
+        self._by_shape: dict[torch.Size, _Rows] = {}
         self.cosines: list[Tensor] = []
         self.target_norms: list[Tensor] = []
-        labelled = batch.targets != IGNORED
-        # A true gradient is zero at padding, and after a row's last label.
-        reached = labelled.flip(1).cumsum(1).flip(1) > 0
-        self._reached = (reached if batch.mask is None else reached & (batch.mask | labelled)).reshape(-1, 1).float()
-        count = self._reached.sum().clamp_(min=1)
-        self._mean_weights = self._reached / count
-        self._unit_norm = (count * pieces.width).sqrt_()
-        self._error_weights = self._mean_weights * (2 / pieces.width)
-        self._labels, has_label = batch.targets.clamp(min=0).reshape(-1, 1), labelled.reshape(-1, 1)
-        if synthesizers.kind == "label":
-            # The true gradient is, in the main, the head's row for the next token.
-            rows = functional.embedding(self._labels.flatten(), pieces.head.weight.detach())
-            self._next_tokens = _standardised(rows).mul_(has_label)
-        elif synthesizers.kind == "head":
-            self._loss_weights = has_label / batch.labelled.clamp(min=1)
-            self._minus_one = torch.full_like(self._loss_weights, -1.0)
 
     def predict(self, index: int, output: Tensor) -> Prediction:
-        kind, synthesizer, start = self._synthesizers.kind, self._synthesizers.synthesizers[index], None
-        rows = output.detach().flatten(0, 1)
-        features = direction = _standardised(rows)
-        if kind == "label":
-            features = torch.cat([direction, self._next_tokens], dim=1)
-        elif kind == "head":
-            start = self._head_gradient(rows)
-            features = start * (self._unit_norm / torch.linalg.vector_norm(start).clamp_(min=_TINY))
+        block, output, start = self._synthesizers.blocks[index], output.detach(), None
+        features = direction = _standardised(self._rows(block, output))
+        about = self._about(direction.shape)
+        if about.label_codes is not None:
+            features = torch.cat([direction, about.label_codes], dim=1)
+        elif self._synthesizers.kind == "head":
+            start = self._rows(block, gradient_if_read_directly(self._pieces, self._runtime, output, self._batch))
+            features = start * (about.unit_norm / torch.linalg.vector_norm(start).clamp_(min=_TINY))
         with self._runtime.autocast():
-            learned = synthesizer(features.to(self._dtype))
-        scales = self._reached * (self._synthesizers.target_norms[index] / self._unit_norm)
-        grad = self._without_drift(learned.detach().float(), direction)
-        grad = grad.mul_(scales) if start is None else torch.addcmul(start, grad, scales, out=grad)
-        return Prediction(grad.view(output.shape), start, learned)
+            learned = self._synthesizers.synthesizers[index](features.to(self._dtype))
+        scales = about.reached * (self._synthesizers.target_norms[index] / about.unit_norm)
+        rows = _without_drift(learned.detach().float(), direction, about.mean_weights)
+        rows = rows.mul_(scales) if start is None else torch.addcmul(start, rows, scales, out=rows)
+        grad = rows.new_empty(output.shape)
+        (places := self._pieces.as_rows(block, grad)).copy_(rows.view(places.shape))
+        return Prediction(grad, block, rows, start, learned)
 
     def fit(self, prediction: Prediction, hidden: Tensor) -> None:
         """Give a synthesizer the gradient of its mean squared error, against what `backward` left at `hidden`."""
-        target, predicted = self._runtime.gradient_at(hidden).flatten(0, 1), prediction.grad.flatten()
-        norm = torch.linalg.vector_norm(target)
+        target = self._rows(prediction.block, self._runtime.gradient_at(hidden))
+        predicted, about, norm = (
+            prediction.in_rows.flatten(),
+            self._about(target.shape),
+            torch.linalg.vector_norm(target),
+        )
         both_norms = (norm * torch.linalg.vector_norm(predicted)).clamp_(min=_TINY)
         self.cosines.append(torch.dot(predicted, target.flatten()) / both_norms)
         self.target_norms.append(norm)
         wanted = target if prediction.start is None else target - prediction.start
-        to_units = torch.where(norm > _TINY, self._unit_norm / norm, 0.0)
+        to_units = torch.where(norm > _TINY, about.unit_norm / norm, 0.0)
         error = torch.addcmul(prediction.learned.detach(), wanted, to_units, value=-1)
-        self._runtime.backward(prediction.learned, error.mul_(self._error_weights))
+        self._runtime.backward(prediction.learned, error.mul_(about.mean_weights * (2 / target.shape[1])))
 
-    def _head_gradient(self, rows: Tensor) -> Tensor:
-        """The gradient that a block's output would get if the head read it directly."""
-        probe = rows.detach().requires_grad_()
-        with self._runtime.autocast():
-            logits = self._pieces.logits(probe)
-        # The cross-entropy's own gradient needs no graph. It is weighted last, or it would underflow fp16.
-        at_logits = logits.detach().softmax(1, dtype=torch.float32).scatter_add_(1, self._labels, self._minus_one)
-        return torch.autograd.grad(logits, probe, at_logits.to(logits.dtype))[0].float().mul_(self._loss_weights)
+    def _rows(self, block: int, tensor: Tensor) -> Tensor:
+        return self._pieces.as_rows(block, tensor).flatten(0, 1)
 
-    def _without_drift(self, learned: Tensor, direction: Tensor) -> Tensor:
-        """Centred over the batch and the channels, and orthogonal to the output.
+    def _about(self, shape: torch.Size) -> _Rows:
+        if shape not in self._by_shape:
+            places, codes = shape[0] // self._batch.targets.numel(), None
+            reached = self._task.reached(self._batch).flatten().repeat_interleave(places)[:, None].float()
+            count = reached.sum().clamp_(min=1)
+            if self._synthesizers.kind == "label":
+                targets = self._batch.targets.flatten().repeat_interleave(places)
+                codes = self._task.label_codes(targets.clamp(min=0)).mul_((targets != IGNORED)[:, None])
+            self._by_shape[shape] = _Rows(reached, reached / count, (count * shape[1]).sqrt_(), codes)
+        return self._by_shape[shape]
 
-        A true gradient is close to zero in these directions, so a small steady error there is all that Adam sees. It
-        follows the error at full speed, and the activations grow until they drown the tokens.
-        """
-        grad = learned - (learned * self._mean_weights).sum(0)
-        grad -= grad.mean(1, keepdim=True)
-        return grad.addcmul_(direction, (grad * direction).sum(1, keepdim=True), value=-1 / grad.shape[1])
+
+def _without_drift(learned: Tensor, direction: Tensor, mean_weights: Tensor) -> Tensor:
+    """Centred over the batch and the channels, and orthogonal to the output.
+
+    A true gradient is close to zero in these directions, so a small steady error there is all that Adam sees. It
+    follows the error at full speed, and the activations grow until they drown the input.
+    """
+    grad = learned - (learned * mean_weights).sum(0)
+    grad -= grad.mean(1, keepdim=True)
+    return grad.addcmul_(direction, (grad * direction).sum(1, keepdim=True), value=-1 / grad.shape[1])
 
 
 def _standardised(rows: Tensor) -> Tensor:

@@ -8,13 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from altopt._compat import names_when_saved
+from altopt._models import is_pretrained_model
 
 CONFIG_KEY = "altopt_moe_lora"
 _WEIGHTS = "model.safetensors"
-
-
-def is_pretrained_model(model: Any) -> bool:
-    return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
 
 
 def note_in_config(model: Any, described: dict[str, Any]) -> None:

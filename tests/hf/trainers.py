@@ -110,7 +110,8 @@ class Replay:
         """Of the Trainer `fresh`, it uses only the model, the loss and the settings."""
         model, args, start = fresh.model.train(), fresh.args, weights(fresh.model)
         plain, projected = (group["params"] for group in altopt.galore_param_groups(model))
-        groups = [{"params": [param], "weight_decay": args.weight_decay * (param.ndim > 1)} for param in plain]
+        decaying = set(map(model.get_parameter, fresh.get_decay_parameter_names(model)))
+        groups = [{"params": [param], "weight_decay": args.weight_decay * (param in decaying)} for param in plain]
         optimizer = altopt.GaLoreAdamW(
             [*groups, {"params": projected, **options}], args.learning_rate, eps=1e-8, weight_decay=args.weight_decay
         )

@@ -39,7 +39,7 @@ def nano(blocks=3, width=WIDTH, tied=False):
     return model
 
 
-def hugging_face(kind, attention="sdpa", **options):
+def hugging_face(kind, attention=None, **options):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {"hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": LENGTH}

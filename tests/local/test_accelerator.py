@@ -85,6 +85,15 @@ def test_an_fp16_overflow_moves_nothing_and_lowers_the_loss_scale(kind):
         assert_same_state(resumed.state_dict(), state)
 
 
+@each_method
+def test_weights_in_fp16_train_under_the_scaler(kind):
+    method = make(kind, nano().half())
+    with fp16_accelerator(init_scale=64.0) as accelerator:
+        method.set_accelerator(accelerator)
+        losses = [(method.step(counting()), method.metrics["task_loss"])[1] for _ in range(8)]
+    assert losses[-1] < losses[0] - 0.3
+
+
 @both_methods
 def test_what_cannot_work_is_refused_with_the_reason(kind):
     method = make(kind, nano())

@@ -52,7 +52,7 @@ def test_numbers_may_be_strings_and_reach_the_optimizers():
     ("kind", "config", "message"),
     [
         ("forward-forward", {"treshold": 2}, "unknown config key 'treshold'; did you mean 'threshold'"),
-        ("forward-forward", {"synthesizer": "mlp"}, "unknown config key 'synthesizer'; the keys are threshold"),
+        ("forward-forward", {"synthesizer": "mlp"}, "unknown config key 'synthesizer'; the keys are .*threshold"),
         ("forward-forward", {"learning_rate": "fast"}, "learning_rate must be a finite number.*'fast'"),
         ("forward-forward", {"learning_rate": None}, "learning_rate must be a finite number"),
         ("forward-forward", {"threshold": "automatic"}, "threshold, unless it is 'auto', must be"),

@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import softplus
 
 import altopt
-from altopt.local.forward_forward import shuffle_tokens
-from altopt.local.pieces import split_model
+from altopt.local.language import shuffle_tokens
+from altopt.local.splitting import split_model
 from tests.local.models import (
     LAYOUTS,
     changed,
@@ -34,12 +34,12 @@ def test_gradients_and_metrics_follow_the_formulas(layout, threshold, centered):
     model, batch = LAYOUTS[layout](), padded()
     twin = copy.deepcopy(model)
     method = make("forward-forward", model, threshold=threshold, centered=centered, max_grad_norm=None)
-    seen, both = gradients_at_steps(method), inputs_seen_by(split_model(model).embeddings[0])
+    seen, both = gradients_at_steps(method), inputs_seen_by(split_model(model)[0].inputs[0])
     returned = method.step(batch, batch["input_ids"])
 
-    pieces, real, losses = split_model(twin), batch["attention_mask"].bool(), []
-    hidden = pieces.embed(both[0])
-    for index, block in enumerate(pieces.calls(hidden, real.repeat(2, 1))):
+    pieces, real, losses = split_model(twin)[0], batch["attention_mask"].bool(), []
+    hidden, blocks = pieces.start(both[-1], real.repeat(2, 1))
+    for index, block in enumerate(blocks):
         hidden = block(hidden.detach())
         if centered:
             hidden.register_hook(lambda grad: (grad - grad[real.repeat(2, 1)].mean(0)) * real.repeat(2, 1)[..., None])

@@ -1,8 +1,9 @@
+import types
+
 import pytest
 import torch
 from torch import nn
 
-from altopt.local.pieces import LLAMA_FAMILY, split_model
 from tests.local.models import (
     both_methods,
     changed,
@@ -16,8 +17,14 @@ from tests.local.models import (
 )
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 4}
+FIXED = {"transformer.wpe.weight"}  # Under Forward-Forward.
 CASES = [
-    *((kind, {}) for kind in ("gpt2", *LLAMA_FAMILY)),
+    *((kind, {}) for kind in ("gpt2", "llama", "mistral", "qwen2", "qwen3", "phi3", "olmo2", "smollm3")),
+    *((kind, {}) for kind in ("gemma", "gemma3_text", "cohere", "gpt_neox", "opt", "bloom", "phi")),
+    ("gemma2", {"final_logit_softcapping": 0.5, "sliding_window": 4}),
+    ("granite", {"logits_scaling": 3.0, "embedding_multiplier": 5.0}),
+    ("mixtral", {"num_local_experts": 3}),
+    ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
     ("gpt2", {"attention": "eager", "scale_attn_by_inverse_layer_idx": True}),
     ("llama", {"attention": "eager", "tie_word_embeddings": True}),
     ("mistral", {"sliding_window": 4}),
@@ -29,18 +36,20 @@ CASES = [
 
 
 def logits_by_pieces(model, batch):
-    pieces, mask = split_model(model), batch.get("attention_mask")
-    hidden = pieces.embed(batch["input_ids"])
-    for block in pieces.calls(hidden, None if mask is None else mask.bool()):
-        hidden = block(hidden)
-    return pieces.logits(hidden)
+    return make("head", model).predict(batch)
 
 
 @pytest.mark.parametrize(("kind", "options"), CASES, ids=str)
 def test_the_pieces_give_a_hugging_face_models_own_logits(kind, options):
     model = hugging_face(kind, **options)
     for batch in (counting(), padded()):
-        torch.testing.assert_close(logits_by_pieces(model, batch), logits_of(model, batch))
+        torch.testing.assert_close(logits_by_pieces(model, batch), logits_of(model.eval(), batch))
+    for name in ("head", "forward-forward"):
+        before = weights(model.train())
+        make(name, model).step(padded())
+        assert {
+            key for key in set(before) - changed(model, before) if "bias" not in key and "embed" not in key
+        } <= FIXED
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -80,6 +89,20 @@ def with_part(name, part):
     return model
 
 
+def with_a_scale_between_blocks():
+    model = hugging_face("llama")
+
+    def forward(input_ids, **_):
+        hidden = model.model.embed_tokens(input_ids)
+        rotation = model.model.rotary_emb(hidden, torch.arange(input_ids.shape[1])[None])
+        for block in model.model.layers:
+            hidden = 2 * block(hidden, position_embeddings=rotation)
+        return types.SimpleNamespace(logits=model.lm_head(model.model.norm(hidden)))
+
+    model.forward = forward
+    return model
+
+
 def prompt_tuned():
     import peft
 
@@ -90,10 +113,10 @@ def prompt_tuned():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: nn.Linear(2, 2), "Linear has no module wte, wpe, drop, h, ln_f, lm_head"),
+        (lambda: nn.Linear(2, 2), "Linear cannot be cut into blocks"),
         (lambda: without("ln_f"), "has no module ln_f;"),
-        (lambda: hugging_face("llama").model, "LlamaModel has no module lm_head"),
-        (lambda: hugging_face("granite"), "of type 'granite'"),
+        (lambda: hugging_face("llama").model, "LlamaModel is not a causal language model"),
+        (with_a_scale_between_blocks, "do not give its own logits"),
         (lambda: nano(blocks=0), "has no blocks"),
         (lambda: with_part("gate", nn.Linear(2, 2)), "gate.weight is in none of"),
         (lambda: with_part("lm_head", nn.Identity()), "lm_head must have a weight matrix"),

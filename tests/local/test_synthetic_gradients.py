@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from altopt.local import GradientSynthesizer
-from altopt.local.pieces import split_model
+from altopt.local.splitting import split_model
 from tests.local.models import (
     LAYOUTS,
     WIDTH,
@@ -54,9 +54,8 @@ def test_the_head_synthesizer_starts_from_the_heads_gradient_and_the_top_gets_th
     seen = gradients_at_steps(method)
     assert method.step(batch) == pytest.approx(task_loss(logits_of(twin, batch), labels).item(), rel=1e-5)
 
-    pieces = split_model(twin)
-    hidden = pieces.embed(batch["input_ids"])
-    *lower, last = pieces.calls(hidden, batch["attention_mask"].bool())
+    pieces, _ = split_model(twin)
+    hidden, (*lower, last) = pieces.start(batch["input_ids"], batch["attention_mask"].bool())
     for block in lower:
         output = block(hidden)
         hidden = output.detach().requires_grad_()

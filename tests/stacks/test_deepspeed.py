@@ -23,12 +23,16 @@ def optimizer_for(model, bits):
     return altopt.AdamW8bit(groups, 1e-2, weight_decay=0.1, min_8bit_size=128)
 
 
-def engine_for(model, optimizer, stage):
+def fresh_deepspeed():
     import deepspeed
-    from deepspeed.comm import torch as communication
 
-    communication.build_shm_op = lambda: None  # Compiling it takes a minute, and gloo does the same.
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config(stage))[0]
+    deepspeed.comm.torch.build_shm_op = lambda: None  # Compiling it takes a minute, and gloo does the same.
+    deepspeed.utils.groups._WORLD_GROUP = deepspeed.comm.comm.cdb = None  # They are of an earlier test's processes.
+    return deepspeed
+
+
+def engine_for(model, optimizer, stage):
+    return fresh_deepspeed().initialize(model=model, optimizer=optimizer, config=config(stage))[0]
 
 
 def run(engine, batches):
@@ -89,9 +93,7 @@ def trainer_with(folder, optim="adamw_8bit", **changes):
 
 
 def in_the_trainer(folder):
-    from deepspeed.comm import torch as communication
-
-    communication.build_shm_op = lambda: None
+    fresh_deepspeed()
     os.environ["MASTER_PORT"] = "0"
     shared = {"per_device_train_batch_size": 2, "ddp_backend": "gloo"}
     with altopt.hf.install():

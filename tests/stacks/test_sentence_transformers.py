@@ -50,7 +50,12 @@ def test_attach_gives_a_plain_loops_update_and_resumes(tmp_path, loss, low_rank)
 def test_the_losss_own_parameters_train_at_their_own_rate(tmp_path):
     columns, changes = PAIRS | {"label": [0, 1] * 10}, {"learning_rate_mapping": {"classifier": 0.5}, "max_steps": 1}
     trainer = trainer_with(
-        lambda m: losses.SoftmaxLoss(m, 32, 2), tmp_path, columns, optim="galore_adamw_8bit", **changes
+        lambda m: losses.SoftmaxLoss(m, 32, 2),
+        tmp_path,
+        columns,
+        optim="galore_adamw_8bit",
+        optim_args="rank=8",
+        **changes,
     )
     before = weights(trainer.loss.classifier)
     with altopt.hf.install():

@@ -5,6 +5,7 @@ from typing import Any
 
 import altopt
 from altopt.cli.plugins import Method, Rates, Section, Setup, Training
+from altopt.local.splitting import split_model
 
 
 def _training(method_class: Any, setup: Setup, config: dict[str, Any]) -> Training:
@@ -22,16 +23,22 @@ def _forward_forward(setup: Setup) -> Training:
     return _training(altopt.ForwardForward, setup, config | rates)
 
 
-def _synthetic_gradients(synthesizer: str, setup: Setup) -> Training:
+def _synthetic_gradients(synthesizer: str, setup: Setup, blocks_per_stage: int = 1) -> Training:
     config = {"synthesizer": synthesizer, "main_learning_rate": setup.lr, "weight_decay": 0.0}
     if synthesizer != "head":  # These have nothing to start from, and must learn fast.
         config["synth_learning_rate"] = 1e-3
-    return _training(altopt.SyntheticGradients, setup, config)
+    return _training(altopt.SyntheticGradients, setup, config | {"blocks_per_stage": blocks_per_stage})
+
+
+def _in_two_stages(setup: Setup) -> Training:
+    blocks = len(split_model(setup.model)[0].blocks)
+    return _synthetic_gradients("head", setup, blocks_per_stage=-(-blocks // 2))
 
 
 _row = partial(Method, section=Section.LOCAL)
 METHODS = [
     _row("synthetic-head", "gradients predicted with the model's head", partial(_synthetic_gradients, "head")),
+    _row("synthetic-halves", "the same, in two stages of blocks", _in_two_stages, default=False),
     _row("synthetic-mlp", "gradients predicted by a small MLP", partial(_synthetic_gradients, "mlp"), default=False),
     _row("synthetic-label", "that MLP also sees the next token", partial(_synthetic_gradients, "label"), default=False),
     _row("forward-forward", "blocks tell real text from shuffled", _forward_forward, rates=Rates(1e-3, 2.5e-5)),

@@ -1,0 +1,177 @@
+"""The pieces of a Hugging Face causal language model, found from its own forward pass.
+
+The model's `forward` runs with stand-ins for its blocks. They note the arguments that each block would get, so masks,
+rotations and scales are the model's own, whatever its family.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from altopt._compat import tree_flatten
+from altopt.local.pieces import Block, Pieces, evaluating, in_turn, run_block, table_of
+
+_PROBE_LENGTH = 8
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+
+    @property
+    def hidden(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("hidden_states")
+
+    def on(self, hidden: Tensor) -> Tensor:
+        if self.args:
+            return _hidden_in(self.module(hidden, *self.args[1:], **self.kwargs))
+        return _hidden_in(self.module(**self.kwargs | {"hidden_states": hidden}))
+
+
+class _LastBlockReached(BaseException):
+    """Ends a forward pass before its head."""
+
+
+class _StandIn(nn.Module):
+    def __init__(self, block: nn.Module, answer: Callable[[_Call], Any]) -> None:
+        super().__init__()
+        vars(self).update(block=block, answer=answer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["block"], name)  # Models read such things as a layer's kind of attention.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.answer(_Call(self.block, args, kwargs))
+
+
+class TracedPieces(Pieces):
+    def __init__(self, model: Any) -> None:
+        config, name = model.config.get_text_config(), type(model).__name__
+        if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+            raise ValueError(f"{name} is not a causal language model with a head; load it with AutoModelForCausalLM")
+        self.model, self.max_length = model, getattr(config, "max_position_embeddings", None) or math.inf
+        self.input_vocabulary = len(table := table_of(model.get_input_embeddings(), "the token embedding"))
+        length = int(min(_PROBE_LENGTH, self.max_length))
+        ids = (3 + torch.arange(2 * length, device=table.device).view(2, length)) % self.input_vocabulary
+        mask = torch.ones_like(ids, dtype=torch.bool)
+        mask[1, -1] = False
+        with evaluating(model):
+            calls, logits = self._trace(ids, mask)
+            members = {member for member in self._list if any(call.module is member for call in calls)}
+            at = [index for index, call in enumerate(calls) if call.module in members]
+            parts = calls[: at[0]], [calls[index] for index in at], calls[at[-1] + 1 :]
+            super().__init__(model, *([call.module for call in part] for part in parts), model.get_output_embeddings())  # type: ignore[call-arg]
+            self._lengths = [len(call.output) if isinstance(call.output, tuple | list) else 0 for call in parts[1]]
+            """Of the tuple that each block returns; 0 for a bare tensor."""
+            self._head_is_a_chain = _is_a_chain(calls[at[-1] :], logits)
+            self._check(parts[1], ids, mask, logits)
+
+    def start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
+        calls: list[_Call] = []
+        with contextlib.suppress(_LastBlockReached):
+            self._without_blocks(inputs, mask, calls, None)
+        if len(calls) != len(self.blocks):
+            raise self._refusal("it skips blocks in training; switch its layer drop off")
+        for call in calls:
+            others = (each for each in tree_flatten((call.args[1:], call.kwargs | {"hidden_states": None}))[0])
+            if any(isinstance(each, Tensor) and each.requires_grad for each in others):
+                raise self._refusal("its blocks take a second input that needs a gradient")
+        return calls[0].hidden, [functools.partial(run_block, call.module, call.on) for call in calls]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._head_is_a_chain:
+            return in_turn(self.head, hidden)
+        ids = torch.ones(
+            len(hidden), 1, dtype=torch.long, device=hidden.device
+        )  # As rows of one token they need no mask.
+        return self._without_blocks(ids, None, [], hidden[:, None])[:, 0]
+
+    def _forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        mask = None if mask is None else mask.long()
+        return self.model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+
+    def _without_blocks(
+        self, ids: Tensor, mask: Tensor | None, calls: list[_Call], last_output: Tensor | None
+    ) -> Tensor:
+        def answer(call: _Call) -> Any:
+            calls.append(call)
+            is_last, length = len(calls) == len(self.blocks), self._lengths[len(calls) - 1]
+            if is_last and last_output is None:
+                raise _LastBlockReached
+            hidden = call.hidden if last_output is None else last_output
+            return (hidden, *[None] * (length - 1)) if length else hidden
+
+        blocks = list(self._list)
+        try:
+            for index, block in enumerate(blocks):
+                self._list[index] = _StandIn(block, answer)
+            return self._forward(ids, mask)
+        finally:
+            for index, block in enumerate(blocks):
+                self._list[index] = block
+
+    def _trace(self, ids: Tensor, mask: Tensor) -> tuple[list[_Call], Tensor]:
+        """The outermost calls that hold no block, and the logits. The blocks are the largest list that is called."""
+        with _calls_in(self.model) as every:
+            logits = self._forward(ids, mask)
+        called = {call.module for _, call in every}
+        lists = [each for each in self.model.modules() if isinstance(each, nn.ModuleList) and called & set(each)]
+        if not lists:
+            raise self._refusal("its forward pass goes through no nn.ModuleList")
+        self._list = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
+        around = {each for each in self.model.modules() if any(inner is self._list for inner in each.modules())}
+        return [call for callers, call in every if call.module not in around and around.issuperset(callers)], logits
+
+    def _check(self, blocks: list[_Call], ids: Tensor, mask: Tensor, logits: Tensor) -> None:
+        if not all(isinstance(call.hidden, Tensor) and call.hidden.shape[:-1] == ids.shape for call in blocks):
+            raise self._refusal("its blocks do not take hidden states of the shape (rows, tokens, width) first")
+        self.widths, self.classes = [call.hidden.shape[-1] for call in blocks], logits.shape[-1]
+        try:
+            hidden, calls = self.start(ids, mask)
+            ours = self.logits(in_turn(calls, hidden).flatten(0, 1)).view(logits.shape)
+        except (AttributeError, IndexError, RuntimeError, TypeError) as error:
+            raise self._refusal(f"they do not run apart ({error})") from error
+        tolerance = 1e-4 if self.output_layer.weight.dtype == torch.float32 else 2e-2
+        if not (ours - logits)[mask].norm() <= tolerance * logits[mask].norm():
+            raise self._refusal("run one after the other, they do not give its own logits")
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"{type(self.model).__name__} cannot be cut into blocks: {reason}")
+
+
+def _hidden_in(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def _is_a_chain(calls: list[_Call], logits: Tensor) -> bool:
+    """Whether each call takes just what the one before gave, and nothing scales or caps the logits."""
+    given = [_hidden_in(call.output) for call in calls]
+    taken = [*(call.args[0] if len(call.args) == 1 and not call.kwargs else None for call in calls[1:]), logits]
+    pairs = zip(given, taken, strict=True)
+    if not all(torch.is_tensor(a) and torch.is_tensor(b) and a.data_ptr() == b.data_ptr() for a, b in pairs):
+        return False
+    return torch.equal(in_turn([call.module for call in calls[1:]], given[0]), logits)  # Something may work in place.
+
+
+@contextlib.contextmanager
+def _calls_in(model: nn.Module) -> Iterator[list[tuple[list[nn.Module], _Call]]]:
+    """Fills with each call of a module as it ends, and the modules that it came from."""
+    calls: list[tuple[list[nn.Module], _Call]] = []
+    running: list[nn.Module] = []
+
+    def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        running.pop()
+        calls.append((list(running), _Call(module, args, kwargs, output)))
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: running.append(module)))
+            hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
+        yield calls
