@@ -149,6 +149,8 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 """The base classes of all of them, the lazy and synchronised ones too."""
 COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
 """Where the wrappers of `torch.compile` and of activation checkpointing keep their module."""
+FORWARD_BEFORE_ACCELERATE = "_original_forward"
+"""Where `Accelerator.prepare` keeps a model's `forward` when it wraps that in autocast."""
 DYNAMO = "torch._dynamo"
 SCALER_GOOD_STEPS = "_growth_tracker"
 """The key of a `GradScaler`'s state dict that counts the steps since its scale changed."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from altopt._compat import Convolution
-from altopt._models import is_linear
+from altopt._models import is_linear, output_embeddings
 from altopt._targets import targeted
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -88,19 +88,15 @@ def filled_groups(
 def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
     """Those of its embeddings, and of a head that has a row for each token."""
     tables: list[Any] = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
-    heads = [_output_embeddings(model), *(each for path, each in model.named_modules() if path.endswith("lm_head"))]
+    heads = [output_embeddings(model), *(each for path, each in model.named_modules() if path.endswith("lm_head"))]
     return {module.weight for module in tables + [head for head in heads if isinstance(head, nn.Linear)]}
-
-
-def _output_embeddings(model: Any) -> nn.Module | None:
-    return model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
 
 
 def _body(model: nn.Module, matrices: list[Matrix]) -> Iterator[Matrix]:
     """The linear maps, without the head, routers and whatever is tied to an embedding."""
     linear = [matrix for matrix in matrices if matrix.is_linear]
     spared = {matrix.param for matrix in matrices if isinstance(matrix.owner, _EMBEDDINGS)}
-    head = _output_embeddings(model)
+    head = output_embeddings(model)
     if head is None and isinstance(model, nn.Sequential) and len(linear) > 1 and len(linear[-1].path) == 1:
         head = linear[-1].owner
     spared.update(head.parameters() if head is not None else ())

@@ -19,6 +19,11 @@ def is_pretrained_model(model: Any) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
 
 
+def output_embeddings(model: Any) -> nn.Module | None:
+    """A language model's head, if the model says which that is."""
+    return model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
+
+
 def is_linear(module: nn.Module) -> bool:
     """GPT-2's `Conv1D` is known by its name, since transformers need not be installed."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"

@@ -117,6 +117,15 @@ class Check:
     """For each tensor, the largest `‖result − oracle‖ / ‖oracle‖`."""
 
 
+def after_three_steps(optimizer: Optimizer, weights: Sequence[Tensor]) -> list[Tensor]:
+    """For a check: the weights, once they have stepped on random gradients."""
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = torch.randn(weight.shape).to(weight)
+        optimizer.step()
+    return [weight.detach() for weight in weights]
+
+
 def methods_by_family() -> dict[str, list[Method]]:
     return _discover("altopt.cli.methods", "METHODS")
 

@@ -29,7 +29,9 @@ from altopt.optim.slots import Group
 
 _log = logging.getLogger("altopt.hf")
 _ASK = "get_optimizer_cls_and_kwargs"
-_CALLBACKS = dict(zip(BACKWARD_PASSES, (LowRankBackward, StepInBackward), strict=True))
+_CALLBACKS: dict[str, Callable[[], LowRankBackward | StepInBackward]] = dict(
+    zip(BACKWARD_PASSES, (LowRankBackward, StepInBackward), strict=True)
+)
 Chooser = Callable[[TrainingArguments, nn.Module | None], Choice]
 
 

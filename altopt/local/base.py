@@ -72,7 +72,8 @@ class LocalMethod(Generic[Settings]):
         A language model's labels are shifted here. The label -100 is ignored.
         """
         refuse_graph_capture()
-        checked = self._task.read(batch, labels)
+        with self._runtime.autocast():
+            checked = self._task.read(batch, labels)
         self._follow_model()
         for stage in self._stages:
             stage.clear()

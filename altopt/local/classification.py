@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from altopt._compat import BatchNorm
 from altopt.kernels.random import mix_bits
-from altopt.local.pieces import evaluating
+from altopt.local.pieces import evaluating, running_statistics_kept
 from altopt.local.sequential import SequentialPieces
 from altopt.local.task import IGNORED, Batch, Task, check_integers, check_labels, moved
 
@@ -21,7 +22,7 @@ class Classification(Task):
         self._pieces, self.label_width = pieces, pieces.classes
         self._tried: set[tuple[torch.Size, torch.dtype]] = set()
         self.check: Callable[[Tensor, list[Tensor]], None] | None = None
-        """What a method asks of each new kind of input. It is given two samples, and the blocks' outputs for them."""
+        """What a method asks of each new kind of input. It is given the first block's input, and each one's output."""
 
     def read(self, batch: Any, labels: Any) -> Batch:
         inputs, _ = self.read_inputs(batch)
@@ -31,6 +32,8 @@ class Classification(Task):
                 f"labels must have the shape ({len(inputs)},), one for each input, not {tuple(labels.shape)}"
             )
         check_labels(labels, self._pieces.classes, "classes")
+        if len(inputs) == 1:
+            self._try_one_sample(inputs)
         targets = moved(labels, inputs.device).long()
         return Batch(inputs, None, targets, (targets != IGNORED).sum())
 
@@ -48,7 +51,7 @@ class Classification(Task):
         return self._one_hot(labels) * self.label_width**0.5
 
     def with_labels(self, inputs: Tensor, labels: Tensor | None) -> Tensor:
-        """A label is as large as its sample's largest value. None is the neutral one, the mean of them all."""
+        """`inputs` are the first block's. A label is as large as its sample's largest value. None is the mean label."""
         classes, flat = self._pieces.classes, inputs.flatten(1)
         codes = (
             torch.full((len(inputs), classes), 1 / classes, device=flat.device)
@@ -74,7 +77,8 @@ class Classification(Task):
         pieces, outputs = self._pieces, []
         with evaluating(pieces.model):
             try:
-                hidden, blocks = pieces.start(samples, None)
+                first, blocks = pieces.start(samples, None)
+                hidden = first.clone()
                 for block in blocks:
                     outputs.append(hidden := block(hidden))
                 shape = tuple(pieces.logits(hidden).shape[1:])
@@ -85,7 +89,16 @@ class Classification(Task):
             if shape != (pieces.classes,):
                 raise ValueError(f"the head must give {pieces.classes} scores for a sample, not the shape {shape}")
             if self.check:
-                self.check(samples, outputs)
+                self.check(first, outputs)
+
+    def _try_one_sample(self, inputs: Tensor) -> None:
+        """Batch norm may refuse it, but only in training."""
+        model = self._pieces.model
+        if norms := [each for each in model.modules() if isinstance(each, BatchNorm) and each.training]:
+            with evaluating(model), running_statistics_kept(norms):
+                for norm in norms:
+                    norm.train()
+                model(inputs.clone())
 
 
 @functools.lru_cache(maxsize=8)

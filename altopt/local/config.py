@@ -97,6 +97,15 @@ class Config(Mapping[str, Any]):
     def __iter__(self) -> Iterator[str]:
         return iter(vars(self))
 
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**other, **self}
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
     def __len__(self) -> int:
         return len(vars(self))
 

@@ -65,29 +65,21 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
                 with evaluating(self.model):
                     return self._goodness_by_label(self._task, inputs).mean(0)
             real = torch.ones_like(inputs) if mask is None else mask
-            by_token = self._goodness_by_stage(inputs, mask, inputs.numel()).mean(0).view(inputs.shape)
+            by_token = _goodnesses(*self._start(inputs, mask), inputs.numel()).mean(0).view(inputs.shape)
             return (by_token * real).sum(1) / real.sum(1).clamp(min=1)
 
     def _scores(self, inputs: Tensor, mask: Tensor | None) -> Tensor:
         if not isinstance(self._task, Classification):
             return super()._scores(inputs, mask)
         if self._config.predict_by == "head":
-            return self._pieces.logits(self._neutral_features(self._task, inputs))
+            return self._pieces.logits(_neutral_features(self._task, *self._start(inputs, None)))
         # As logarithms, so that each stage has a say whatever the size of its outputs.
         return self._goodness_by_label(self._task, inputs).clamp(min=1e-30).log().mean(0)
 
     def _goodness_by_label(self, task: Classification, inputs: Tensor) -> Tensor:
+        first, stages = self._start(inputs, None)
         labels = torch.arange(self._pieces.classes, device=inputs.device)[:, None].expand(-1, len(inputs))
-        each = [self._goodness_by_stage(task.with_labels(inputs, label), None, len(inputs)) for label in labels]
-        return torch.stack(each, dim=-1)
-
-    def _goodness_by_stage(self, inputs: Tensor, mask: Tensor | None, count: int) -> Tensor:
-        hidden, stages = self._start(inputs, mask)
-        return torch.stack([_goodness((hidden := stage(hidden)).reshape(count, -1)) for stage in stages])
-
-    def _neutral_features(self, task: Classification, inputs: Tensor) -> Tensor:
-        hidden, stages = self._start(task.with_labels(inputs, None), None)
-        return _of_unit_size(in_turn(stages, hidden))
+        return torch.stack([_goodnesses(task.with_labels(first, each), stages, len(first)) for each in labels], dim=-1)
 
     def _as_run(self, blocks: list[Block]) -> list[Block]:
         """A classifier's blocks get inputs of unit size, so that none can read its goodness off the one below."""
@@ -99,27 +91,28 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
         task, runtime = self._task, self._runtime
         if isinstance(task, Classification):
             with torch.no_grad(), runtime.autocast():
-                features = self._neutral_features(task, batch.inputs)
+                first, calls = self._start(batch.inputs, None)
+                features = _neutral_features(task, first, calls)
                 with evaluating(self._pieces.head[0]):
-                    logits = self._pieces.logits(features)
+                    logits = self._pieces.logits(features.clone())
                 true = batch.targets.clamp(min=0)
                 labels = torch.cat([true, task.wrong_labels(true, logits, self._generator())])
-                both = task.with_labels(torch.cat([batch.inputs] * 2), labels)
-            figures, _ = self._train_stages(both, None, batch.targets != IGNORED)
+                both = task.with_labels(torch.cat([first, first]), labels)
+            figures, _ = self._train_stages(both, calls, batch.targets != IGNORED)
         else:
-            both = torch.cat([batch.inputs, shuffle_tokens(batch.inputs, batch.mask, self._generator())])
+            ids = torch.cat([batch.inputs, shuffle_tokens(batch.inputs, batch.mask, self._generator())])
             real = torch.ones_like(batch.inputs) if batch.mask is None else batch.mask
-            figures, hidden = self._train_stages(both, None if batch.mask is None else real.repeat(2, 1), real)
+            with torch.no_grad(), runtime.autocast():
+                both, calls = self._start(ids, None if batch.mask is None else real.repeat(2, 1))
+            figures, hidden = self._train_stages(both, calls, real)
             features = hidden[: len(batch.inputs)]
         figures["task_loss"] = backward_from_head(self._pieces, runtime, features, batch)
         self._stages[-1].step(runtime)
         return figures
 
-    def _train_stages(self, both: Tensor, mask: Tensor | None, real: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """`both` is the positive data and then the negative. Returns the metrics and the last output."""
+    def _train_stages(self, hidden: Tensor, calls: list[Block], real: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """`hidden` is the positive data and then the negative. Returns the metrics and the last output."""
         runtime, weights = self._runtime, real.flatten() / real.sum().clamp(min=1)
-        with torch.no_grad(), runtime.autocast():
-            hidden, calls = self._start(both, mask)
         figures: dict[str, Tensor] = {}
         for index, (call, stage) in enumerate(zip(calls, self._stages, strict=False)):
             with runtime.autocast():
@@ -158,10 +151,17 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
 
 
 def _check_room_for_a_label(classes: int, samples: Tensor, _: list[Tensor]) -> None:
-    if not samples.is_floating_point():
-        raise TypeError(f"Forward-Forward writes a label into the input, which must be of floats, not {samples.dtype}")
     if (size := samples[0].numel()) <= classes:
         raise ValueError(f"an input of {size} values is too small to hold a label of {classes} classes beside its data")
+
+
+def _neutral_features(task: Classification, first: Tensor, stages: list[Block]) -> Tensor:
+    return _of_unit_size(in_turn(stages, task.with_labels(first, None)))
+
+
+def _goodnesses(hidden: Tensor, stages: list[Block], count: int) -> Tensor:
+    """For each stage, that of `count` samples or tokens."""
+    return torch.stack([_goodness((hidden := stage(hidden)).reshape(count, -1)) for stage in stages])
 
 
 def _of_unit_size(hidden: Tensor) -> Tensor:

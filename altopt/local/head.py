@@ -30,7 +30,7 @@ def backward_from_head(pieces: Pieces, runtime: Runtime, hidden: Tensor, batch: 
 
 def gradient_if_read_directly(pieces: Pieces, runtime: Runtime, hidden: Tensor, batch: Batch) -> Tensor:
     """What a block's output would get if the head read it, in fp32. The head's weights get no gradient."""
-    grads = []
+    grads: list[Tensor] = []
     for rows, targets in _chunks(pieces, hidden, batch):
         with runtime.autocast():
             logits = pieces.logits(rows.requires_grad_())

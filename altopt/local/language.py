@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from altopt.local.pieces import Pieces
+from altopt.local.pieces import Pieces, standardised
 from altopt.local.task import IGNORED, Batch, Task, check_all, check_integers, check_labels, check_range, moved
 
 _KEYS = ("input_ids", "attention_mask", "labels")
@@ -20,6 +20,8 @@ class NextToken(Task):
     def read(self, batch: Any, labels: Any) -> Batch:
         """Without `labels`, the batch's own are used, or else its tokens apart from padding."""
         ids, mask = self.read_inputs(batch)
+        if (length := ids.shape[1]) < 2:
+            raise ValueError(f"a sequence of {length} tokens is too short: next-token prediction needs at least two")
         labels = batch.get("labels") if labels is None else labels
         if labels is None:
             labels = ids if mask is None else ids.masked_fill(~mask, IGNORED)
@@ -38,13 +40,11 @@ class NextToken(Task):
             raise ValueError(f"the batch has {unknown}, which local learning cannot use; it takes {', '.join(_KEYS)}")
         pieces, ids, mask = self._pieces, batch["input_ids"], batch.get("attention_mask")
         check_integers("input_ids", ids)
-        if ids.ndim != 2 or len(ids) == 0:
+        if ids.ndim != 2 or not ids.numel():
             raise ValueError(
                 f"input_ids must have the shape (rows, tokens), with a row or more, not {tuple(ids.shape)}"
             )
-        if (length := ids.shape[1]) < 2:
-            raise ValueError(f"a sequence of {length} tokens is too short: next-token prediction needs at least two")
-        if length > pieces.max_length:
+        if (length := ids.shape[1]) > pieces.max_length:
             raise ValueError(f"a sequence of {length} tokens is too long: the model takes {pieces.max_length}")
         check_range("input_ids", ids, pieces.input_vocabulary, "vocabulary")
         if mask is not None:
@@ -61,8 +61,7 @@ class NextToken(Task):
 
     def label_codes(self, labels: Tensor) -> Tensor:
         """The true gradient is, in the main, the head's row for the next token."""
-        rows = functional.embedding(labels, self._pieces.output_layer.weight.detach())
-        return functional.layer_norm(rows.float(), rows.shape[1:], eps=1e-12)
+        return standardised(functional.embedding(labels, self._pieces.output_layer.weight.detach()))
 
 
 def shuffle_tokens(ids: Tensor, mask: Tensor | None, generator: torch.Generator) -> Tensor:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._compat import BatchNorm
+
 Block = Callable[[Tensor], Tensor]
 NANO_PARTS = ("wte", "wpe", "drop", "h", "ln_f")
 
@@ -97,6 +99,21 @@ def table_of(module: nn.Module, name: str) -> Tensor:
     if not isinstance(weight, Tensor) or weight.ndim != 2:
         raise ValueError(f"{name} must have a weight matrix, and {type(module).__name__} has none")
     return weight
+
+
+def standardised(rows: Tensor) -> Tensor:
+    return nn.functional.layer_norm(rows.float(), rows.shape[1:], eps=1e-12)
+
+
+@contextlib.contextmanager
+def running_statistics_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
+    norms = [each for module in modules for each in module.modules() if isinstance(each, BatchNorm)]
+    saved = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in saved:
+            buffer.copy_(value)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt._compat import SCALER_GOOD_STEPS
+from altopt.optim.collectives import with_all_at_once
 
 
 class Runtime:
@@ -74,9 +75,7 @@ class Runtime:
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""
         if self.world > 1 and tensors:
-            means = self._accelerator.reduce(torch.cat([tensor.flatten().float() for tensor in tensors]), "mean")
-            for tensor, mean in zip(tensors, means.split([tensor.numel() for tensor in tensors]), strict=True):
-                tensor.copy_(mean.view(tensor.shape))
+            with_all_at_once(tensors, lambda flat: self._accelerator.reduce(flat, "mean"))
 
     def share(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the first one's values."""

@@ -18,7 +18,8 @@ class SequentialPieces(Pieces):
         if not len(model) or not _products(model[-1]):
             found = type(model[-1]).__name__ if len(model) else "missing"
             raise ValueError(
-                f"the last child must be the head, and hold a linear layer or a convolution; it is {found}"
+                f"the last child must be the head, and hold a linear layer or a convolution; it is {found}. "
+                "A softmax can be left out, since the loss has its own"
             )
         *children, head = model
         runs: list[list[nn.Module]] = [[]]

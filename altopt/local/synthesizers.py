@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from altopt.local.head import gradient_if_read_directly
-from altopt.local.pieces import Pieces
+from altopt.local.pieces import Pieces, running_statistics_kept, standardised
 from altopt.local.runtime import Runtime
 from altopt.local.task import IGNORED, Batch, Task
 from altopt.optim.options import check_integer
@@ -91,12 +91,14 @@ class Synthesis:
 
     def predict(self, index: int, output: Tensor) -> Prediction:
         block, output, start = self._synthesizers.blocks[index], output.detach(), None
-        features = direction = _standardised(self._rows(block, output))
+        features = direction = standardised(self._rows(block, output))
         about = self._about(direction.shape)
         if about.label_codes is not None:
             features = torch.cat([direction, about.label_codes], dim=1)
         elif self._synthesizers.kind == "head":
-            start = self._rows(block, gradient_if_read_directly(self._pieces, self._runtime, output, self._batch))
+            with running_statistics_kept(self._pieces.head):  # They are to be those of the last stage's output.
+                direct = gradient_if_read_directly(self._pieces, self._runtime, output, self._batch)
+            start = self._rows(block, direct)
             features = start * (about.unit_norm / torch.linalg.vector_norm(start).clamp_(min=_TINY))
         with self._runtime.autocast():
             learned = self._synthesizers.synthesizers[index](features.to(self._dtype))
@@ -144,10 +146,9 @@ def _without_drift(learned: Tensor, direction: Tensor, mean_weights: Tensor) -> 
     A true gradient is close to zero in these directions, so a small steady error there is all that Adam sees. It
     follows the error at full speed, and the activations grow until they drown the input.
     """
-    grad = learned - (learned * mean_weights).sum(0)
+    # With one row, or two channels, nothing would be left.
+    grad = learned - (learned * mean_weights).sum(0) * (mean_weights.max() < 1)
+    if grad.shape[1] <= 2:
+        return grad
     grad -= grad.mean(1, keepdim=True)
     return grad.addcmul_(direction, (grad * direction).sum(1, keepdim=True), value=-1 / grad.shape[1])
-
-
-def _standardised(rows: Tensor) -> Tensor:
-    return functional.layer_norm(rows.float(), rows.shape[1:], eps=1e-12)

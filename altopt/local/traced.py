@@ -6,14 +6,16 @@ rotations and scales are the model's own, whatever its family.
 
 import contextlib
 import functools
+import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from altopt._compat import tree_flatten
+from altopt._compat import FORWARD_BEFORE_ACCELERATE, tree_flatten
+from altopt._warnings import warn
 from altopt.local.pieces import Block, Pieces, evaluating, in_turn, run_block, table_of
 
 _PROBE_LENGTH = 8
@@ -28,6 +30,11 @@ class _Call(NamedTuple):
     @property
     def hidden(self) -> Any:
         return self.args[0] if self.args else self.kwargs.get("hidden_states")
+
+    def other_tensors(self) -> list[Tensor]:
+        given = [*self.args[1:], *(value for key, value in self.kwargs.items() if key != "hidden_states")]
+        leaves, _ = tree_flatten([dict(each) if isinstance(each, Mapping) else each for each in given])
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     def on(self, hidden: Tensor) -> Tensor:
         if self.args:
@@ -62,28 +69,35 @@ class TracedPieces(Pieces):
         ids = (3 + torch.arange(2 * length, device=table.device).view(2, length)) % self.input_vocabulary
         mask = torch.ones_like(ids, dtype=torch.bool)
         mask[1, -1] = False
-        with evaluating(model):
+        self._options = {"use_cache": False, "return_dict": True}
+        if getattr(config, "output_router_logits", False):
+            warn("local learning trains on the cross-entropy alone, so the routers' balancing loss is not applied")
+            self._options["output_router_logits"] = False
+        with evaluating(model), torch.autocast(table.device.type, enabled=False):
             calls, logits = self._trace(ids, mask)
             members = {member for member in self._list if any(call.module is member for call in calls)}
             at = [index for index, call in enumerate(calls) if call.module in members]
             parts = calls[: at[0]], [calls[index] for index in at], calls[at[-1] + 1 :]
-            super().__init__(model, *([call.module for call in part] for part in parts), model.get_output_embeddings())  # type: ignore[call-arg]
+            inputs, blocks, head = ([call.module for call in part] for part in parts)
+            super().__init__(model, inputs, blocks, head, model.get_output_embeddings())
             self._lengths = [len(call.output) if isinstance(call.output, tuple | list) else 0 for call in parts[1]]
             """Of the tuple that each block returns; 0 for a bare tensor."""
             self._head_is_a_chain = _is_a_chain(calls[at[-1] :], logits)
             self._check(parts[1], ids, mask, logits)
 
     def start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
+        calls = self._block_calls(inputs, mask)
+        return calls[0].hidden, [functools.partial(run_block, call.module, call.on) for call in calls]
+
+    def _block_calls(self, inputs: Tensor, mask: Tensor | None) -> list[_Call]:
         calls: list[_Call] = []
         with contextlib.suppress(_LastBlockReached):
             self._without_blocks(inputs, mask, calls, None)
         if len(calls) != len(self.blocks):
             raise self._refusal("it skips blocks in training; switch its layer drop off")
-        for call in calls:
-            others = (each for each in tree_flatten((call.args[1:], call.kwargs | {"hidden_states": None}))[0])
-            if any(isinstance(each, Tensor) and each.requires_grad for each in others):
-                raise self._refusal("its blocks take a second input that needs a gradient")
-        return calls[0].hidden, [functools.partial(run_block, call.module, call.on) for call in calls]
+        if any(each.requires_grad for call in calls for each in call.other_tensors()):
+            raise self._refusal("its blocks take a second input that needs a gradient")
+        return calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head_is_a_chain:
@@ -95,7 +109,7 @@ class TracedPieces(Pieces):
 
     def _forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         mask = None if mask is None else mask.long()
-        return self.model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+        return _forward_of(self.model)(input_ids=ids, attention_mask=mask, **self._options).logits
 
     def _without_blocks(
         self, ids: Tensor, mask: Tensor | None, calls: list[_Call], last_output: Tensor | None
@@ -134,16 +148,31 @@ class TracedPieces(Pieces):
             raise self._refusal("its blocks do not take hidden states of the shape (rows, tokens, width) first")
         self.widths, self.classes = [call.hidden.shape[-1] for call in blocks], logits.shape[-1]
         try:
-            hidden, calls = self.start(ids, mask)
-            ours = self.logits(in_turn(calls, hidden).flatten(0, 1)).view(logits.shape)
+            calls = self._block_calls(ids, mask)
+            given = [len(call.other_tensors()) for call in calls]
+            ours = self.logits(in_turn([call.on for call in calls], calls[0].hidden).flatten(0, 1)).view(logits.shape)
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
             raise self._refusal(f"they do not run apart ({error})") from error
         tolerance = 1e-4 if self.output_layer.weight.dtype == torch.float32 else 2e-2
         if not (ours - logits)[mask].norm() <= tolerance * logits[mask].norm():
             raise self._refusal("run one after the other, they do not give its own logits")
+        if given != [len(call.other_tensors()) for call in calls]:
+            raise self._refusal("they hand each other tensors beside the hidden states, such as shared keys and values")
+        ids = torch.cat([ids[:, :-1], (ids[:, -1:] + 1) % self.input_vocabulary], dim=1)
+        if not (self._forward(ids, mask) - logits)[0, :-1].norm() <= tolerance * logits[0, :-1].norm():
+            raise ValueError(f"{type(self.model).__name__} is not causal: each token sees the next, which is its label")
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"{type(self.model).__name__} cannot be cut into blocks: {reason}")
+
+
+def _forward_of(model: Any) -> Callable[..., Any]:
+    """Without Accelerate's autocast; and that of transformers, if a subclass's takes fewer arguments."""
+    own = inspect.signature(type(model).forward).parameters
+    if "use_cache" in own or any(each.kind is each.VAR_KEYWORD for each in own.values()):
+        return vars(model).get(FORWARD_BEFORE_ACCELERATE, model)
+    base: Any = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))
+    return functools.partial(base.forward, model)
 
 
 def _hidden_in(output: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
-from altopt._models import is_linear, unwrapped_model
+from altopt._models import is_linear, output_embeddings, unwrapped_model
 from altopt._targets import Targets, listed, targeted
 from altopt.lora.experts import ExpertAdapters
 from altopt.lora.model_folder import note_in_config
@@ -144,8 +144,7 @@ def _targets(model: Any, target_modules: Targets) -> dict[str, nn.Module]:
     for name, layer in layers.items():  # A pattern may be loose, but a layer that is named must be linear.
         if f".{name}".endswith(endings) and next(layer.children(), None) is None:
             check_target(name, layer)
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    heads = {head, layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
+    heads = {output_embeddings(model), layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
     linear = [_Linear((name,)) for name, layer in layers.items() if is_linear(layer)]
     chosen = targeted(linear, target_modules, lambda: [each for each in linear if layers[each.names[0]] not in heads])
     if not chosen:

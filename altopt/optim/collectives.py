@@ -1,7 +1,7 @@
 """Exchanges between processes. A list of tensors costs one collective."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -71,10 +71,19 @@ def share_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
 
 def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divisor: int = 1) -> None:
     """Replace each tensor by its sum over all processes, taken in fp32 or better, over `divisor`."""
+
+    def summed(flat: Tensor) -> Tensor:
+        dist.all_reduce(flat if divisor == 1 else flat.div_(divisor), group=group)
+        return flat
+
+    with_all_at_once(tensors, summed)
+
+
+def with_all_at_once(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Tensor]) -> None:
+    """Replace the tensors by what `exchange` makes of one flat copy of them all, in fp32 or better."""
     flat = torch.cat([tensor.flatten().to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors])
-    dist.all_reduce(flat if divisor == 1 else flat.div_(divisor), group=group)
-    for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(total.view(tensor.shape))
+    for tensor, part in zip(tensors, exchange(flat).split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
 
 
 def _reduce_scatter(shard: Shard, own: Tensor, by_rank: list[Tensor]) -> None:

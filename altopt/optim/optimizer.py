@@ -340,7 +340,7 @@ class RuleOptimizer(Optimizer):
         self.defaults["format_version"] = saved_groups.FORMAT_VERSION
 
 
-def unwrapped(optimizer: Optimizer) -> Optimizer:
+def unwrapped(optimizer: Any) -> Optimizer:
     """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
     while hasattr(inner := getattr(optimizer, "optimizer", None), "param_groups"):
         optimizer = inner

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from altopt._models import installed_in, is_plain_product
+from altopt._models import installed_in, is_plain_product, output_embeddings
 from altopt._warnings import warn
 from altopt.vcas.block import BlockForward
 from altopt.vcas.discovery import BlockClass, find_blocks, linear_layers, refuse_batch_statistics
@@ -76,6 +76,6 @@ class Installation:
 
 
 def _wide_head(model: Any) -> nn.Module | None:
-    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
+    head = output_embeddings(model)
     is_plain = isinstance(head, nn.Linear) and is_plain_product(head) and "forward" not in vars(head)
     return head if is_plain and min(head.weight.shape) >= _NARROWEST_HEAD else None  # type: ignore[union-attr]

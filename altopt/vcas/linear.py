@@ -125,7 +125,7 @@ def _thinned_on_host(
     live, packed, factors = sampling.thin_rows(backend, grad, inputs, target, offset, scores, packs=packs)
     if scores is not None:
         _report(layer, plan, scores)
-    weight_grad = None if inputs is None else _product(layer, *factors or (grad, _gathered(inputs)))
+    weight_grad = None if inputs is None else _product(layer, *factors or (grad, inputs.gathered()))
     return live, grad if packed is None else packed, weight_grad
 
 
@@ -147,7 +147,7 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
         q = draw.probabilities.to(widest_float(grad.device))
         variance = torch.where(q == 0, 0.0, (1 / q - 1) * (grad_norms.to(q.dtype) * input_norms).square()).sum()
 
-    weight_grad = _product(layer, grad, _gathered(inputs))
+    weight_grad = _product(layer, grad, inputs.gathered())
     if plan.probe:
         plan.probe.record_layer(layer.index, weight_grad, variance)
     return weight_grad
@@ -156,10 +156,6 @@ def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, s
 def _report(layer: LinearForward, plan: Plan, scores: Tensor) -> None:
     assert plan.controller is not None
     plan.controller.add_rows(layer.index, scores, plan.share * len(scores), plan.tokens)
-
-
-def _gathered(rows: Rows) -> Tensor:
-    return rows.matrix if rows.chosen is None else rows.matrix.index_select(0, rows.chosen)
 
 
 def _product(layer: LinearForward, grad: Tensor, inputs: Tensor) -> Tensor:

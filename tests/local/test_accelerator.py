@@ -16,6 +16,7 @@ from tests.local.models import (
     counting,
     each_method,
     gradients_at_steps,
+    hugging_face,
     make,
     nano,
     weights,
@@ -83,6 +84,13 @@ def test_an_fp16_overflow_moves_nothing_and_lowers_the_loss_scale(kind):
         resumed.load_state_dict(state)
         resumed.set_accelerator(accelerator)
         assert_same_state(resumed.state_dict(), state)
+
+
+def test_a_hugging_face_model_may_have_been_prepared():
+    with accelerator_with(mixed_precision="bf16") as accelerator:
+        method = make("head", accelerator.prepare(hugging_face("llama")))
+        method.set_accelerator(accelerator)
+        assert method.step(counting()) > method.step(counting())
 
 
 @each_method

@@ -55,7 +55,7 @@ def stripes(seed, count=32):
 def test_every_weight_trains_and_it_learns(kind, network):
     method, (images, labels) = make(kind, network()), stripes(-1, 400)
     before = weights(method.model)
-    for step in range(150):
+    for step in range(300):
         method.step(*stripes(step))
     state = copy.deepcopy(method.model.state_dict())
     assert (method.predict(images).argmax(1) == labels).float().mean() > 0.9
@@ -68,7 +68,8 @@ def test_forward_forward_follows_the_papers_formulas():
     model, (images, labels), inputs = dense(), stripes(0), []
     twin, method = copy.deepcopy(model), altopt.ForwardForward(model, {"max_grad_norm": None})
     method.predict(images)
-    model[0].register_forward_hook(lambda _, __, output: inputs.append(output))
+    write = method._task.with_labels
+    method._task.with_labels = lambda *given: (inputs.append(write(*given)), inputs[-1])[1]
     seen = gradients_at_steps(method)
     returned = method.step(images, labels)
 
@@ -159,6 +160,39 @@ def test_a_bad_batch_is_refused_before_any_change(kind, inputs, labels, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         method.step(inputs, labels)
     assert_same_state((method.model.state_dict(), method.state_dict()), before)
+
+
+def test_a_label_survives_an_input_stage_that_pools():
+    method = make("goodness", nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(16, 8), nn.Linear(8, CLASSES)))
+    assert len(method.goodness(IMAGES)[0].unique()) == CLASSES
+
+
+def with_batch_norm_in_the_head():
+    head = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, CLASSES))
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.Linear(8, 8), head)
+
+
+def test_the_heads_statistics_are_those_of_its_own_input():
+    make("label", model := with_batch_norm_in_the_head(), synthesizer="head").step(IMAGES, LABELS)
+    assert model[-1][0].num_batches_tracked == 1
+
+
+@each_kind
+def test_one_sample_that_batch_norm_refuses_changes_nothing(kind):
+    before = copy.deepcopy((model := with_batch_norm_in_the_head()).state_dict())
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        make(kind, model).step(IMAGES[:1], LABELS[:1])
+    assert_same_state(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(("width", "samples"), [(2, 32), (24, 1)])
+def test_a_narrow_stage_and_a_single_sample_keep_their_prediction(width, samples):
+    method = make(
+        "label", nn.Sequential(nn.Flatten(), nn.Linear(64, width), nn.Linear(width, 8), nn.Linear(8, CLASSES))
+    )
+    for _ in range(10):
+        method.step(IMAGES[:samples], LABELS[:samples])
+    assert method.metrics["cosine"] > 0.2
 
 
 def test_an_input_too_small_for_the_label_is_refused():

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import altopt
 from tests.local.models import (
     both_methods,
     changed,
@@ -77,6 +78,29 @@ def test_a_peft_model_trains_its_adapters_alone(kind):
     assert changed(model, before) == {name for name in before if "lora_" in name}
 
 
+def test_a_balancing_loss_that_would_be_dropped_is_told():
+    model = hugging_face("granitemoe", output_router_logits=True, logits_scaling=2.0)
+    with pytest.warns(altopt.AltoptWarning, match="balancing loss is not applied"):
+        torch.testing.assert_close(logits_by_pieces(model, counting()), logits_of(model, counting()))
+
+
+def test_a_subclass_whose_forward_takes_less():
+    model = hugging_face("llama")
+
+    class Narrow(type(model)):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    model.__class__ = Narrow
+    torch.testing.assert_close(logits_by_pieces(model, counting()), logits_of(model, counting()))
+
+
+def test_blocks_that_share_keys_and_values_are_refused():
+    options = {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 3, "hidden_size_per_layer_input": 0}
+    with pytest.raises(ValueError, match="shared keys and values"):
+        make("head", hugging_face("gemma4_text", **options))
+
+
 def without(name):
     model = nano()
     delattr(model, name)
@@ -124,6 +148,7 @@ def prompt_tuned():
         (lambda: nano().requires_grad_(False), "no parameter that requires a gradient"),
         (lambda: with_part("ln_f", nn.LayerNorm(16).double()), "ln_f.weight is torch.float64"),
         (lambda: with_part("wte", nn.Embedding(23, 16, sparse=True)), "wte has sparse gradients"),
+        (lambda: hugging_face("bert"), "is not causal"),
         (prompt_tuned, "prompt learning"),
     ],
 )

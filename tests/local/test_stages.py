@@ -72,7 +72,7 @@ def test_settings_are_dataclasses_that_read_as_mappings():
     config = SyntheticGradientsConfig(main_learning_rate="1e-3", blocks_per_stage="2")
     method = altopt.SyntheticGradients(nano(), dataclasses.replace(config, synthesizer="head"))
     assert (method.config.main_learning_rate, method.config["prediction_rate_scale"]) == (1e-3, 1)
-    assert altopt.SyntheticGradients(nano(), dict(method.config)).config == method.config
+    assert altopt.SyntheticGradients(nano(), method.config | {}).config == method.config
     with pytest.raises(ValueError, match="blocks_per_stage must be an integer, at least 1"):
         ForwardForwardConfig(blocks_per_stage=0)
     with pytest.raises(ValueError, match="unknown config key 'main_learning_rate'"):

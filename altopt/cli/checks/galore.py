@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import altopt
-from altopt.cli.plugins import Check
+from altopt.cli.plugins import Check, after_three_steps
 
 _SHAPES = ((150, 70), (70, 150))  # Both sides of the projection, and no multiple of a tile.
 
@@ -19,11 +19,7 @@ def _updates(
     groups = [{"params": weights, **group}]
     # A large epsilon keeps entries near zero, whose sign is a matter of rounding, from dominating the error.
     optimizer = getattr(altopt, class_name)(groups, lr=0.1, eps=0.1, weight_decay=0.1, backend=backend)
-    for _ in range(3):
-        for weight in weights:
-            weight.grad = torch.randn(weight.shape).to(device, dtype)
-        optimizer.step()
-    return [weight.detach() for weight in weights]
+    return after_three_steps(optimizer, weights)
 
 
 CHECKS = [

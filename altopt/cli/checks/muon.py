@@ -6,17 +6,13 @@ import torch
 from torch import Tensor
 
 import altopt
-from altopt.cli.plugins import Check
+from altopt.cli.plugins import Check, after_three_steps
 
 
 def _updates(bits: int, backend: str, device: torch.device, dtype: torch.dtype = torch.float32) -> list[Tensor]:
     weights = [torch.nn.Parameter(torch.zeros(shape, dtype=dtype, device=device)) for shape in ((150, 70), (70, 90))]
     optimizer = altopt.Muon(weights, lr=0.1, state_bits=bits, backend=backend)
-    for _ in range(3):
-        for weight in weights:
-            weight.grad = torch.randn(weight.shape).to(device, dtype)
-        optimizer.step()
-    return [weight.detach() for weight in weights]
+    return after_three_steps(optimizer, weights)
 
 
 CHECKS = [

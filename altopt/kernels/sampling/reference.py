@@ -35,7 +35,7 @@ def draw(job: DrawJob) -> None:
 
 
 def gather_rows(rows: Rows, scale: Tensor | None, out: Tensor) -> None:
-    out.copy_(_gathered(rows) if scale is None else _gathered(rows) * scale[:, None])
+    out.copy_(rows.gathered() if scale is None else rows.gathered() * scale[:, None])
 
 
 def thin_rows(job: ThinJob) -> tuple[int, int]:
@@ -77,7 +77,3 @@ def _unit(values: Tensor) -> Tensor:
     """Each row's largest magnitude, or 1: in that unit, squares and products stay within fp32."""
     largest = values.abs().amax(dim=-1, keepdim=True)
     return torch.where(largest.isfinite() & (largest > 0), largest, 1.0)
-
-
-def _gathered(rows: Rows) -> Tensor:
-    return rows.matrix if rows.chosen is None else rows.matrix.index_select(0, rows.chosen)

@@ -28,6 +28,9 @@ class Rows(NamedTuple):
     matrix: Tensor
     chosen: Tensor | None = None
 
+    def gathered(self) -> Tensor:
+        return self.matrix if self.chosen is None else self.matrix.index_select(0, self.chosen)
+
     @property
     def height(self) -> int:
         return (self.matrix if self.chosen is None else self.chosen).shape[0]
