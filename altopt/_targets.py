@@ -63,10 +63,11 @@ def _matching(layers: Sequence[L], target: str, is_list: bool) -> list[L]:
         raise ValueError(f"target_modules entry {target!r} is not a name or a regular expression: {error}") from error
 
     def is_named(name: str) -> bool:
-        return f".{name}".endswith((f".{target}", f"_{target}")) or bool(pattern.fullmatch(name))
+        return f".{name}".endswith(f".{target}") or bool(pattern.fullmatch(name))
 
     def is_in_a_named_block(name: str) -> bool:
-        return any(is_named(name[: dot.start()]) for dot in re.finditer(r"\.", name))
+        blocks = [name[: dot.start()] for dot in re.finditer(r"\.", name)]
+        return any(is_named(block) or block.endswith(f"_{target}") for block in blocks)
 
     found = [
         layer
@@ -75,6 +76,7 @@ def _matching(layers: Sequence[L], target: str, is_list: bool) -> list[L]:
     ]
     if not any(f".{layer.names[0]}".endswith(f".{target}") for layer in layers):  # PEFT's "dense" is no "dense_4h".
         found += _with_the_words(layers, target)
+        found += [layer for layer in layers if any(name.endswith(f"_{target}") for name in layer.names)]
     return found or [layer for layer in layers if is_list and layer.is_product and target in layer.names[0]]
 
 

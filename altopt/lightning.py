@@ -1,8 +1,10 @@
 """altopt in Lightning: optimizers that a `LightningCLI` file can name, and callbacks for the backward pass."""
 
+import contextlib
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -29,13 +31,19 @@ def _callback_classes() -> tuple[type, ...]:
 _Callback: Any = object if TYPE_CHECKING else type("_Callback", _callback_classes(), {})
 
 
-def _model_of(params: Any, optimizer: str) -> nn.Module:
+@contextlib.contextmanager
+def _whole_model(params: Any, optimizer: str) -> Iterator[nn.Module]:
+    """Thawed for the while: torch's optimizers take frozen parameters too, and train them once they thaw."""
     if (model := params if isinstance(params, nn.Module) else owner_of(params)) is None:
         raise TypeError(
             f"altopt.lightning.{optimizer} finds its layers in the model, so it takes the model or model.parameters() "
             f"itself, not a {type(params).__name__}; for groups of your own, use altopt's optimizers directly"
         )
-    return model
+    with contextlib.ExitStack() as refreeze:
+        for param in model.parameters():
+            if param.is_floating_point() and not param.requires_grad:
+                refreeze.callback(param.requires_grad_().requires_grad_, False)
+        yield model
 
 
 class GaLore(galore.AdamW8bit):
@@ -55,8 +63,8 @@ class GaLore(galore.AdamW8bit):
         **options: Any,
     ) -> None:
         projection = rank, update_proj_gap, scale, proj_type, target_modules
-        model = _model_of(params, "GaLore")
-        groups = galore.galore_param_groups(model, *projection, embeddings=embeddings, residual=residual)
+        with _whole_model(params, "GaLore") as model:
+            groups = galore.galore_param_groups(model, *projection, embeddings=embeddings, residual=residual)
         super().__init__(params=groups, lr=lr, **options)
 
 
@@ -71,7 +79,8 @@ class Muon(muon.Muon):
         adjust_lr_fn: str | None = "match_rms_adamw",
         **options: Any,
     ) -> None:
-        groups = muon.muon_param_groups(_model_of(params, "Muon"), target_modules, adjust_lr_fn=adjust_lr_fn)
+        with _whole_model(params, "Muon") as model:
+            groups = muon.muon_param_groups(model, target_modules, adjust_lr_fn=adjust_lr_fn)
         super().__init__(params=groups, lr=lr, adjust_lr_fn=None, **options)
 
 

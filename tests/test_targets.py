@@ -32,7 +32,7 @@ pytestmark = pytest.mark.parametrize("taken", METHODS.values(), ids=METHODS)
 
 @pytest.mark.parametrize(
     "targets",
-    [["attn", "mlp"], ["proj"], ["q_"], ["fc"], ["visual"], [".*attn.*"], r".*\.[qo]_proj", ["lm_head"]],
+    [["attn", "mlp"], ["_proj"], ["q_"], ["fc"], ["visual"], [".*attn.*"], r".*\.[qo]_proj", ["lm_head"]],
     ids=str,
 )
 def test_it_takes_what_the_trainer_takes(taken, targets):
@@ -56,4 +56,6 @@ def test_a_comma_in_a_pattern_stays(taken):
 def test_a_layers_whole_name_takes_no_longer_one_and_says_so(taken):
     with pytest.warns(altopt.AltoptWarning, match="leaves out 'language.mlp.dense_up'"):
         assert taken(["dense"]) == {"language.mlp.dense"}
+    with pytest.warns(altopt.AltoptWarning, match="leaves out 'language.self_attn.q_proj'"):
+        assert taken(["proj"]) == {"visual.attn.proj"}
     assert taken([".*[.]dense"]) == {"language.mlp.dense"}

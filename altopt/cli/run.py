@@ -39,7 +39,7 @@ def run(arguments: Sequence[str]) -> int:
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
     else:
-        runpy.run_path(program[0], run_name="__main__")
+        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
     if _SWAP not in sys.modules or not sys.modules[_SWAP].Installation.has_built:
         log.warning(
             "no Trainer of this process built one of altopt's optimizers. Set optim to a name such as "

@@ -61,11 +61,15 @@ def attach(trainer: Trainer, name: str, **options: Any) -> Trainer:
     def choose(args: TrainingArguments, _: nn.Module | None) -> Choice:
         return chosen(name, options, args)
 
-    def ask_for_ours(*arguments: Any, **keywords: Any) -> Any:
-        with _replaced(Trainer, _ASK, staticmethod(functools.partial(_class_and_keywords, choose))):
-            return inspect.getattr_static(type(trainer), _ASK).__get__(trainer)(*arguments, **keywords)
+    def ask(args: TrainingArguments, model: nn.Module | None = None) -> Any:
+        return _class_and_keywords(choose, args, trainer.model if model is None else model)
 
-    setattr(trainer, _ASK, ask_for_ours)
+    def with_ours(method: str, *arguments: Any, **keywords: Any) -> Any:
+        with _replaced(Trainer, _ASK, staticmethod(ask)):
+            return inspect.getattr_static(type(trainer), method).__get__(trainer)(*arguments, **keywords)
+
+    for method in (_ASK, "create_optimizer"):  # A subclass's own may ask the class, not the instance.
+        setattr(trainer, method, functools.partial(with_ours, method))
     trainer.optimizer_cls_and_kwargs = None
     trainer.remove_callback(AltoptCallback)
     trainer.add_callback(AltoptCallback(choose))
@@ -163,23 +167,26 @@ def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
 def _class_and_keywords(choose: Chooser, args: TrainingArguments, model: nn.Module | None = None) -> tuple[type, Group]:
     choice = choose(args, model)
     if model is not None:
-        return _FromGroups, {"choice": choice, "trained": model, "args": args}
+        return _FromGroups, {"lr": args.learning_rate, "choice": choice, "trained": model, "args": args}
     if choice.recipe != "adamw_8bit":
         raise ValueError(f"{choice.recipe!r} finds its layers in the model; pass that to {_ASK}")
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    Installation.has_built = True
+    _log.info("chose AdamW8bit, for groups that the Trainer's subclass makes")
     return AdamW8bit, adam | choice.options
 
 
 class _FromGroups(Optimizer):
     """Calling it gives the chosen optimizer. The Trainer shows its groups only to an `Optimizer` subclass."""
 
-    def __new__(cls, params: list[Group], *, choice: Choice, trained: nn.Module, args: TrainingArguments) -> Any:
-        usual = {"weight_decay": args.weight_decay}
-        own_keys = {
-            param: {key: value for key, value in group.items() if key != "params" and value != usual.get(key)}
-            for group in params
-            for param in group["params"]
-        }
+    def __new__(cls, params: Any, lr: float, *, choice: Choice, trained: nn.Module, args: TrainingArguments) -> Any:
+        given, own_keys = list(params), {}
+        for number, group in enumerate(given if given and isinstance(given[0], dict) else [{"params": given}]):
+            keys = {} if lr == args.learning_rate else {"lr": lr}
+            keys |= {key: value for key, value in group.items() if key != "params"}
+            if number == 0 and keys.get("weight_decay") == args.weight_decay:
+                del keys["weight_decay"]  # As in `altopt.hf.optimizer`'s groups, so that checkpoints serve both.
+            own_keys |= {param: keys for param in group["params"] if param.requires_grad}
         model = unwrapped_model(trained)
         if own_keys.keys() != {param for param in model.parameters() if param.requires_grad}:
             raise ValueError(

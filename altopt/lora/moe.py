@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
 from altopt._models import is_linear, output_embeddings, unwrapped_model
 from altopt._targets import Targets, listed, targeted
+from altopt._warnings import warn
 from altopt.lora.experts import ExpertAdapters
 from altopt.lora.model_folder import note_in_config
 
@@ -110,6 +111,8 @@ def new_adapters(layer: Any, options: Mapping[str, Any]) -> ExpertAdapters:
 
 def attach(model: nn.Module, adapters: Mapping[nn.Module, ExpertAdapters]) -> None:
     root, froze = named_layers(model)[""], []
+    if hasattr(root, "get_base_model"):
+        warn("a PEFT model's save_pretrained, and so a Trainer, saves no experts; save them with save_moe_lora")
     if not any(isinstance(module, ExpertAdapters) for module in model.modules()):
         froze = [name for name, param in base_parameters(model).items() if param.requires_grad]
         model.requires_grad_(False)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from altopt._models import is_pretrained_model
 from altopt._warnings import warn
 from altopt.lora import model_folder, moe
 from altopt.lora.experts import ExpertAdapters
@@ -79,6 +80,8 @@ def _load_folder(model: nn.Module, folder: Path) -> None:
     root, described = layers[""], model_folder.described_in(folder)
     if described is None and any(isinstance(layer, ExpertAdapters) for layer in layers.values()):
         described = moe.described(moe.required_adapters(model))
+    elif described:
+        described |= {"layers": _from_the_top(described["layers"], layers)}
     added, params = _adapters_for(model, described, folder) if described else ({}, {})
     live = {key: value for key, value in root.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     tensors = model_folder.SavedWeights(folder, root, list(params | live))
@@ -98,6 +101,13 @@ def _load_folder(model: nn.Module, folder: Path) -> None:
     was_loaded = Path(getattr(root, "name_or_path", "")).resolve() == folder.resolve()
     if not was_loaded and (unused := tensors.keys() - live.keys() - params.keys()):
         warn(f"{min(unused)!r} and its like in {folder} were not loaded; if they trained, use from_pretrained first")
+
+
+def _from_the_top(options: dict[str, Any], layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    """Experts that were added to a model's body are named from there, in the config that it shares with the model."""
+    bodies = (f"{name}." if name else "" for name, layer in layers.items() if is_pretrained_model(layer))
+    prefix = next((body for body in bodies if all(body + name in layers for name in options)), "")
+    return {prefix + name: each for name, each in options.items()}
 
 
 def _of_experts(keys: Iterable[str]) -> Iterable[str]:

@@ -22,6 +22,9 @@ from altopt.optim.options import check_integer
 from altopt.optim.shards import is_dtensor
 from altopt.optim.slots import Slot, check_slot
 
+_MOST_DROPPED = 10
+"""So many in a row are no accident, such as a lack of memory."""
+
 
 def step_in_backward(
     optimizer: Optimizer,
@@ -66,7 +69,7 @@ def _check_no_gradient_is_read(max_grad_norm: float | None, scaler: Any) -> None
         raise ValueError(
             "global-norm clipping needs all gradients at once, and stepping during backward frees each as it comes; "
             "set max_grad_norm=0 (Lightning's gradient_clip_val), and clip each parameter with AdamW8bit's "
-            "percentile_clipping if you need to. Or use low_rank_backward, which can clip"
+            "percentile_clipping if you need to. GaLore can clip with low_rank_backward"
         )
     if scaler is not None and scaler.is_enabled():
         raise ValueError(
@@ -206,12 +209,14 @@ class BackwardStepper:
             )
 
     def _drop_window(self) -> None:
-        self._dropped_windows += bool(self._held)
-        repeats = bool(self._held) and self._dropped_windows == 2
-        self._held, self._finished_passes = HeldGradients(self._optimizer), 0
+        had_begun, self._held, self._finished_passes = bool(self._held), HeldGradients(self._optimizer), 0
         self._arrived.clear()
-        if repeats:
-            warn("two accumulation windows in a row were dropped unfinished; call zero_grad() only between windows")
+        self._dropped_windows += had_begun
+        if had_begun and self._dropped_windows >= 2:
+            message = "accumulation windows keep being dropped unfinished; call zero_grad() only between windows"
+            if self._dropped_windows >= _MOST_DROPPED:
+                raise RuntimeError(f"nothing trains, since {message}")
+            warn(message)
 
     @torch.no_grad()
     def _finish_window(self) -> None:

@@ -17,7 +17,7 @@ def run(*arguments, cwd=ROOT):
 @pytest.mark.parametrize("program", [["sub/program.py"], ["-m", "sub.program"]])
 def test_the_program_runs_as_under_python_with_nothing_heavy_imported(tmp_path, program):
     (tmp_path / "sub").mkdir()
-    text = "import sys\nprint(__name__, sys.argv[1:], sys.path[0], 'torch' in sys.modules)\nsys.exit(7)"
+    text = "import sys\nprint(__name__, __file__, sys.argv[1:], sys.path[0], 'torch' in sys.modules)\nsys.exit(7)"
     (tmp_path / "sub/program.py").write_text(text)
     arguments = [*program, "--help", "-m", "a b"]
     ours = run(*arguments, cwd=tmp_path)

@@ -182,6 +182,22 @@ def test_attach_keeps_a_subclasss_choice_of_what_decays_and_the_last_call_counts
     assert type(by_name(tmp_path, "adamw_torch").create_optimizer()) is torch.optim.AdamW
 
 
+def test_a_subclass_that_asks_the_class_and_passes_bare_parameters(tmp_path):
+    class LikeLlava(Trainer):
+        def create_optimizer(self, model=None):
+            build, keywords = Trainer.get_optimizer_cls_and_kwargs(self.args)
+            return build(self.model.parameters(), **keywords | {"lr": 0.5})
+
+    optimizer = altopt.hf.attach(LikeLlava(llama(), arguments(tmp_path)), "galore_adamw", rank=4).create_optimizer()
+    assert [(group.get("rank"), group["lr"]) for group in optimizer.param_groups] == [(None, 0.5), (4, 0.5)]
+
+
+def test_both_ways_in_make_the_same_groups_without_decay_too(tmp_path):
+    first = by_argument(tmp_path, "galore_adamw_8bit", {"rank": 4}, weight_decay=0.0)
+    second = altopt.hf.attach(by_name(tmp_path, "adamw_torch", weight_decay=0.0), "galore_adamw_8bit", rank=4)
+    assert first.create_optimizer().state_dict() == second.create_optimizer().state_dict()
+
+
 def test_a_subclass_that_builds_its_own_optimizer_is_told(tmp_path):
     class Stubborn(Trainer):
         def create_optimizer(self, model=None):

@@ -51,6 +51,17 @@ def test_a_model_that_is_saved_under_older_names(tmp_path):
     assert torch.equal(weights(load_moe_lora(llava(), tmp_path)), weights(model))
 
 
+def test_experts_that_were_added_to_the_body(tmp_path):
+    with_experts((model := llama()).model)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(weights(load_moe_lora(llama(), tmp_path)), weights(model))
+
+
+def test_a_peft_model_is_told_that_it_will_not_save_them():
+    with pytest.warns(altopt.AltoptWarning, match="saves no experts"):
+        altopt.add_moe_lora(llama("scaled"), r".*q_proj\.base_layer")
+
+
 def test_a_folder_without_the_options_loads_into_a_model_that_has_its_experts(tmp_path):
     (model := with_experts(llama())).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

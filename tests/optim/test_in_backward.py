@@ -268,3 +268,11 @@ def test_zeroing_before_every_micro_batch_is_told():
     model(batch(1)).backward()
     with pytest.warns(altopt.AltoptWarning, match="only between windows"):
         optimizer.zero_grad()
+
+    def go_on():
+        for _ in range(10):
+            model(batch(1)).backward()
+            optimizer.zero_grad()
+
+    with pytest.warns(altopt.AltoptWarning), pytest.raises(RuntimeError, match="nothing trains"):
+        go_on()

@@ -1,5 +1,6 @@
 """ZeRO on two CPU processes, against one."""
 
+import importlib
 import os
 
 import pytest
@@ -26,7 +27,8 @@ def optimizer_for(model, bits):
 def fresh_deepspeed():
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # Compiling it takes a minute, and gloo does the same.
+    # Compiling it takes a minute, and gloo does the same.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     deepspeed.utils.groups._WORLD_GROUP = deepspeed.comm.comm.cdb = None  # They are of an earlier test's processes.
     return deepspeed
 

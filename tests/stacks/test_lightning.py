@@ -113,6 +113,18 @@ def test_what_cannot_work_is_refused_before_a_step(module, settings, cause):
     assert torch.equal(weights(built), weights(llama()))
 
 
+@pytest.mark.parametrize("build", [lambda params: GaLore(params, rank=4), altopt.lightning.Muon])
+def test_a_layer_that_thaws_later_trains(build):
+    model = llama()
+    block = model.model.layers[0].requires_grad_(False)
+    optimizer, before = build(model.parameters()), weights(block)
+    assert not any(param.requires_grad for param in block.parameters())
+    block.requires_grad_()
+    model(ROWS, labels=ROWS).loss.backward()
+    optimizer.step()
+    assert (weights(block) != before).all()
+
+
 def test_a_list_of_parameters_is_refused():
     with pytest.raises(TypeError, match=r"the model or model\.parameters\(\) itself, not a list"):
         GaLore(list(llama().parameters()))
