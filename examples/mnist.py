@@ -20,7 +20,7 @@ from altopt.local import ForwardForwardConfig, SyntheticGradientsConfig
 
 BATCH = 100
 DEFAULTS = {
-    "forward-forward": {"widths": [500, 500], "epochs": 20, "lr": 1e-3},
+    "forward-forward": {"widths": [500, 500], "epochs": 40, "lr": 1e-3},
     "synthetic-gradients": {"widths": [256] * 3, "epochs": 15, "lr": 1e-3},
     "backpropagation": {"widths": [256] * 3, "epochs": 15, "lr": 1e-3},
 }
