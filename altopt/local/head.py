@@ -24,7 +24,7 @@ def backward_from_head(pieces: Pieces, runtime: Runtime, hidden: Tensor, batch: 
         losses.append(loss.detach())
         grads += [] if rows.grad is None else [rows.grad]
     if grads:
-        hidden.backward(torch.cat(grads).view(hidden.shape))  # They have the loss scale already.
+        hidden.backward(_joined(grads).view(hidden.shape))  # They have the loss scale already.
     return torch.stack(losses).sum()
 
 
@@ -39,7 +39,11 @@ def gradient_if_read_directly(pieces: Pieces, runtime: Runtime, hidden: Tensor, 
         at_logits.scatter_add_(1, labels, torch.full_like(labels, -1, dtype=torch.float32))
         grads += torch.autograd.grad(logits, rows, at_logits.to(logits.dtype))
     weights = (batch.targets != IGNORED) / batch.labelled.clamp(min=1)
-    return torch.cat(grads).float().flatten(1).mul_(weights.reshape(-1, 1)).view(hidden.shape)
+    return _joined(grads).float().flatten(1).mul_(weights.reshape(-1, 1)).view(hidden.shape)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
 
 def _chunks(pieces: Pieces, hidden: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:

@@ -62,6 +62,8 @@ class _Rows(NamedTuple):
     reached: Tensor
     """1 where a true gradient can be other than zero."""
     mean_weights: Tensor
+    """For centring. They are zero if there is one row, of which nothing would be left."""
+    error_weights: Tensor
     unit_norm: Tensor
     """Of all the rows, if their entries have a mean square of 1."""
     label_codes: Tensor | None
@@ -105,8 +107,11 @@ class Synthesis:
         scales = about.reached * (self._synthesizers.target_norms[index] / about.unit_norm)
         rows = _without_drift(learned.detach().float(), direction, about.mean_weights)
         rows = rows.mul_(scales) if start is None else torch.addcmul(start, rows, scales, out=rows)
-        grad = rows.new_empty(output.shape)
-        (places := self._pieces.as_rows(block, grad)).copy_(rows.view(places.shape))
+        if self._pieces.as_rows(block, output).is_contiguous() and output.is_contiguous():
+            grad = rows.view(output.shape)
+        else:
+            grad = rows.new_empty(output.shape)
+            (places := self._pieces.as_rows(block, grad)).copy_(rows.view(places.shape))
         return Prediction(grad, block, rows, start, learned)
 
     def fit(self, prediction: Prediction, hidden: Tensor) -> None:
@@ -123,7 +128,7 @@ class Synthesis:
         wanted = target if prediction.start is None else target - prediction.start
         to_units = torch.where(norm > _TINY, about.unit_norm / norm, 0.0)
         error = torch.addcmul(prediction.learned.detach(), wanted, to_units, value=-1)
-        self._runtime.backward(prediction.learned, error.mul_(about.mean_weights * (2 / target.shape[1])))
+        self._runtime.backward(prediction.learned, error.mul_(about.error_weights))
 
     def _rows(self, block: int, tensor: Tensor) -> Tensor:
         return self._pieces.as_rows(block, tensor).flatten(0, 1)
@@ -132,11 +137,13 @@ class Synthesis:
         if shape not in self._by_shape:
             places, codes = shape[0] // self._batch.targets.numel(), None
             reached = self._task.reached(self._batch).flatten().repeat_interleave(places)[:, None].float()
-            count = reached.sum().clamp_(min=1)
+            weights = reached / (count := reached.sum().clamp_(min=1))
             if self._synthesizers.kind == "label":
                 targets = self._batch.targets.flatten().repeat_interleave(places)
                 codes = self._task.label_codes(targets.clamp(min=0)).mul_((targets != IGNORED)[:, None])
-            self._by_shape[shape] = _Rows(reached, reached / count, (count * shape[1]).sqrt_(), codes)
+            self._by_shape[shape] = _Rows(
+                reached, weights * (count > 1), weights * (2 / shape[1]), (count * shape[1]).sqrt_(), codes
+            )
         return self._by_shape[shape]
 
 
@@ -146,9 +153,8 @@ def _without_drift(learned: Tensor, direction: Tensor, mean_weights: Tensor) -> 
     A true gradient is close to zero in these directions, so a small steady error there is all that Adam sees. It
     follows the error at full speed, and the activations grow until they drown the input.
     """
-    # With one row, or two channels, nothing would be left.
-    grad = learned - (learned * mean_weights).sum(0) * (mean_weights.max() < 1)
-    if grad.shape[1] <= 2:
+    grad = learned - (learned * mean_weights).sum(0)
+    if grad.shape[1] <= 2:  # Nothing would be left.
         return grad
     grad -= grad.mean(1, keepdim=True)
     return grad.addcmul_(direction, (grad * direction).sum(1, keepdim=True), value=-1 / grad.shape[1])
