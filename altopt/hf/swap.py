@@ -11,7 +11,7 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
@@ -180,9 +180,9 @@ class _FromGroups(Optimizer):
     """Calling it gives the chosen optimizer. The Trainer shows its groups only to an `Optimizer` subclass."""
 
     def __new__(cls, params: Any, lr: float, *, choice: Choice, trained: nn.Module, args: TrainingArguments) -> Any:
-        given, own_keys = list(params), {}
+        given, own_keys = list(params), dict[Tensor, Group]()
         for number, group in enumerate(given if given and isinstance(given[0], dict) else [{"params": given}]):
-            keys = {} if lr == args.learning_rate else {"lr": lr}
+            keys: Group = {} if lr == args.learning_rate else {"lr": lr}
             keys |= {key: value for key, value in group.items() if key != "params"}
             if number == 0 and keys.get("weight_decay") == args.weight_decay:
                 del keys["weight_decay"]  # As in `altopt.hf.optimizer`'s groups, so that checkpoints serve both.

@@ -76,6 +76,6 @@ class Installation:
 
 
 def _wide_head(model: Any) -> nn.Module | None:
-    head = output_embeddings(model)
+    head: Any = output_embeddings(model)
     is_plain = isinstance(head, nn.Linear) and is_plain_product(head) and "forward" not in vars(head)
-    return head if is_plain and min(head.weight.shape) >= _NARROWEST_HEAD else None  # type: ignore[union-attr]
+    return head if is_plain and min(head.weight.shape) >= _NARROWEST_HEAD else None
