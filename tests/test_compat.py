@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
@@ -263,6 +264,23 @@ def test_transformers():
                 tuple(inspect.signature(getattr(transformers.Trainer, name)).parameters)[1:][: len(arguments)]
                 == arguments
             )
+
+
+def test_the_names_that_a_model_is_saved_under(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=8, num_key_value_heads=1, **sizes))
+    model.save_pretrained(tmp_path)
+    router = "model.layers.0.mlp.gate.weight"
+    renamed = _compat.names_when_saved(model, list(model.state_dict()))[router]
+    assert renamed != router
+    assert torch.equal(load_file(tmp_path / "model.safetensors")[renamed], model.get_parameter(router))
+
+
+def test_accelerate_keeps_the_forward_that_it_wraps():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True, mixed_precision="bf16")
+    forward = (layer := nn.Linear(1, 1)).forward
+    assert vars(accelerator.prepare(layer))[_compat.FORWARD_BEFORE_ACCELERATE] == forward != layer.forward
 
 
 def test_bitsandbytes():

@@ -102,8 +102,8 @@ def entries_by_group(saved: Mapping[str, Any]) -> list[list[Entry]]:
 def _check_algorithm(group: Mapping[str, Any]) -> None:
     if "format_version" in group:
         raise ValueError("this state was saved by altopt; pass it to optimizer.load_state_dict")
-    is_radam = "decoupled_weight_decay" in group and "amsgrad" not in group
-    if other := next((name for key, name in _TELLING_OPTIONS.items() if key in group), "RAdam or NAdam" * is_radam):
+    is_radam = "decoupled_weight_decay" in group and group.keys().isdisjoint(("amsgrad", "momentum_decay"))
+    if other := next((name for key, name in _TELLING_OPTIONS.items() if key in group), "RAdam" * is_radam):
         raise ValueError(f"the checkpoint was trained with {other}, which is not AdamW")
     for option in ("amsgrad", "maximize"):
         if group.get(option):

@@ -8,9 +8,8 @@ if importlib.util.find_spec("transformers") is None:
 # First, and alone: under `altopt run` its import goes on to import this package's modules.
 import transformers.trainer  # noqa: F401
 
+from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.checkpoints import convert_checkpoint
-from altopt.hf.in_backward import StepInBackward
-from altopt.hf.low_rank import LowRankBackward
 from altopt.hf.optimizers import optimizer
 from altopt.hf.swap import attach, install
 

@@ -19,9 +19,8 @@ from transformers.trainer_callback import CallbackHandler
 from altopt._models import unwrapped_model
 from altopt._warnings import warn
 from altopt.galore import AdamW8bit
+from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import BACKWARD_PASSES, TRAINER_NAMES, Choice, chosen, chosen_by, name_in
-from altopt.hf.in_backward import StepInBackward
-from altopt.hf.low_rank import LowRankBackward
 from altopt.hf.optimizers import refuse_the_trainers_options
 from altopt.hf.recipes import build
 from altopt.optim.optimizer import RuleOptimizer, unwrapped

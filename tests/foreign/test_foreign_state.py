@@ -344,7 +344,7 @@ def test_a_vectors_eps_that_a_muon_group_cannot_take_is_not_dropped_in_silence(m
         altopt.load_foreign_state(altopt.Muon(model.parameters()), [old.state_dict() for old in olds], order=model)
 
 
-@pytest.mark.parametrize("name", ["LAMB", "RAdam", "NAdam"])
+@pytest.mark.parametrize("name", ["LAMB", "RAdam"])
 def test_other_algorithms_with_adams_moments_are_refused(name):
     weight = torch.nn.Parameter(torch.randn(128, 70))
     weight.grad = torch.randn_like(weight)

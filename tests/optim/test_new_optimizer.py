@@ -59,6 +59,7 @@ def test_it_steps_during_backward():
     with altopt.step_in_backward(optimizer := Lion(ours.parameters(), 1e-3)):
         ours(batch(0)).backward()
         assert all(param.grad is None for param in ours.parameters())
+        optimizer.step()
         found = run(ours, optimizer, [1, 2])
     assert_identical(found, run(plain, Lion(plain.parameters(), 1e-3), range(3)))
 
