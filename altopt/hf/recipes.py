@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
+from altopt._matrices import filled_groups
 from altopt._models import unwrapped_model
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
@@ -23,8 +24,7 @@ class _Recipe(NamedTuple):
 
 
 def _one_group(model: nn.Module) -> list[Group]:
-    named = {name: param for name, param in model.named_parameters() if param.requires_grad}
-    return [{"params": list(named.values()), "param_names": list(named)}]
+    return filled_groups(model, {}, [{}])
 
 
 _COMMON = ("stochastic_rounding", "backend")

@@ -168,11 +168,16 @@ class TracedPieces(Pieces):
 
 def _forward_of(model: Any) -> Callable[..., Any]:
     """Without Accelerate's autocast; and that of transformers, if a subclass's takes fewer arguments."""
-    own = inspect.signature(type(model).forward).parameters
-    if "use_cache" in own or any(each.kind is each.VAR_KEYWORD for each in own.values()):
+    if _takes_our_options(type(model).forward):
         return vars(model).get(FORWARD_BEFORE_ACCELERATE, model)
     base: Any = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))
     return functools.partial(base.forward, model)
+
+
+@functools.cache
+def _takes_our_options(forward: Callable[..., Any]) -> bool:
+    own = inspect.signature(forward).parameters
+    return "use_cache" in own or any(each.kind is each.VAR_KEYWORD for each in own.values())
 
 
 def _hidden_in(output: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from altopt.lora.moe import named_layers, required_adapters
+from altopt.lora.moe import adapters_among, named_layers, required_adapters
 
 _CROSS_ATTENTIONS = {"EncDecAttention", "encoder_attn", "crossattention", "cross_attn", "cross_attention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
@@ -19,11 +19,12 @@ def load_balancing_loss(
     Add a small multiple, such as 0.01, to the task's loss. Tokens where `attention_mask` is 0 are left out. In a model
     with an encoder and a decoder, the decoder's tokens have `decoder_attention_mask`.
     """
-    decoders, losses = _decoders(named_layers(model)), []
+    layers = named_layers(model)
+    decoders, losses = _decoders(layers), []
     if decoder_attention_mask is not None and not decoders:
         raise ValueError("decoder_attention_mask is for a model with an encoder and a decoder; pass attention_mask")
     masks = {"attention_mask": attention_mask, "decoder_attention_mask": decoder_attention_mask}
-    for name, adapters in required_adapters(model).items():
+    for name, adapters in adapters_among(layers).items():
         if adapters.routing is None:
             continue
         logits, chosen = adapters.routing

@@ -54,7 +54,7 @@ def add_moe_lora(
 def remove_moe_lora(model: Model) -> Model:
     """Take all experts out, and return the model. What they froze trains again."""
     layers, thawed = named_layers(model), set[str]()
-    for name, adapters in required_adapters(model).items():
+    for name, adapters in adapters_among(layers).items():
         for hook in adapters.hooks:
             hook.remove()
         thawed.update(adapters.froze)
@@ -91,7 +91,11 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def required_adapters(model: nn.Module) -> dict[str, ExpertAdapters]:
-    children = {name: getattr(layer, CHILD_NAME, None) for name, layer in named_layers(model).items()}
+    return adapters_among(named_layers(model))
+
+
+def adapters_among(layers: Mapping[str, nn.Module]) -> dict[str, ExpertAdapters]:
+    children = {name: getattr(layer, CHILD_NAME, None) for name, layer in layers.items()}
     if found := {name: child for name, child in children.items() if isinstance(child, ExpertAdapters)}:
         return found
     raise ValueError("the model has no expert adapters; add them with altopt.add_moe_lora")
