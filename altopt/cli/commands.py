@@ -42,6 +42,7 @@ def parser() -> argparse.ArgumentParser:
     lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU)"
     add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
     _add_job_options(comparing)
+    add("--seed", type=_seed, default=1, metavar="N", help="chooses the batches, alike for all methods (default: 1)")
     add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
     add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
@@ -80,6 +81,12 @@ def _count(word: str, least: int = 1) -> int:
     if not word.strip().isdecimal() or int(word) < least:
         raise argparse.ArgumentTypeError(f"must be a whole number, at least {least}, not {word!r}")
     return int(word)
+
+
+def _seed(word: str) -> int:
+    if (seed := _count(word, least=0)) >= 1 << 32:  # torch's CPU generator would drop the higher bits.
+        raise argparse.ArgumentTypeError(f"must be below 2^32, not {word!r}")
+    return seed
 
 
 def _rate(word: str) -> float:

@@ -31,6 +31,7 @@ class Run:
     sequence_length: int
     accumulate: int
     checkpointing: bool
+    seed: int
     dtype: str
     device: str
     results: list[Result] = field(default_factory=list)
@@ -50,6 +51,7 @@ class Run:
             sequence_length=task.corpus.train.shape[1],
             accumulate=task.accumulate,
             checkpointing=task.checkpointing,
+            seed=task.seed,
             dtype=str(task.dtype).removeprefix("torch."),
             device=torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else on_cpu,
         )
@@ -103,7 +105,7 @@ class Run:
             "and peak is the most memory that the job held: weights, gradients, activations and state. Step is the "
             "mean after the first two, and optimizer is the part of it spent updating weights. State is the "
             "optimizer's own memory. "
-            "This is one short run with one seed and fixed rates, so small differences in loss mean little"
+            "This is one short run with one --seed and fixed rates, so small differences in loss mean little"
             + ("." if self.pretrained else ", and at this size overhead dominates time and peak.")
         )
 

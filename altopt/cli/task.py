@@ -31,6 +31,7 @@ class Task:
     dtype: torch.dtype
     accumulate: int
     checkpointing: bool
+    seed: int
     lr: float | None
     rank: int | None
     """Without these two, each method takes its own default."""
@@ -107,5 +108,5 @@ def _size(model: nn.Module) -> int:
     return sum(param.numel() for param in model.parameters())
 
 
-def _settings(options: argparse.Namespace) -> tuple[torch.dtype, int, bool, float | None, int | None]:
-    return DTYPES[options.dtype], options.accumulate, options.checkpointing, options.lr, options.rank
+def _settings(options: argparse.Namespace) -> tuple[torch.dtype, int, bool, int, float | None, int | None]:
+    return DTYPES[options.dtype], options.accumulate, options.checkpointing, options.seed, options.lr, options.rank

@@ -73,7 +73,7 @@ def train(method: Method, task: Task, *, curve: bool) -> Result:
     """With `curve`, the held-out loss is also taken along the way."""
     model, corpus = task.load_model(), task.corpus.to(task.device)
     torch.manual_seed(0)
-    order, spares = torch.Generator().manual_seed(1), torch.Generator().manual_seed(2)
+    order, spares = torch.Generator().manual_seed(task.seed), torch.Generator().manual_seed(task.seed + 1)
     lr = task.lr or (method.rates.pretrained if task.pretrained else method.rates.built_in)
     rank = method.rank_for(task.width, task.rank)
     setup = Setup(model, lr, rank, task.accumulate, task.checkpointing, lambda: corpus.draw(spares))

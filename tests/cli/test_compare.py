@@ -104,6 +104,18 @@ def test_a_result_does_not_depend_on_the_other_methods(run, data):
     assert together[adapter]["held_out_loss"] == alone[adapter]["held_out_loss"]
 
 
+def test_the_seed_chooses_the_batches_and_nothing_else(run, data, tmp_path):
+    def curve(*seed):
+        results = run("--methods", "adamw", "--steps", 1, "--data", data, "--device", "cpu", *seed)
+        return [point["loss"] for point in results["adamw"]["curve"]]
+
+    usual, first, other = curve(), curve("--seed", 1), curve("--seed", 0)
+    assert usual == first
+    assert other[0] == first[0]
+    assert other[-1] != first[-1]
+    assert json.loads((tmp_path / "results.json").read_text())["seed"] == 0
+
+
 @pytest.fixture
 def only_methods(monkeypatch):
     def offer(**prepares):
@@ -205,7 +217,7 @@ def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():
     curve = [Point(0, 0.0, 4.0), Point(5, 1.5, 3.0), Point(10, 3.0, 2.5)]
     results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in EVERY_METHOD if method.short_list]
-    figure = plot.draw(Run("model", True, 1, "text", "token", 10, 4, 64, 1, False, "float32", "CPU", results))
+    figure = plot.draw(Run("model", True, 1, "text", "token", 10, 4, 64, 1, False, 1, "float32", "CPU", results))
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     pixels = torch.tensor(np.array(canvas.buffer_rgba())[::-1, :, :3] / 255)
@@ -306,6 +318,8 @@ def test_a_length_beyond_the_models_gets_one_line(data, model_folder, capsys):
     [
         *((option, ["0", "-3", "1.5"], "at least 1") for option in ("--steps", "--rank", "--batch", "--accumulate")),
         ("--length", ["1", "long"], "at least 2"),
+        ("--seed", ["-1", "0.5"], "at least 0"),
+        ("--seed", [2**32], "below 2^32"),
         ("--lr", ["0", "-1e-4", "nan", "inf", "0,001"], "a number above 0"),
         ("--dtype", ["fp8", "float16"], "bfloat16"),
     ],

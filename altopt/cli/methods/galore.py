@@ -11,15 +11,16 @@ def _adamw_8bit(setup: Setup) -> Training:
     return backpropagation(setup, altopt.AdamW8bit(setup.model.named_parameters(), setup.lr, weight_decay=0.0))
 
 
-def _galore(class_name: str, setup: Setup, **options: Any) -> Training:
+def _galore(class_name: str, setup: Setup, gap: int = 50, **options: Any) -> Training:
     assert setup.rank is not None
     # With a scale of 1 the projected weights move at the given rate; a short run needs frequent refreshes.
-    groups = altopt.galore_param_groups(setup.model, setup.rank, update_proj_gap=50, scale=1.0, **options)
+    groups = altopt.galore_param_groups(setup.model, setup.rank, update_proj_gap=gap, scale=1.0, **options)
     return backpropagation(setup, getattr(altopt, class_name)(groups, setup.lr, weight_decay=0.0))
 
 
 def _low_rank(setup: Setup) -> Training:
-    training = _galore("AdamW8bit", setup, embeddings="project")
+    # With no residual, only a refresh lets a weight leave the subspace of the first batch.
+    training = _galore("AdamW8bit", setup, gap=10, embeddings="project")
     altopt.low_rank_backward(setup.model, training.optimizers[0])
     return training
 
@@ -54,7 +55,7 @@ METHODS = [
         "8-bit GaLore with no whole gradients",
         _low_rank,
         short_list=True,
-        rates=Rates(pretrained=4e-4),
+        rates=Rates(pretrained=5e-4),
         rank=_thin,
         recipe=_LOW_RANK,
     ),
