@@ -12,13 +12,18 @@ MODELS = {
     "neox": "EleutherAI/pythia-70m",
 }
 METHODS = ("adamw", "galore-low-rank", "lora-adamw")
-JOBS = {"plain": "--batch 3 --length 128", "checkpointed": "--batch 1 --length 192 --accumulate 2 --checkpointing"}
+JOBS = {
+    "plain": "--batch 3 --length 128",
+    "checkpointed": "--batch 1 --length 192 --accumulate 2 --checkpointing",
+    "unfitted-long": "--batch 2 --length 320 --rank 32",
+    "unfitted-checkpointed": "--batch 5 --length 96 --checkpointing",
+}
 
 
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("model", MODELS)
 def test_estimate_over_the_measured_peak(side_by_side, toy, tmp_path, capsys, model, job):
-    """The low-rank backward pass's overhead was fitted on these jobs, and the others' on other sizes."""
+    """The low-rank backward pass's overhead was fitted on the first two jobs, and the others' on other sizes."""
     if toy:
         pytest.skip("it needs the real models")
     options, results = ["--model", MODELS[model], *JOBS[job].split()], tmp_path / "results.json"
