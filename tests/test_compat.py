@@ -55,6 +55,17 @@ def test_every_name_is_tested_here():
     assert {name for name in defined - tested if not name.startswith("_")} == set()
 
 
+def test_names_that_a_stand_in_reads():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    layer = nn.Linear(2, 2)
+    layer.register_forward_pre_hook(print), layer.register_forward_hook(repr)
+    assert [list(vars(layer)[key].values()) for key in _compat.FORWARD_HOOKS] == [[print], [repr]]
+    assert _compat.REPLICATE in inspect.getsource(nn.parallel.replicate)
+    own = layer.forward
+    assert vars(add_hook_to_module(layer, ModelHook()))[_compat.FORWARD_INSIDE_HOOK] == own
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)

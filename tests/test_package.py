@@ -18,10 +18,9 @@ ROOT = Path(altopt.__file__).parent
 METHODS = {"galore", "lora", "vcas", "local", "muon"}
 LAYERS = [
     {"_compat"},
-    {"_warnings", "_models"},
-    {"_targets"},
-    {"_matrices"},
+    {"_warnings"},
     {"kernels"},
+    {"models"},
     {"optim"},
     METHODS,
     {"foreign", "low_rank"},

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from altopt._matrices import read_as_matrices
+from altopt.models.matrices import read_as_matrices
 from altopt.optim.options import Check, check_choice, check_flag, check_integer, check_number
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Field, Layout

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from altopt._matrices import chosen_matrices, embedding_weights, filled_groups
 from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
+from altopt.models.matrices import chosen_matrices, embedding_weights, filled_groups
 from altopt.optim.options import check_choice, misspelt_keys
 
 EMBEDDING_CHOICES = ("fp32", "8bit", "project")

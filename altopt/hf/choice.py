@@ -9,9 +9,9 @@ from torch import nn
 from transformers import TrainingArguments
 from transformers.trainer_utils import check_target_module_exists
 
-from altopt._models import unwrapped_model
-from altopt._targets import listed, means_all_linear
 from altopt.hf.recipes import RECIPES, check_launcher, check_options
+from altopt.models.kinds import unwrapped_model
+from altopt.models.targets import listed, means_all_linear
 from altopt.optim.options import check_choice, check_flag
 
 TRAINER_NAMES = {

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 
-from altopt._matrices import filled_groups
-from altopt._models import unwrapped_model
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
+from altopt.models.kinds import unwrapped_model
+from altopt.models.matrices import filled_groups
 from altopt.muon import Muon, muon_param_groups
 from altopt.optim.options import check_choice
 from altopt.optim.slots import WHAT_WORKS, Group

@@ -16,13 +16,13 @@ from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from altopt._models import unwrapped_model
 from altopt._warnings import warn
 from altopt.galore import AdamW8bit
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import BACKWARD_PASSES, TRAINER_NAMES, Choice, chosen, chosen_by, name_in
 from altopt.hf.optimizers import refuse_the_trainers_options
 from altopt.hf.recipes import build
+from altopt.models.kinds import unwrapped_model
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.slots import Group
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from altopt._models import is_pretrained_model, unwrapped_model
 from altopt.kernels.tensors import DTYPE_CODES
 from altopt.local.classification import Classification
 from altopt.local.language import NextToken
@@ -12,6 +11,7 @@ from altopt.local.pieces import NANO_PARTS, NanoGPT, Pieces
 from altopt.local.sequential import SequentialPieces
 from altopt.local.task import Task
 from altopt.local.traced import TracedPieces
+from altopt.models.kinds import is_pretrained_model, unwrapped_model
 from altopt.optim.shards import is_dtensor
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from altopt._compat import names_when_saved
-from altopt._models import is_pretrained_model
+from altopt.models.kinds import is_pretrained_model
 
 CONFIG_KEY = "altopt_moe_lora"
 _WEIGHTS = "model.safetensors"

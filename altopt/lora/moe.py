@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
-from altopt._models import is_linear, output_embeddings, unwrapped_model
-from altopt._targets import Targets, listed, targeted
 from altopt._warnings import warn
 from altopt.lora.experts import ExpertAdapters
 from altopt.lora.model_folder import note_in_config
+from altopt.models.kinds import is_linear, output_embeddings, unwrapped_model
+from altopt.models.targets import Targets, listed, targeted
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from altopt._models import is_pretrained_model
 from altopt._warnings import warn
 from altopt.lora import model_folder, moe
 from altopt.lora.experts import ExpertAdapters
+from altopt.models.kinds import is_pretrained_model
 from altopt.optim.saved_groups import check_format_version
 from altopt.optim.shards import is_dtensor
 

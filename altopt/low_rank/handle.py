@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from altopt._compat import never_traced
-from altopt._models import installed_in, unwrapped_model
 from altopt.galore.geometry import geometry_of
 from altopt.galore.optimizer import GaLore
 from altopt.low_rank.layers import LowRankLayer, can_stand_in
 from altopt.low_rank.replicas import Replicas
 from altopt.low_rank.weight import LowRankWeight
+from altopt.models.kinds import installed_in, unwrapped_model
 from altopt.optim.optimizer import unwrapped
 from altopt.optim.shards import is_dtensor
 from altopt.optim.slots import Slot, check_placement

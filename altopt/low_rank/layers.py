@@ -16,11 +16,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from altopt import _compat
-from altopt._models import is_linear, is_plain_product
 from altopt.galore.low_rank_gradient import LowRankGradient
 from altopt.low_rank.factors import Gradient, Lookup, Product
 from altopt.low_rank.heap import trim_heap
 from altopt.low_rank.weight import LowRankWeight, is_vocabulary
+from altopt.models.kinds import is_linear, is_plain_product
 
 _by_number: "weakref.WeakValueDictionary[int, LowRankLayer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()

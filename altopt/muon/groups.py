@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from altopt._matrices import chosen_matrices, filled_groups
-from altopt._models import is_linear
+from altopt.models.kinds import is_linear
+from altopt.models.matrices import chosen_matrices, filled_groups
 from altopt.optim.options import misspelt_keys
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from altopt._matrices import read_as_matrices
 from altopt.kernels.codec import block_count
 from altopt.kernels.momentum.spec import BLOCK_SIZES, MomentumJob, momentum_update
 from altopt.kernels.plan import Plan
 from altopt.kernels.precision import has_bf16_products
 from altopt.kernels.sgd.spec import SgdJob
+from altopt.models.matrices import read_as_matrices
 from altopt.muon import iteration, owners
 from altopt.optim.formats.base import Float32
 from altopt.optim.formats.eight_bit import EightBit

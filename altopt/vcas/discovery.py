@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from altopt._compat import BatchNorm
-from altopt._models import is_linear, is_plain_product
+from altopt.models.kinds import is_linear, is_plain_product
 
 BlockClass = type[nn.Module] | tuple[type[nn.Module], ...]
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from altopt._models import installed_in, is_plain_product, output_embeddings
 from altopt._warnings import warn
+from altopt.models.kinds import installed_in, is_plain_product, output_embeddings
 from altopt.vcas.block import BlockForward
 from altopt.vcas.discovery import BlockClass, find_blocks, linear_layers, refuse_batch_statistics
 from altopt.vcas.linear import LinearForward

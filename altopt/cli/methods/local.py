@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import altopt
-from altopt._models import is_pretrained_model
 from altopt.cli.plugins import Method, Rates, Section, Setup, Training
 from altopt.local.splitting import split_model
+from altopt.models.kinds import is_pretrained_model
 
 
 def _training(method_class: Any, setup: Setup, config: dict[str, Any]) -> Training:

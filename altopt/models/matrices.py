@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from altopt._compat import Convolution
-from altopt._models import is_linear, output_embeddings
-from altopt._targets import targeted
+from altopt.models.kinds import is_linear, output_embeddings
+from altopt.models.targets import targeted
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}

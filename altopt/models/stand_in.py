@@ -1,0 +1,169 @@
+"""Taking the place of one module's `forward`, in a way that neither outlives the module nor reaches its copies."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+from torch import nn
+
+from altopt import _compat
+
+Kind = TypeVar("Kind")
+
+
+class _Method:
+    """A method that one module keeps in its own `__dict__`, where it hides that of the module's class.
+
+    Every subclass lists its fields in `__slots__`. `functools.wraps` copies a `__dict__`, so a library that wraps the
+    method would otherwise hand our fields to each copy of the model.
+    """
+
+    __slots__ = ("__weakref__", "_module", "previous")
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "__slots__" not in vars(cls):
+            raise TypeError(f"{cls.__name__} must list its fields in __slots__")
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)  # A cycle would keep a model's memory until the next garbage collection.
+        self.previous: Callable[..., Any] | None = None
+        """What the module's `__dict__` held before."""
+
+    @property
+    def module(self) -> Any:
+        return self._module()
+
+    def own(self, *args: Any, **kwargs: Any) -> Any:
+        """Call what the module would call without this."""
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        module = self._module()
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """Where something else has wrapped this, a copy of the model wraps the module's own method."""
+        own = (self.previous,) if self.previous else (getattr(type(self.module), self.name), self.module)
+        return functools.partial, own
+
+
+class StandIn(_Method):
+    """A subclass writes `__call__`, and passes the call on to `own` whenever `is_on` is False."""
+
+    __slots__ = ("is_on",)
+    name = "forward"
+    installed_by: ClassVar[str]
+    """The method that it belongs to, as error messages name it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.is_on, self.previous = False, vars(module).get(_home_of_forward(module))
+
+    @property
+    def wraps_nothing(self) -> bool:
+        """Whether the `forward` that it hides is simply that of the module's class."""
+        inner = getattr(self.previous, "func", None) or getattr(self.previous, "__func__", None)
+        return self.previous is None or inner is type(self.module).forward
+
+    def install(self) -> None:
+        module = self.module
+        vars(module)[_home_of_forward(module)], self.is_on = self, True
+        vars(module)[_NoReplica.name] = _NoReplica(module, self.installed_by)
+        keep_copies_plain(module)
+
+    def remove(self) -> None:
+        """If something has wrapped this since, it stays, and passes calls on. Removing twice is harmless."""
+        was_on, self.is_on = self.is_on, False
+        if was_on and (module := self.module) is not None:
+            _take_out(vars(module), self)
+            del vars(module)[_NoReplica.name]
+            release_copies(module)
+
+
+class Hook:
+    """The base class of a module's hooks that its copies should not get. See `keep_copies_plain`."""
+
+    __slots__ = ()
+
+
+def keep_copies_plain(module: nn.Module) -> None:
+    """From now on, copies and pickles of `module` have none of our stand-ins, and no `Hook`."""
+    vars(module).setdefault(_PlainState.name, _PlainState(module))
+
+
+def release_copies(module: nn.Module) -> None:
+    """Undo `keep_copies_plain`, unless the module still has something of ours."""
+    hooks = (hook for key in _compat.FORWARD_HOOKS for hook in vars(module)[key].values())
+    if _NoReplica.name not in vars(module) and not any(isinstance(hook, Hook) for hook in hooks):
+        vars(module).pop(_PlainState.name, None)
+
+
+def stand_ins_in(model: nn.Module, kind: type[Kind]) -> list[Kind]:
+    """Those of this class that are on in any of the model's modules, also below a library's wrapper."""
+    found = []
+    for module in model.modules():
+        forward: Any = vars(module).get(_home_of_forward(module))
+        while forward is not None:
+            if isinstance(forward, StandIn) and isinstance(forward, kind) and forward.is_on:
+                found.append(forward)
+            forward = forward.previous if isinstance(forward, StandIn) else getattr(forward, "__wrapped__", None)
+    return found
+
+
+def installed_in(model: nn.Module) -> set[str]:
+    """The names of altopt's methods that stand in for the `forward` of any of the model's modules."""
+    return {each.installed_by for each in stand_ins_in(model, StandIn)}
+
+
+def _home_of_forward(module: nn.Module) -> str:
+    """Accelerate's hook moves a layer's inputs to its device, so a stand-in belongs inside that hook."""
+    return _compat.FORWARD_INSIDE_HOOK if _compat.FORWARD_INSIDE_HOOK in vars(module) else "forward"
+
+
+def _take_out(attributes: dict[str, Any], stand_in: StandIn) -> None:
+    if attributes.get("forward") is stand_in and stand_in.previous is None:
+        del attributes["forward"]
+    for key in ("forward", _compat.FORWARD_INSIDE_HOOK):
+        if attributes.get(key) is stand_in:
+            attributes[key] = stand_in.previous or functools.partial(type(stand_in.module).forward, stand_in.module)
+
+
+class _PlainState(_Method):
+    """`copy` and `pickle` look `__getstate__` up on the module itself, so this decides what a copy gets."""
+
+    __slots__ = ()
+    name = "__getstate__"
+
+    def __call__(self) -> dict[str, Any]:
+        state = dict(self.own())
+        for key, value in list(state.items()):
+            if isinstance(value, StandIn):
+                _take_out(state, value)
+            elif isinstance(value, _Method):
+                del state[key]
+            elif key in _compat.FORWARD_HOOKS:
+                state[key] = type(value)((number, hook) for number, hook in value.items() if not isinstance(hook, Hook))
+        return state
+
+
+class _NoReplica(_Method):
+    """A replica of `nn.DataParallel` shares its original's `__dict__`, so it would use the first GPU's weights."""
+
+    __slots__ = ("_method",)
+    name = _compat.REPLICATE
+
+    def __init__(self, module: nn.Module, method: str) -> None:
+        super().__init__(module)
+        self._method = method
+
+    def __call__(self) -> NoReturn:
+        raise ValueError(data_parallel_refusal(self._method))
+
+
+def data_parallel_refusal(method: str, gpus: int | str = "gpu") -> str:
+    return (
+        f"{method} cannot run under nn.DataParallel, which copies the model to every visible GPU in each step. "
+        f"To use them all, start the program with `torchrun --nproc-per-node {gpus} ...`; "
+        "to use one, set CUDA_VISIBLE_DEVICES=0"
+    )
