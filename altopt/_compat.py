@@ -27,6 +27,8 @@ get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 copy_each, multiply_each, norm_of_each = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
 unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
 assert_without_waiting = torch._assert_async
+get_fp32_precision, set_fp32_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+"""They take a backend and an operation. No public name sets the value for all of oneDNN's operations."""
 no_torch_function = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree_unflatten, _pytree.tree_map_only

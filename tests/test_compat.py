@@ -66,6 +66,14 @@ def test_names_that_a_stand_in_reads():
     assert vars(add_hook_to_module(layer, ModelHook()))[_compat.FORWARD_INSIDE_HOOK] == own
 
 
+def test_the_precision_of_products_is_inherited_from_the_backend():
+    own = _compat.get_fp32_precision("mkldnn", "matmul")
+    _compat.set_fp32_precision("mkldnn", "matmul", "none"), _compat.set_fp32_precision("mkldnn", "all", "bf16")
+    found = torch.backends.mkldnn.matmul.fp32_precision, _compat.get_fp32_precision("generic", "all")
+    _compat.set_fp32_precision("mkldnn", "matmul", own), _compat.set_fp32_precision("mkldnn", "all", "none")
+    assert found == ("bf16", "none")
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)

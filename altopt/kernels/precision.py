@@ -1,12 +1,15 @@
 """The precision of torch's own arithmetic: what a device offers, and what the caller has switched on for the model."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from altopt import _compat
+
+_lock, _undo = threading.RLock(), contextlib.ExitStack()
+_holders: list[torch.device] = []
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -22,7 +25,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def has_bf16_products(device: torch.device) -> bool:
-    """Without instructions for them, they are far slower than fp32 ones."""
+    """Whether the device has instructions for bf16 products, without which they are far slower than fp32 ones."""
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and _compat.cpu_has_bf16_products()
@@ -30,16 +33,43 @@ def has_bf16_products(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Suspend autocast, and the TF32 or bf16 products that `torch.set_float32_matmul_precision` allows."""
-    backends: Any = torch.backends
-    matmul = backends.cuda.matmul if device.type == "cuda" else backends.mkldnn.matmul
-    allowed = matmul.fp32_precision
-    reduced = allowed not in ("ieee", "none")
-    with torch.autocast(device.type, enabled=False):
-        try:
-            if reduced:
-                matmul.fp32_precision = "ieee"
+    """Suspend autocast, and the TF32 or bf16 products that the caller has allowed through either of torch's APIs.
+
+    Autocast is a setting of the thread, but the products' precision is one of the process, and autograd has a thread
+    for each device. So the first thread that needs to changes it, and the last one to leave puts it back.
+    """
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    try:
+        with _lock:
+            _holders.append(device)
+            if _compat.get_fp32_precision(backend, "matmul") not in ("ieee", "none"):
+                _switch_to_ieee()
+        with torch.autocast(device.type, enabled=False):
             yield
-        finally:
-            if reduced:
-                matmul.fp32_precision = allowed
+    finally:
+        with _lock:
+            _holders.pop()
+            if not _holders:
+                _undo.close()
+
+
+def _switch_to_ieee() -> None:
+    """The older API sets its own flag and the newer one's values together, and torch raises if those disagree."""
+    for backend in ("cuda", "mkldnn"):
+        _undo.callback(_compat.set_fp32_precision, backend, "matmul", _own_precision(backend))
+    _compat.set_fp32_precision("mkldnn", "matmul", "ieee")
+    try:
+        older = torch.get_float32_matmul_precision()
+    except RuntimeError:  # It now raises only if the newer API has allowed TF32, and the older one has not.
+        older = "highest"
+    _undo.callback(torch.set_float32_matmul_precision, older)
+    torch.set_float32_matmul_precision("highest")
+
+
+def _own_precision(backend: str) -> str:
+    """What is set for this backend's products themselves. torch answers with what they inherit, if that is "none"."""
+    with contextlib.ExitStack() as undo:
+        for parent in (("generic", "all"), (backend, "all")):
+            undo.callback(_compat.set_fp32_precision, *parent, _compat.get_fp32_precision(*parent))
+            _compat.set_fp32_precision(*parent, "none")
+        return _compat.get_fp32_precision(backend, "matmul")
