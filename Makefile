@@ -68,3 +68,4 @@ $(VENV)/.stacks: $(VENV)/.dev
 	touch $@
 
 include gpu-check.mk
+include test-oldest.mk
