@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN = $(VENV)/bin/python
 CMAKE_FLAGS ?=
+PYTEST = -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-stacks lint sanitize bench kernels clean
 
@@ -10,15 +11,18 @@ demo: $(VENV)/.base
 	$(MAKE) kernels
 	$(RUN) -m altopt compare
 
+# The second run is on the fake GPU, or on a real one. It alone has the GPU backends' tests, which are slow to emulate.
+# Its status is 5 if TESTS has no test for it.
 test: $(VENV)/.dev
 	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
 	$(MAKE) lint
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile $(TESTS)
+	OMP_NUM_THREADS=1 $(RUN) $(PYTEST) -m 'not gpu(backend=True)' $(TESTS)
+	OMP_NUM_THREADS=1 $(RUN) -m tests.fake_gpu --optional $(PYTEST) -m gpu $(TESTS) $(if $(TESTS),|| test $$? = 5)
 
 # Lightning, sentence-transformers, DeepSpeed and the launchers, which are slow to install or to start.
 test-stacks: $(VENV)/.stacks
 	$(MAKE) kernels
-	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 $(RUN) -m pytest -n 2 --dist loadfile tests/stacks
+	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 $(RUN) $(PYTEST) tests/stacks
 
 lint:
 	$(RUN) -m ruff check .

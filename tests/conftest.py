@@ -4,13 +4,16 @@ import sys
 import pytest
 import torch
 
+from tests import fake_gpu
+
 # Triton reads this when it is imported.
-if not torch.cuda.is_available():
+if fake_gpu.is_active() or not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     import tests.emulation.interpreter  # noqa: F401
 
 from hypothesis import HealthCheck, settings
 
+from tests.fake_gpu.marks import pytest_runtest_setup  # noqa: F401
 from tests.variants import VARIANTS, activate
 
 settings.register_profile(

@@ -1,4 +1,4 @@
-"""The ways a backend can run here: each CPU build, and the GPU backends on a GPU or else in emulation."""
+"""The ways a backend can run here: each CPU build, and the GPU backends on a GPU, real or fake, or on the CPU."""
 
 import importlib
 from typing import NamedTuple
@@ -8,8 +8,10 @@ import torch
 
 from altopt.kernels.backends import select_backend
 from altopt.kernels.native import libraries
+from tests import fake_gpu
 
 HAS_GPU = torch.cuda.is_available()
+HAS_REAL_GPU = HAS_GPU and not fake_gpu.is_active()
 NAMES = ("reference", "cpp-avx512", "cpp-avx2", "cpp-portable", "triton", "cuda")
 
 
@@ -24,7 +26,8 @@ class Variant(NamedTuple):
 
 
 def _params(names):
-    return [pytest.param(name, marks=[pytest.mark.gpu] if name in ("triton", "cuda") else []) for name in names]
+    gpu_backend = pytest.mark.gpu(backend=True)
+    return [pytest.param(name, marks=[gpu_backend] if name in ("triton", "cuda") else []) for name in names]
 
 
 def on(*names):

@@ -1,20 +1,21 @@
-"""Real processes over gloo on loopback. They are kept between calls, since starting one takes seconds."""
+"""Real processes that talk over loopback. They are kept between calls, since starting one takes seconds."""
 
 import atexit
 import datetime
 import functools
-import importlib
 import multiprocessing.connection
 import os
 import pickle
 import tempfile
 import traceback
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import altopt
+from tests import fake_gpu
 
 _MOST_RANKS = 4
 _TIMEOUT_S = 240
@@ -22,11 +23,34 @@ _TIMEOUT_S = 240
 
 def run_ranks(world, function, *args, **kwargs):
     """Call a module-level `function` on `world` ranks of a new process group; returns each one's result."""
-    workers = [_worker(rank) for rank in range(world)]
+    return _run("gloo", world, function, args, kwargs)
+
+
+def run_gpu_ranks(function, *args, **kwargs):
+    """The same on two ranks of NCCL, each with its own GPU as the current device. Mark the test `gpu(needs=2)`.
+
+    On the fake GPU it also checks that both ranks had their collectives in one order, as NCCL needs.
+    """
+    results, orders = zip(*_run("nccl", 2, _with_collectives, (function, args, kwargs), {}), strict=True)
+    assert orders[0] == orders[1], f"the ranks' collectives differ:\n{orders[0]}\n{orders[1]}"
+    return list(results)
+
+
+def _with_collectives(function, args, kwargs):
+    if not fake_gpu.is_active():
+        return function(*args, **kwargs), None
+    from tests.fake_gpu import nccl
+
+    nccl.log.clear()
+    return function(*args, **kwargs), list(nccl.log)
+
+
+def _run(backend, world, function, args, kwargs):
     assert world <= _MOST_RANKS
+    workers = [_worker(backend, rank) for rank in range(world)]
     with tempfile.TemporaryDirectory() as folder:
         for rank, (_, pipe) in enumerate(workers):
-            call = (rank, world, f"{folder}/store", function.__module__, function.__name__, args, kwargs)
+            call = (backend, rank, world, f"{folder}/store", function, args, kwargs)
             pipe.send_bytes(pickle.dumps(call))
         results = {}
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(workers)}
@@ -48,11 +72,12 @@ _started = []
 
 
 @functools.cache
-def _worker(_rank):
+def _worker(backend, _rank):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    process.start()
+    with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}):
+        process.start()
     theirs.close()
     _started.append(process)
     return process, ours
@@ -66,29 +91,31 @@ def _stop_workers():
 
 
 def _serve(pipe):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     torch.set_num_threads(1)
     while True:
         try:
-            call = pickle.loads(pipe.recv_bytes())
+            call = pipe.recv_bytes()
         except EOFError:
             return
         try:
-            reply = pickle.dumps((None, _call(*call)))
+            reply = pickle.dumps((None, _call(*pickle.loads(call))))
         except BaseException:  # noqa: BLE001  The parent raises it; pytest's failures are no Exception.
             reply = pickle.dumps((traceback.format_exc(), None))
         pipe.send_bytes(reply)
 
 
-def _call(rank, world, store, module, name, args, kwargs):
+def _call(backend, rank, world, store, function, args, kwargs):
     environment = dict(os.environ)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
     timeout = datetime.timedelta(seconds=_TIMEOUT_S)
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=world, timeout=timeout)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world, timeout=timeout)
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error", altopt.AltoptWarning)
-        result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+        result = function(*args, **kwargs)
     dist.barrier()
     dist.destroy_process_group()
     _forget_process_groups()

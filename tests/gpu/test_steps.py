@@ -1,4 +1,4 @@
-"""What whole optimizer steps promise on a GPU. Those that emulation cannot show need a real one."""
+"""What whole optimizer steps promise on a GPU."""
 
 import warnings
 
@@ -7,15 +7,15 @@ import torch
 
 import altopt
 from tests.training import assert_identical, give_gradients, parameters, params_of, relative_error, snapshot, train
-from tests.variants import HAS_GPU, on
+from tests.variants import HAS_REAL_GPU, on
 
 gpu_backends = on("triton", "cuda")
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="no GPU")
+needs_gpu = pytest.mark.gpu(needs=1)
 with_and_without_residual = pytest.mark.parametrize("residual", [False, True], ids=["plain", "residual"])
 
 
 def build(backend, device, dtype=torch.bfloat16, residual=False, **options):
-    width = 320 if HAS_GPU else 40
+    width = 320 if HAS_REAL_GPU else 40
     *matrices, plain, bias = parameters(
         (2 * width, width), (width, 2 * width), (width, width), (7,), dtype=dtype, device=device
     )
@@ -59,7 +59,7 @@ def test_a_steady_step_never_waits_for_the_device(variant, options):
     assert not torch.equal(params_of(optimizer)[0], before)
 
 
-@needs_gpu
+@pytest.mark.gpu(real="the fake GPU's streams never overlap")
 @gpu_backends
 @with_and_without_residual
 def test_runs_on_the_current_stream(variant, residual):
@@ -78,7 +78,7 @@ def test_runs_on_the_current_stream(variant, residual):
     assert_identical(snapshot(ours), snapshot(expected))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="no second GPU")
+@pytest.mark.gpu(needs=2)
 @gpu_backends
 def test_runs_on_a_device_that_is_not_current(variant):
     first, second = (build(variant.name, device, residual=True) for device in ("cuda:0", "cuda:1"))
@@ -97,7 +97,7 @@ def test_paged_moments_stay_on_the_host_and_change_nothing(variant, residual):
     assert_identical(paged.state_dict()["state"], plain.state_dict()["state"])
 
 
-@needs_gpu
+@pytest.mark.gpu(real="a weight of this size takes minutes to emulate")
 @gpu_backends
 @with_and_without_residual
 def test_a_steady_step_takes_under_a_quarter_of_the_weight(variant, residual):

@@ -14,13 +14,13 @@ from altopt.kernels.random import Seed
 from altopt.kernels.update import Move
 from tests.kernels.arena import CPU, Arena
 from tests.kernels.cases import MOVE, SEED, stored_moments, torch_coefficients
-from tests.variants import HAS_GPU, on
+from tests.variants import HAS_REAL_GPU, on
 
 HEIGHT, WIDTH, BAND = 2**16 + 64, 2**15, 16
 BANDS = [slice(top, top + BAND) for top in (0, 2**15, 2**16 - BAND, 2**16, HEIGHT - BAND)]  # Around 2³⁰ and 2³¹.
 ORACLE = Backend("reference")
 
-pytestmark = on("cpp", "triton", "cuda") if HAS_GPU else on("cpp")
+pytestmark = on("cpp", "triton", "cuda") if HAS_REAL_GPU else on("cpp")
 
 
 def huge_matrix(arena, elsewhere):

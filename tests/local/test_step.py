@@ -55,8 +55,7 @@ def test_a_step_reads_from_the_device_once(kind, layout, monkeypatch):
         assert type(loss) is float
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu(needs=1)
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @each_method
 def test_a_step_waits_for_the_gpu_once(kind):
