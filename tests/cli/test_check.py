@@ -12,7 +12,8 @@ from altopt.kernels.native import libraries
 
 @pytest.fixture(autouse=True)
 def _no_interpreter(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    if not torch.cuda.is_available():  # The fake GPU has no other Triton.
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     yield
     select_backend.cache_clear()
 

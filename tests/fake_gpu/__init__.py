@@ -7,12 +7,13 @@ It refuses a mix of devices, fills fresh memory with NaN, lands a non-blocking c
 waits, and counts launches, syncs and bytes. `torch.cuda.set_sync_debug_mode` and `torch.cuda.max_memory_allocated`
 work. `tests.distributed.ranks.run_gpu_ranks` runs a function on two ranks. docs/backends.md says what it cannot show.
 
-    native/        the devices, their memory and their operators, in C++
-    startup/       loads the rest in every Python process that has `environment()`
-    torch_cuda.py  `torch.cuda`
-    nccl.py        NCCL, played by gloo
-    kernels.py     altopt's GPU backends
+    native/             the devices, their memory and their operators, in C++
+    startup/            loads the rest in every Python process that has `environment()`
+    torch_cuda.py       `torch.cuda`
+    nccl.py             NCCL, played by gloo
+    kernels.py          altopt's GPU backends
     triton_launcher.py  Triton's interpreter on the devices' tensors
+    marks.py            which tests run where
 """
 
 import contextlib

@@ -25,9 +25,11 @@ def install():
 
 def _emulated_kernels():
     module = importlib.import_module("altopt.kernels.native._cuda_emulated")
-    return _library(
-        lambda kernel, records, count, table: module.run(kernel, records, count, table, 1, 0, 0), "emulated"
-    )
+
+    def run(kernel, records, count, table):
+        module.run(kernel, records, count, table, 1, 0, 0)
+
+    return _library(run, "emulated")
 
 
 def _cpu_kernels():
