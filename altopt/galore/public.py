@@ -26,7 +26,7 @@ class AdamW8bit(GaLore):
         percentile_clipping: Below 100, scales a (projected) gradient down to this percentile of its last 100 norms.
         block_wise: Must be True.
         is_paged: Keeps a GPU parameter's moments in pinned host memory.
-        stochastic_rounding: Rounds bf16 weights so that small updates add up.
+        stochastic_rounding: Rounds bf16 and fp16 weights so that small updates add up.
         backend: "auto", "triton", "cuda", "cpp" or "reference".
         torch_keywords: `maximize`; the hints `foreach` and `fused`. `capturable` and `differentiable` must be False.
     """

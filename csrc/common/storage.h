@@ -15,6 +15,7 @@ struct Bfloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
 
 constexpr float kLargestFloat16 = 65504.0f;
+constexpr float kSmallestNormalFloat16 = 0x1p-14f;
 
 ALTOPT_INLINE float widen(float value) { return value; }
 ALTOPT_INLINE float widen(Bfloat16 value) { return bit_cast<float>(uint32_t(value.bits) << 16); }
@@ -58,14 +59,28 @@ ALTOPT_INLINE void store(Float16* out, float value) {
 #endif
 }
 
-// As `store`, but bf16 rounds by the low half of `noise` if `stochastic`, and fp16 saturates.
+// Brings `value` into fp16's range and, if `stochastic`, rounds it to an fp16 value by the low 13 bits of `noise`.
+// `Real` and `Word` are float and uint32_t, or vectors of them. altopt/kernels/update.py is the oracle.
+template <class Real, class Word>
+ALTOPT_INLINE Real fit_float16(Real value, bool stochastic, Word noise) {
+  const Word sign = bit_cast<Word>(value) & 0x80000000u;
+  Real magnitude = bit_cast<Real>(bit_cast<Word>(value) ^ sign);
+  magnitude = magnitude > kLargestFloat16 ? Real{} + kLargestFloat16 : magnitude;
+  if (stochastic) {
+    const Real lift = magnitude < kSmallestNormalFloat16 ? Real{} + kSmallestNormalFloat16 : Real{};
+    magnitude = bit_cast<Real>((bit_cast<Word>(magnitude + lift) + (noise & 0x1FFFu)) & ~0x1FFFu) - lift;
+  }
+  return value != value ? value : bit_cast<Real>(bit_cast<Word>(magnitude) | sign);
+}
+
+// As `store`, but a 16-bit weight rounds by the low bits of `noise` if `stochastic`, and fp16 saturates.
 ALTOPT_INLINE void store_weight(float* out, float value, bool, uint32_t) { *out = value; }
 ALTOPT_INLINE void store_weight(Bfloat16* out, float value, bool stochastic, uint32_t noise) {
   if (!stochastic || value != value) return store(out, value);
   out->bits = (bit_cast<uint32_t>(value) + (noise & 0xFFFFu)) >> 16;
 }
-ALTOPT_INLINE void store_weight(Float16* out, float value, bool, uint32_t) {
-  store(out, fabsf(value) > kLargestFloat16 ? copysignf(kLargestFloat16, value) : value);
+ALTOPT_INLINE void store_weight(Float16* out, float value, bool stochastic, uint32_t noise) {
+  store(out, fit_float16(value, stochastic, noise));
 }
 
 // Calls `body` with a value of the element type that `dtype` names.

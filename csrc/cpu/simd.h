@@ -187,9 +187,8 @@ ALTOPT_INLINE void store_weight(float* out, Floats x, bool, Words) { store(out, 
 ALTOPT_INLINE void store_weight(Bfloat16* out, Floats x, bool stochastic, Words noise) {
   store_high_halves(out, x, stochastic ? noise & 0xFFFFu : nearest_carry(Words(x)));
 }
-ALTOPT_INLINE void store_weight(Float16* out, Floats x, bool, Words) {
-  const Floats largest = broadcast(kLargestFloat16);
-  store(out, x > largest ? largest : x < -largest ? -largest : x);
+ALTOPT_INLINE void store_weight(Float16* out, Floats x, bool stochastic, Words noise) {
+  store(out, fit_float16(x, stochastic, noise));
 }
 
 }  // namespace altopt

@@ -30,6 +30,8 @@ def heaviest_of_the_rest():
     arena = Arena(CPU)
     project(TRITON, [project_job(arena, SHAPE, 100, False, torch.float16, "strided", squares=True)])
     project_back(TRITON, [back_job(arena, SHAPE, RANK, True, residual=(torch.float32, "contiguous"))])
+    project_back(TRITON, [back_job(arena, SHAPE, RANK, True, torch.float16, residual=(torch.float16, "contiguous"))])
+    adam_update(TRITON, [adam_job(arena, 256, 8, torch.float16)])
     measure_and_fold(TRITON, [residual_job(arena, SHAPE)])
 
 

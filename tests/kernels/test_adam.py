@@ -19,7 +19,7 @@ from tests.kernels.cases import (
     stored_moments,
     torch_coefficients,
 )
-from tests.variants import compiled
+from tests.variants import Variant, compiled
 
 SIZES = (0, 1, 7, 255, 256, 257, 1000, 4099)
 both_widths = pytest.mark.parametrize("bits", [8, 32])
@@ -156,16 +156,38 @@ def _moved(variant, weights, move):
     return job.target.cpu().double()
 
 
-def test_bf16_moves_without_bias_by_less_than_its_spacing(variant):
-    weights = torch.full((16_384,), 1.5, dtype=torch.bfloat16)
-    lr = 2**-7 / 10
-    assert (1.5 - _moved(variant, weights, Move(lr, 1.0, True)).mean()) / lr == pytest.approx(1, abs=0.08)
-    assert (_moved(variant, weights[:256], Move(lr, 1.0, False)) == 1.5).all()
+@pytest.mark.parametrize(
+    ("dtype", "value", "spacing"),
+    [
+        (torch.bfloat16, 1.5, 2**-7),
+        (torch.float16, -1.5, 2**-10),
+        (torch.float16, 2**-14, 2**-24),
+        (torch.float16, 3 * 2**-24, 2**-24),
+        (torch.float16, 0.0, 2**-24),
+    ],
+    ids=["bf16", "fp16", "into the subnormals", "subnormal", "zero"],
+)
+def test_a_16_bit_weight_moves_without_bias_by_less_than_its_spacing(variant, dtype, value, spacing):
+    weights, lr = torch.full((16_384,), value, dtype=dtype), spacing / 10
+    moved = _moved(variant, weights, Move(lr, 1.0, True))
+    assert set(moved.tolist()) == {value, value - spacing}
+    assert (value - moved.mean()) / lr == pytest.approx(1, abs=0.08)
+    assert (_moved(variant, weights[:256], Move(lr, 1.0, False)) == value).all()
 
 
-def test_fp16_saturates(variant):
+@compiled
+@pytest.mark.parametrize("lr", [0.0, 5 * 2**-27, 3.0])
+def test_every_fp16_value_rounds_to_the_oracles_bits(variant, lr):
+    weights = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    weights, move = weights[~weights.isnan()], Move(lr, 1 + 2**-12, True)
+    found, expected = (_moved(each, weights, move) for each in (variant, Variant("reference", torch.device("cpu"))))
+    assert torch.equal(found.view(torch.int64), expected.view(torch.int64))
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_fp16_saturates(variant, stochastic):
     weights = torch.full((20,), -65504.0, dtype=torch.float16)
-    assert (_moved(variant, weights, Move(1000.0, 1.0, False)) == -65504).all()
+    assert (_moved(variant, weights, Move(1000.0, 1.0, stochastic)) == -65504).all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)

@@ -122,9 +122,10 @@ def test_matrices_larger_than_a_block(variant, left, dtype):
 
 @compiled
 @each_side
-def test_draws_the_oracles_random_bits(variant, left):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_draws_the_oracles_random_bits(variant, left, dtype):
     origins = [Seed(0, 1), Seed(70_000, 2**31 + 5, 768), Seed(1, 2, 2**32 - 300)]
-    case = ((2, 20, 33), 16, left, torch.bfloat16)
+    case = ((2, 20, 33), 16, left, dtype)
     check_fused(variant, lambda arena: [project_adam_job(arena, *case, seed=seed) for seed in origins])
     check_back(variant, lambda arena: [back_job(arena, *case, seed=seed) for seed in origins])
 

@@ -237,9 +237,10 @@ def test_a_missing_gradient_leaves_a_parameter_alone(build):
     assert torch.equal(first, before)
 
 
-def test_bf16_weights_move_as_far_as_fp32_ones(build):
+@pytest.mark.parametrize(("half", "lr"), [(torch.bfloat16, 1e-5), (torch.float16, 1e-6)], ids=str)
+def test_16_bit_weights_move_as_far_as_fp32_ones(build, half, lr):
     def mean_movement(dtype):
-        optimizer = build(dtype, lr=1e-5, weight_decay=0.0)
+        optimizer = build(dtype, lr=lr, weight_decay=0.0)
         params = params_of(optimizer)
         before = [param.detach().float().clone() for param in params]
         give_gradients(optimizer, 0)
@@ -247,7 +248,7 @@ def test_bf16_weights_move_as_far_as_fp32_ones(build):
             optimizer.step()
         return sum(float(((old - p.detach()) * p.grad.sign()).sum()) for p, old in zip(params, before, strict=True))
 
-    assert mean_movement(torch.bfloat16) == pytest.approx(mean_movement(torch.float32), rel=0.05)
+    assert mean_movement(half) == pytest.approx(mean_movement(torch.float32), rel=0.05)
 
 
 def test_fp16_weights_with_small_gradients_move_as_fp32_ones(build):

@@ -47,7 +47,7 @@ def adam_update(plan: Plan, jobs: Sequence[AdamJob], skipped: Tensor) -> None:
 
 def add_adam(launches: Launches, job: AdamJob, flag: int) -> None:
     """`flag` is the address of the job's entry in `skipped`."""
-    stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is torch.bfloat16
+    stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is not torch.float32
     quantized = job.moments.m_absmax is not None
     kind = _Kind(job.grad.dtype, job.target.dtype, job.move is not None, stochastic, quantized, is_aligned(job))
     launches.add(_adam_kernel, kind, ADAM_RECORD, job.row(flag), -(-job.target.numel() // _SPAN))

@@ -93,16 +93,15 @@ def _choose(
     if grad:
         grad_flipped, grad_access = layout_of(grad)
         access = min(access, grad_access) if grad_flipped == flipped else STRIDED
-    is_bfloat16 = dtype is torch.bfloat16
     # With 128 registers two programs share a multiprocessor, and one computes while the other waits for memory.
-    large = is_bfloat16 and access == WIDE and not grad and hopper
+    large = dtype is torch.bfloat16 and access == WIDE and not grad and hopper
     kind = _Kind(
         WEIGHT=dtype,
         GRAD=grad[0] if grad else None,
         INPUT=input_dtype(dtype),
         ACCESS=access,
         SCALES_LINES=grad is not None and left == flipped,
-        STOCHASTIC=is_bfloat16 and bool(stochastic),
+        STOCHASTIC=bool(stochastic) and dtype is not torch.float32,
         LINES=128 if access == WIDE else 64,
         LENGTH=128 if large else 64,
         maxnreg=128 if large else None,

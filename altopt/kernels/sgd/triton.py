@@ -33,7 +33,7 @@ def sgd_update(plan: Plan, jobs: Sequence[SgdJob], skipped: Tensor) -> None:
     launches = Launches()
     for index, job in enumerate(jobs):
         aligned = (address(job.direction) | address(job.weight)) % 16 == 0 and job.weight.numel() % 8 == 0
-        stochastic = bool(job.move.stochastic) and job.weight.dtype is torch.bfloat16
+        stochastic = bool(job.move.stochastic) and job.weight.dtype is not torch.float32
         kind = _Kind(job.direction.dtype, job.weight.dtype, stochastic, aligned)
         row = job.row(address(skipped) + 4 * index)
         launches.add(_sgd_kernel, kind, SGD_RECORD, row, -(-job.weight.numel() // kind.SPAN))

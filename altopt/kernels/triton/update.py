@@ -51,7 +51,13 @@ def moved_weight(
     if STOCHASTIC and tl.bfloat16 == DTYPE:
         rounded = carry_to_bfloat16(moved, random_bits(key, elements) & 0xFFFF)
     elif tl.float16 == DTYPE:
-        rounded = tl.where(moved > 65504.0, 65504.0, tl.where(moved < -65504.0, -65504.0, moved)).to(tl.float16)
+        sign = moved.to(tl.uint32, bitcast=True) >> 31 << 31
+        magnitude = tl.where(tl.abs(moved) > 65504.0, 65504.0, tl.abs(moved))
+        if STOCHASTIC:
+            lift = tl.where(magnitude < 2.0**-14, 2.0**-14, 0.0)
+            bits = (magnitude + lift).to(tl.uint32, bitcast=True) + (random_bits(key, elements) & 0x1FFF)
+            magnitude = tl.where(moved == moved, (bits >> 13 << 13).to(tl.float32, bitcast=True) - lift, moved)
+        rounded = (magnitude.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True).to(tl.float16)
     else:
         rounded = narrow(moved, DTYPE)
     return rounded
