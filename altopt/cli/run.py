@@ -1,71 +1,112 @@
-"""`altopt run`: a program, unchanged, after `altopt.hf.install()`.
+"""`altopt run`: a program, unchanged, whose Trainers build altopt's optimizers.
 
-Nothing heavy is imported before the program asks for it, since programs set variables such as HF_HOME or
+The command replaces itself with `python`, so the program starts and ends as it always does. `startup/sitecustomize.py`
+gives it a `Watcher`, which imports nothing heavy before the program does: programs set variables such as HF_HOME or
 OMP_NUM_THREADS first, and some must be the first to import transformers.
 """
 
-import importlib.abc
-import importlib.util
-import logging
+import gc
+import importlib
 import os
-import runpy
+import re
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from altopt.cli.errors import UsageError, require_extra
 
-SUMMARY = "run a program in which the Trainer's GaLore and 8-bit AdamW are altopt's"
-_USAGE = "altopt run SCRIPT [ARGS...], or altopt run -m MODULE [ARGS...]"
-_TRAINER, _SWAP = "transformers.trainer", "altopt.hf.swap"
+SUMMARY = "run a program whose Trainers then use altopt's optimizers"
+_USAGE = "altopt run (SCRIPT | -m MODULE) [ARGS...]"
+_HAS_BUILT = "ALTOPT_RUN_HAS_BUILT"
+"""This flag is in the environment, so that it also holds for the processes that the program starts later."""
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(f"usage: {_USAGE}\n\n{SUMMARY}")
         return 0
-    is_module = arguments[:1] == ["-m"]
-    if not (program := list(arguments[is_module:])) or program[0].startswith("-"):
-        raise UsageError(f"name the program first: {_USAGE}")
+    _check_program(arguments)
     require_extra("transformers", "hf", "run")
-    sys.argv = program
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(program[0]))
-    if not (importlib.util.find_spec(program[0].partition(".")[0]) if is_module else os.path.exists(program[0])):
-        raise UsageError(f"there is no {'module' if is_module else 'file'} {program[0]!r}")
-    log = _show_the_log()
-    sys.meta_path.insert(0, _InstallWithTheTrainer())
-    if is_module:
-        runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
-    if _SWAP not in sys.modules or not sys.modules[_SWAP].Installation.has_built:
-        log.warning(
-            "no Trainer of this process built one of altopt's optimizers. Set optim to a name such as "
-            "galore_adamw_8bit; if the program starts other processes, start each with altopt run"
-        )
-    return 0
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise UsageError("run reaches the program through PYTHONPATH and site, so start python without -E, -I or -S")
+    folders = [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")]
+    environment = {name: value for name, value in os.environ.items() if name != _HAS_BUILT}
+    environment |= {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "ALTOPT_RUN_PREFIX": sys.prefix}
+    command = [sys.executable, *_python_flags(arguments), *arguments]
+    if sys.platform != "win32":  # Windows cannot replace a process, so there this one waits for the program.
+        os.execve(sys.executable, command, environment)
+    return importlib.import_module("subprocess").call(command, env=environment)
 
 
-def _show_the_log() -> logging.Logger:
+def _check_program(words: list[str]) -> None:
+    is_module = words[:1] == ["-m"]
+    if len(words) <= is_module or (name := words[is_module]).startswith("-"):
+        raise UsageError(f"name the program first: {_USAGE}")
+    if not is_module and not os.path.exists(name):
+        raise UsageError(f"there is no file {name!r}")
+    sys.path.insert(0, os.getcwd())  # `python -m` looks here.
+    if is_module and not find_spec(name.partition(".")[0]):
+        raise UsageError(f"there is no module {name!r}")
+
+
+def _python_flags(arguments: list[str]) -> list[str]:
+    """The flags that this interpreter was started with, such as the `-u` that torchrun adds."""
+    if sys.orig_argv[-len(arguments) - 1 :] != ["run", *arguments]:
+        return []
+    flags = sys.orig_argv[1 : -len(arguments) - 2]
+    flags[-1:] = [re.sub(r"^(-[a-zA-Z]*)[mc]$", r"\1", flag) for flag in flags[-1:] if flag not in ("-m", "-c")]
+    return flags
+
+
+class Watcher:
+    """An import hook that acts once the program has imported torch's optimizers, and once it has the Trainer."""
+
+    def __init__(self) -> None:
+        self._actions: dict[str, Callable[[ModuleType], object]] = {
+            "torch.optim.optimizer": _watch_steps,
+            "transformers.trainer": lambda _: importlib.import_module("altopt.hf"),
+            "altopt.hf": lambda hf: hf.install(),
+        }
+
+    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :] if name in self._actions else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                if action := self._actions.pop(module.__name__, None):
+                    action(module)
+
+            spec.loader.exec_module = execute_and_act
+        return spec
+
+
+def _watch_steps(optimizers: ModuleType) -> None:
+    import logging
+
     log, handler = logging.getLogger("altopt"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("altopt: %(message)s"))
     log.addHandler(handler)
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     log.propagate = False
-    return log
+    optimizers.register_optimizer_step_pre_hook(_require_one_of_ours)
 
 
-class _InstallWithTheTrainer(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _TRAINER else None
-        if spec:
-            execute = spec.loader.exec_module
+def _require_one_of_ours(optimizer: object, *_: object) -> None:
+    if _HAS_BUILT in os.environ:
+        return
+    from altopt.optim.optimizer import RuleOptimizer
 
-            def execute_and_install(module: ModuleType) -> None:
-                execute(module)
-                importlib.import_module(_SWAP).install()
-
-            spec.loader.exec_module = execute_and_install
-        return spec
+    # `isinstance` would ask each object for its class, which a proxy may answer with an error.
+    if not isinstance(optimizer, RuleOptimizer) and not any(RuleOptimizer in type(x).__mro__ for x in gc.get_objects()):
+        raise RuntimeError(
+            f"altopt run: the program is about to step {type(optimizer).__name__}, and has built none of altopt's "
+            "optimizers. For a Trainer, give altopt run a --method, or set optim to a name such as galore_adamw_8bit. "
+            "In a loop of your own, use optimizer = altopt.prepare(model, lr)"
+        )
+    os.environ[_HAS_BUILT] = "1"

@@ -1,49 +1,138 @@
 """`altopt run`. The launchers and TRL's own script are in tests/stacks."""
 
+import os
+import py_compile
 import subprocess
 import sys
+import zipapp
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+import altopt
+
+ROOT = Path(altopt.__file__).parents[1]
+RUN = ["-m", "altopt", "run"]
+LOOKS_AROUND = """
+import sys
+print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, sorted(globals()))
+print(sys.argv, sys.path, sys.flags, sys.stdout.write_through, getattr(sys.modules.get("sitecustomize"), "MINE", None))
+print({"torch", "transformers", "numpy"} & set(sys.modules))
+sys.exit(7)
+"""
+SAVES_LATE = """
+import atexit, multiprocessing, pickle, threading
+class Model: pass
+def save(when):
+    print(when, len(pickle.dumps(Model())), flush=True)
+def outlive():
+    threading.main_thread().join()
+    save("in a thread")
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=save, args=["in a worker"])
+    worker.start(), worker.join()
+    atexit.register(save, "at exit")
+    threading.Thread(target=outlive).start()
+"""
+STEPS = """
+import torch
+weight = torch.nn.Parameter(torch.ones(2))
+weight.grad = torch.ones(2)
+def step_sgd():
+    try:
+        torch.optim.SGD([weight], lr=1).step()
+    finally:
+        print(weight.tolist())
+"""
 
 
-def run(*arguments, cwd=ROOT):
-    command = [sys.executable, "-m", "altopt", "run", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
+@pytest.fixture
+def python(tmp_path):
+    """It runs in a folder of its own, beside a `sitecustomize` of the user's."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("MINE = 1")
+
+    def run(*arguments, program=None, folders=(tmp_path / "site", ROOT)):
+        if program is not None:
+            (tmp_path / "program.py").write_text(program)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+        command = [sys.executable, *arguments]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment, check=False)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
 
 
-@pytest.mark.parametrize("program", [["sub/program.py"], ["-m", "sub.program"]])
-def test_the_program_runs_as_under_python_with_nothing_heavy_imported(tmp_path, program):
+@pytest.mark.parametrize(
+    "program", ["sub/__main__.py", "-m sub", "-m sub.__main__", "sub", "sub.pyz", "sub.pyc", "link"]
+)
+def test_the_program_starts_as_under_python_with_nothing_heavy_imported(python, tmp_path, program):
     (tmp_path / "sub").mkdir()
-    text = "import sys\nprint(__name__, __file__, sys.argv[1:], sys.path[0], 'torch' in sys.modules)\nsys.exit(7)"
-    (tmp_path / "sub/program.py").write_text(text)
-    arguments = [*program, "--help", "-m", "a b"]
-    ours = run(*arguments, cwd=tmp_path)
-    pythons = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=tmp_path, check=False)
-    assert (ours.returncode, ours.stdout) == (7, pythons.stdout)
+    (source := tmp_path / "sub/__main__.py").write_text(LOOKS_AROUND)
+    zipapp.create_archive(tmp_path / "sub")
+    py_compile.compile(source, tmp_path / "sub.pyc")
+    (tmp_path / "link").symlink_to(source)
+    arguments = [*program.split(), "--help", "-m", "a b", "--method", "its own"]
+    expected = python(*arguments)
+    assert expected[0] == 7
+    assert python(*RUN, *arguments) == expected
 
 
-@pytest.mark.parametrize("arguments", [[], ["-m"], ["missing.py"], ["-m", "missing.module"], ["--optim", "x"]], ids=str)
-def test_no_program_gets_one_line(arguments):
-    result = run(*arguments)
-    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+@pytest.mark.parametrize(("ours", "pythons"), [("-u -O -m", "-u -O"), ("-um", "-u"), ("-P -X utf8 -m", "-P -X utf8")])
+def test_the_interpreter_keeps_its_flags(python, ours, pythons):
+    expected = python(*pythons.split(), "program.py", program=LOOKS_AROUND, folders=[ROOT])
+    assert python(*ours.split(), "altopt", "run", "program.py", folders=[ROOT]) == expected
 
 
-def test_a_program_that_builds_none_of_our_optimizers_is_told(tmp_path):
-    (tmp_path / "empty.py").touch()
-    assert "no Trainer of this process built" in run(tmp_path / "empty.py").stderr
+@pytest.mark.parametrize(
+    ("program", "shown"),
+    [
+        (SAVES_LATE, "at exit"),
+        ("def fail(): 1 / 0\nfail()", "ZeroDivisionError"),
+        ("def (", "SyntaxError"),
+        ("raise KeyboardInterrupt", "KeyboardInterrupt"),
+        ("raise SystemExit('no data')", "no data"),
+    ],
+    ids=["late saves", "error", "syntax", "interrupt", "message"],
+)
+def test_the_program_ends_as_under_python(python, program, shown):
+    status, output, errors = python("program.py", program=program)
+    assert shown in output + errors
+    assert python(*RUN, "program.py") == (status, output, errors)
 
 
-def test_a_program_that_imports_altopt_first_gets_the_swap(tmp_path):
-    (tmp_path / "program.py").write_text(
+@pytest.mark.parametrize("arguments", ["", "-m", "missing.py", "-m missing.module", "--optim x"])
+def test_no_program_gets_one_line(python, arguments):
+    status, _, errors = python(*RUN, *arguments.split())
+    assert (status, errors.count("\n")) == (2, 1)
+
+
+def test_an_interpreter_that_would_skip_the_swap_is_refused(python):
+    launch = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from altopt.cli import main; sys.exit(main())"
+    status, output, errors = python("-E", "-c", launch, "run", "program.py", program="print('ran')")
+    assert (status, output) == (2, "")
+    assert "without -E" in errors
+
+
+def test_a_worker_that_has_built_none_of_our_optimizers_stops_before_its_first_step(python):
+    start = f"import subprocess, sys; sys.exit(subprocess.call([sys.executable, '-c', {STEPS + 'step_sgd()'!r}]))"
+    status, output, errors = python(*RUN, "program.py", program=start)
+    assert (status, output) == (1, "[1.0, 1.0]\n")
+    assert "about to step SGD, and has built none of altopt's" in errors
+
+
+def test_another_optimizer_may_step_beside_one_that_the_program_built(python):
+    program = STEPS + "import altopt\nours = altopt.AdamW8bit([weight])\nstep_sgd()\ndel ours\nstep_sgd()"
+    assert python(*RUN, "program.py", program=program) == (0, "[0.0, 0.0]\n[-1.0, -1.0]\n", "")
+
+
+def test_a_program_that_imports_altopt_first_gets_the_swap(python):
+    program = (
         "import altopt.hf, torch, transformers\n"
         "args = transformers.TrainingArguments(optim='galore_adamw_8bit', optim_args='rank=3', use_cpu=True)\n"
         "transformers.Trainer(torch.nn.Linear(8, 8), args).create_optimizer()"
     )
-    result = run(tmp_path / "program.py")
-    assert result.returncode == 0, result.stderr
-    assert "altopt: built AdamW8bit" in result.stderr
-    assert "rank=3" in result.stderr
-    assert "no Trainer" not in result.stderr
+    status, _, errors = python(*RUN, "program.py", program=program)
+    assert status == 0, errors
+    assert "altopt: built AdamW8bit" in errors
+    assert "rank=3" in errors
