@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import altopt
-from altopt.cli.text import byte_tokens, read_text
+from altopt.cli.text import byte_tokens
 from altopt.cli.tiny_model import TinyModel
 from altopt.local.language import shuffle_tokens
 
@@ -156,7 +156,7 @@ def main():
     parser.add_argument("--results", type=Path, help="a file that keeps each finished run")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    tokens, means = byte_tokens(read_text(args.text, None)), {}
+    tokens, means = byte_tokens(args.text.read_text(encoding="utf-8")), {}
     for name in args.methods:
         by_seed = tuned(name, tokens, args.steps, args.results)
         means[name] = {figure: statistics.fmean(each[figure] for each in by_seed) for figure in by_seed[0]}

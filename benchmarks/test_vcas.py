@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import altopt.vcas
-from altopt.cli.plugins import Setup
+from altopt.cli.corpus import summed_loss
 from altopt.cli.text import built_in_text, byte_tokens
 from altopt.cli.tiny_model import TinyModel
 
@@ -123,7 +123,7 @@ def test_bar_host_time(side_by_side):
 
 def toy_model():
     model, tokens = TinyModel(256, 32), byte_tokens(built_in_text())[: 64 * 16 * 32].view(64, 16, 32)
-    return model, list(tokens), lambda model, ids: Setup(model, 0, None, 1, False, None).loss(ids)
+    return model, list(tokens), lambda model, ids: summed_loss(model, ids, ids) / ids[:, 1:].numel()
 
 
 def text_batches(tokenizer, padded):

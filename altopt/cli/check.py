@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from altopt.cli.errors import UsageError, first_line
-from altopt.cli.plugins import Check, all_checks
+from altopt.cli.workloads import CHECKS, Check
 from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError
@@ -37,16 +37,15 @@ def check(_options: argparse.Namespace) -> int:
     print("Each backend runs small workloads; the figure is its relative distance from plain PyTorch's result.\n")
     candidates = [_Candidate("cpp", _CPU, name) for name in _CPU_BUILDS]
     candidates += [_Candidate(name, gpu or _CPU) for name in ("triton", "cuda")]
-    checks, wrong = all_checks(), []
+    wrong, width = [], max(len(each.name) for each in CHECKS)
     for candidate in candidates:
         if reason := _why_unavailable(candidate):
             print(f"{candidate.label}: cannot run here: {reason}")
             continue
-        outcomes = [_outcome(each, candidate) for each in checks]
+        outcomes = [_outcome(each, candidate) for each in CHECKS]
         passed = all(ok for ok, _ in outcomes)
         print(f"{candidate.label}: {'ok' if passed else 'WRONG'}")
-        width = max(len(each.name) for each in checks)
-        for each, (_, remark) in zip(checks, outcomes, strict=True):
+        for each, (_, remark) in zip(CHECKS, outcomes, strict=True):
             print(f"  {each.name:{width}}  {remark}", flush=True)
         with _instruction_set(candidate.instruction_set):
             for name, operations in _borrowed(select_backend(candidate.backend, candidate.device)).items():

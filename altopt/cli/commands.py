@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from altopt.cli.check import check
 from altopt.cli.compare import compare
+from altopt.cli.methods import FAMILIES
 from altopt.cli.plan import plan
-from altopt.cli.plugins import methods_by_family
 from altopt.cli.run import SUMMARY
 from altopt.cli.task import DTYPES
 
@@ -34,12 +34,12 @@ def parser() -> argparse.ArgumentParser:
     add = comparing.add_argument
     add("--steps", type=_count, metavar="N", help="steps for each method (default: 150; 20 for --model on a CPU)")
     add("--methods", nargs="+", metavar="NAME", help="methods or families from the list below, or 'all'")
-    add("--data", type=Path, metavar="FILE", help="a text file (default: Python's language reference)")
-    add("--encoding", metavar="NAME", help="the file's encoding, if it is not UTF-8, UTF-16 or UTF-32")
+    add("--data", type=Path, metavar="FILE", help="text, or JSONL as TRL takes it (default: Python's reference)")
+    add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 or utf-16 (default: UTF-8)")
     add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
     add("--lr", type=_rate, metavar="RATE", help="the peak learning rate of every method (default: each its own)")
     add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
-    lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU)"
+    lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU; for JSONL up to 1024)"
     add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
     _add_job_options(comparing)
     add("--seed", type=_seed, default=1, metavar="N", help="chooses the batches, alike for all methods (default: 1)")
@@ -48,7 +48,7 @@ def parser() -> argparse.ArgumentParser:
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
     summary = "estimate the memory of each set-up, without loading the weights"
     planning = commands.add_parser("plan", help=summary, description=summary)
-    planning.set_defaults(run=plan)
+    planning.set_defaults(run=plan, lr=None)
     add = planning.add_argument
     add("--model", required=True, metavar="NAME", help="a Hugging Face causal language model, by name or folder")
     add("--batch", required=True, type=_count, metavar="N", help="sequences in a batch")
@@ -70,7 +70,7 @@ def _add_job_options(command: argparse.ArgumentParser) -> None:
 
 
 def _size(word: str) -> float:
-    """In bytes."""
+    """The size in bytes."""
     found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([mgt])(i?)b?\s*", word.lower())
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"must be a size with its unit, such as 24GB, 22.5GiB or 800MB, not {word!r}")
@@ -102,8 +102,8 @@ def _rate(word: str) -> float:
 
 def _method_list() -> str:
     lines = ["methods, by family (* runs only when named; with --model, so do all but those marked +):"]
-    for family, methods in methods_by_family().items():
+    for family, methods in FAMILIES.items():
         for index, method in enumerate(methods):
-            name = method.name + "*" * (not method.default) + "+" * method.short_list
+            name = method.name + "*" * ("built-in" not in method.lists) + "+" * ("pretrained" in method.lists)
             lines.append(f"  {'' if index else family:8}{name:22}{method.summary}")
     return "\n".join(lines)

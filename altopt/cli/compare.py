@@ -11,10 +11,9 @@ import torch
 from altopt.cli import report
 from altopt.cli.errors import UsageError, require_extra
 from altopt.cli.jobs import run_job
-from altopt.cli.methods.adamw import BASELINE
-from altopt.cli.plugins import Method, Section, methods_by_family
+from altopt.cli.method import Method, Section
+from altopt.cli.methods import BASELINE, FAMILIES, METHODS
 from altopt.cli.task import Task, built_in_task, pretrained_task
-from altopt.cli.text import built_in_text, read_text
 from altopt.cli.training import Result
 
 
@@ -31,63 +30,59 @@ def compare(options: argparse.Namespace) -> int:
         raise UsageError("--device cuda: torch sees no GPU")
     if options.encoding and not options.data:
         raise UsageError("--encoding describes the file of --data, and none is given")
-    source = str(options.data or "Python's language reference")
-    text = read_text(options.data, options.encoding) if options.data else built_in_text()
-    task = (built_in_task if options.model is None else pretrained_task)(options, text, source, device)
-    run = report.Run.of(task, source)
-    print(run.introduction(), end="\n\n", flush=True)
+    task = (built_in_task if options.model is None else pretrained_task)(options, device)
+    print(report.introduction(task), end="\n\n", flush=True)
+    results = []
     for result in _results(methods, task, curve=bool(options.plot or options.json)):
-        run.results.append(result)
-        print(f"[{len(run.results)}/{len(methods)}] {report.progress(result)}", file=sys.stderr, flush=True)
-    print("\n" + run.table())
+        results.append(result)
+        print(f"[{len(results)}/{len(methods)}] {report.progress(result)}", file=sys.stderr, flush=True)
+    print("\n" + report.table(task, results))
+    finished = [result for result in results if not result.error]
     try:
         if options.json:
-            options.json.write_text(run.json() + "\n", encoding="utf-8")
-        if options.plot and run.finished():
+            options.json.write_text(report.as_json(task, results), encoding="utf-8")
+        if options.plot and finished:
             from altopt.cli.plot import draw
 
-            draw(run).savefig(options.plot)
+            draw(finished, options.model).savefig(options.plot)
     except OSError as error:
         raise UsageError(f"cannot write the results: {error}") from error
-    if not run.finished():
+    if not finished:
         raise UsageError("none of these methods can train this model")
     return 0
 
 
 def _results(methods: list[Method], task: Task, *, curve: bool) -> Iterator[Result]:
+    """Adapters need a trained model, and something new for it to learn: the built-in one gets its text backwards."""
     baseline = None
     for method in methods:
         if task.pretrained or method.section is not Section.ADAPTERS:
-            result = run_job(method, task, curve=curve)
-            if method is BASELINE and task.lr is None:  # Adapters start from one model, whatever their rate.
+            yield (result := run_job(method, task, curve=curve))
+            if method is BASELINE and task.options.lr is None:  # Adapters start from one model, whatever their rate.
                 baseline = result
-            yield result
             continue
-        baseline = baseline or run_job(BASELINE, replace(task, lr=None), curve=False)
+        at_its_own_rate = argparse.Namespace(**vars(task.options) | {"lr": None})
+        baseline = baseline or run_job(BASELINE, replace(task, options=at_its_own_rate), curve=False)
         if baseline.weights is None:
             yield Result(method, error=f"AdamW could not train the model for it: {baseline.error}")
         else:
-            yield run_job(method, task.for_adapters(baseline.weights), curve=curve)
+            yield run_job(method, replace(task, weights=baseline.weights, corpus=task.corpus.backwards()), curve=curve)
 
 
 def _chosen_methods(words: list[str] | None, *, pretrained: bool) -> list[Method]:
-    """In the table's order. A family's name stands for all its methods."""
-    families = methods_by_family()
-    every = [
-        method for section in Section for each in families.values() for method in each if method.section is section
-    ]
+    """The methods, in the table's order. A family's name stands for all its methods."""
     if words is None:
-        return [method for method in every if (method.short_list if pretrained else method.default)]
-    meanings = {"all": every} | families | {method.name: [method] for method in every}
+        return [method for method in METHODS if ("pretrained" if pretrained else "built-in") in method.lists]
+    meanings = {"all": METHODS} | FAMILIES | {method.name: [method] for method in METHODS}
     names = " ".join(words).replace(",", " ").split() or [""]
     for name in names:
         if name not in meanings:
             raise UsageError(f"unknown method {name!r}; choose from {', '.join(meanings)}")
-    return [method for method in every if any(method in meanings[name] for name in names)]
+    return [method for method in METHODS if any(method in meanings[name] for name in names)]
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Before training, so that no run is lost to a mistyped path."""
+    """This comes before training, so that no run is lost to a mistyped path."""
     outputs = [path for path in (options.json, options.plot) if path]
     taken = [options.data.resolve()] if options.data else []
     for path in outputs:

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from altopt._compat import DYNAMO
 from altopt.cli.errors import first_line
-from altopt.cli.plugins import Method
+from altopt.cli.method import Method
 from altopt.cli.task import Task
 from altopt.cli.training import Result, train
 
@@ -71,14 +71,15 @@ def _measure(job: bytes, threads: int, sender: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent reports Ctrl-C, and ends this process.
     tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process would leave behind.
     torch.set_num_threads(threads)
-    imports = _resident_peak()
-    result = _train_unless_out_of_memory(*pickle.loads(job))
-    result.peak_bytes = _resident_peak() - imports or None
+    arguments = pickle.loads(job)
+    before = _resident_peak()
+    result = _train_unless_out_of_memory(*arguments)
+    result.peak_bytes = _resident_peak() - before or None
     sender.send_bytes(pickle.dumps(result))
 
 
 def _resident_peak() -> int:
-    """In bytes; 0 on Windows, where Python cannot tell."""
+    """The peak in bytes, or 0 on Windows, where Python cannot tell."""
     if sys.platform == "win32":
         return 0
     import resource

@@ -10,95 +10,89 @@ from tqdm import tqdm
 
 from altopt._compat import DataDependentError
 from altopt.cli.errors import UsageError, first_line, require_extra
-from altopt.cli.plugins import Method, Section, methods_by_family
-from altopt.cli.task import DTYPES, checkpointing_method
-from altopt.cli.tracing import Job, Needs, trace
+from altopt.cli.method import Method, Recipe, Setup
+from altopt.cli.methods import METHODS
+from altopt.cli.report import WIDTH, manner
+from altopt.cli.task import DTYPES, checkpointing_method, positions_of
+from altopt.cli.tracing import Job, Needs, TooManyOperationsError, trace
 
-_COLUMNS = ("weights", "gradients", "state", "activations", "logits", "overhead", "peak")
 _READS_VALUES = "the model's code depends on the values of its tensors"
 _log = logging.getLogger(__name__)
 
 
 def plan(options: argparse.Namespace) -> int:
     require_extra("transformers", "hf", "altopt plan")
-    config = _config(options.model, options.length)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shape = options.batch, options.length
-    job = Job(config, shape, options.accumulate, options.checkpointing, DTYPES[options.dtype], device)
-    every = [method for family in methods_by_family().values() for method in family if method.recipe]
-    methods = sorted(every, key=lambda method: list(Section).index(method.section))
-    ranks = {method: method.rank_for(config.get_text_config().hidden_size, options.rank) for method in methods}
+    config, device = _config(options), torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    job, width = (
+        Job(config, (options.batch, options.length), DTYPES[options.dtype], device),
+        config.get_text_config().hidden_size,
+    )
+    setups = {method: method.setup(options, width) for method in METHODS if "plan" in method.lists}
     results: dict[Method, Needs | str] = {}
-    for method in tqdm(methods, "tracing", leave=False, unit="set-up", disable=None):
-        try:
-            results[method] = trace(method, ranks[method], job)
-        except Exception as error:  # noqa: BLE001  A model's code may read a value, which a fake tensor lacks.
-            _log.debug("%s cannot be traced", method.name, exc_info=True)
-            results[method] = _READS_VALUES if isinstance(error, DataDependentError) else first_line(error)
-    traced = {method: needs for method, needs in results.items() if isinstance(needs, Needs)}
-    if not traced:
-        raise UsageError(f"cannot trace {options.model!r} without its weights: {results[methods[0]]}")
-    print(_introduction(options, job), _table(results, ranks), sep="\n\n")
+    for method, setup in tqdm(setups.items(), "tracing", leave=False, unit="set-up", disable=None):
+        results[method] = needs = _needs(method, setup, job)
+        if len(results) == 1 and isinstance(needs, str):  # What stops plain AdamW would stop the others too.
+            raise UsageError(f"cannot trace {options.model!r} without its weights: {needs}")
+    on_cpu = "The overhead is for library code and a fragmented heap."
+    on_gpu = "Leave room for the CUDA context and for the allocator's cache."
+    introduction = (
+        f"Estimates in GB for {options.model} on batches of {options.batch} x {options.length} tokens"
+        f"{manner(options)}, on {device.type}. The peak is the most that is held at once, a refresh included. "
+    )
+    print(textwrap.fill(introduction + (on_cpu if device.type == "cpu" else on_gpu), WIDTH), end="\n\n")
+    print(f"  {'set-up':18}{'rank':>5}" + "".join(f"{column:>12}" for column in Needs._fields))
+    for method, needs in results.items():
+        sizes = f"  skipped: {needs}" if isinstance(needs, str) else "".join(f"{size / 1e9:12.3f}" for size in needs)
+        print(f"  {method.name:18}{setups[method].rank or '-':>5}{sizes}")
     if options.budget:
-        print("\n" + _advice(traced, ranks, options))
+        peaks = {method: needs.peak for method, needs in results.items() if isinstance(needs, Needs)}
+        print("\n" + _advice(peaks, setups, options))
     return 0
 
 
-def _config(name: str, length: int) -> Any:
+def _config(options: argparse.Namespace) -> Any:
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
     except Exception as error:  # Each file format and the hub have errors of their own.
-        raise UsageError(f"cannot load the configuration of {name!r}: {first_line(error)}") from error
-    if length > (longest := getattr(config.get_text_config(), "max_position_embeddings", None) or length):
-        raise UsageError(f"--length {length} is more than the {longest} positions of {name!r}")
+        raise UsageError(f"cannot load the configuration of {options.model!r}: {first_line(error)}") from error
+    positions_of(config.get_text_config(), options)
     if not hasattr(config.get_text_config(), "hidden_size"):
-        raise UsageError(f"{name!r} is not a causal language model")
-    config.use_cache = False
+        raise UsageError(f"{options.model!r} is not a causal language model")
+    config.use_cache = config.get_text_config().use_cache = False
     return config
 
 
-def _introduction(options: argparse.Namespace, job: Job) -> str:
-    accumulation = f", {job.accumulate} to a step" * (job.accumulate > 1)
-    checkpointing = " with activation checkpointing" * job.checkpointing
-    on_cpu = "The overhead is for library code and a fragmented heap."
-    on_gpu = "Leave room for the CUDA context and for the allocator's cache."
-    return textwrap.fill(
-        f"Estimates in GB for {options.model} on batches of {options.batch} x {options.length} tokens{accumulation}, "
-        f"in {str(job.dtype).removeprefix('torch.')}{checkpointing}, on {job.device.type}. The peak is the most that "
-        f"is held at once, a refresh included. {on_cpu if job.device.type == 'cpu' else on_gpu}",
-        110,
-    )
+def _needs(method: Method, setup: Setup, job: Job, shortcut: bool = True) -> Needs | str:
+    """The estimate, or the reason why there is none."""
+    try:
+        return trace(method, setup, job, shortcut=shortcut)
+    except Exception as error:  # noqa: BLE001  A model's code may read a value, which a fake tensor lacks.
+        _log.debug("%s cannot be traced", method.name, exc_info=True)
+        if shortcut and not isinstance(error, TooManyOperationsError):  # A block may need more than its input.
+            return _needs(method, setup, job, shortcut=False)
+        return _READS_VALUES if isinstance(error, DataDependentError) else first_line(error)
 
 
-def _table(results: dict[Method, Needs | str], ranks: dict[Method, int | None]) -> str:
-    lines = [f"  {'set-up':18}{'rank':>5}" + "".join(f"{column:>12}" for column in _COLUMNS)]
-    for method, needs in results.items():
-        sizes = f"  skipped: {needs}" if isinstance(needs, str) else "".join(f"{size / 1e9:12.3f}" for size in needs)
-        lines.append(f"  {method.name:18}{ranks[method] or '-':>5}{sizes}")
-    return "\n".join(lines)
-
-
-def _advice(traced: dict[Method, Needs], ranks: dict[Method, int | None], options: argparse.Namespace) -> str:
-    budget = f"{options.budget / 1e9:g} GB"
-    fitting = [method for method, needs in traced.items() if needs.peak <= options.budget]
-    if not fitting:
-        smallest = min(traced, key=lambda method: traced[method].peak)
+def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argparse.Namespace) -> str:
+    budget, dtype = f"{options.budget / 1e9:g} GB", DTYPES[options.dtype]
+    if not (fitting := [method for method, peak in peaks.items() if peak <= options.budget]):
+        smallest = min(peaks, key=peaks.__getitem__)
         ideas = {
             "--checkpointing": not options.checkpointing,
-            "--dtype bfloat16": DTYPES[options.dtype] is torch.float32,
+            "--dtype bfloat16": dtype is torch.float32,
             "a smaller --batch with --accumulate": options.batch > 1,
             "a shorter --length": True,
         }
         return (
-            f"Nothing fits in {budget}; {smallest.name} needs the least, {traced[smallest].peak / 1e9:.3g} GB. "
+            f"Nothing fits in {budget}; {smallest.name} needs the least, {peaks[smallest] / 1e9:.3g} GB. "
             f"Try {', or '.join(idea for idea, applies in ideas.items() if applies)}."
         )
     parts = [f"These fit in {budget}: {', '.join(method.name for method in fitting)}."]
+    parts[0] += f"\nLoad the model with from_pretrained(..., dtype={dtype}), and then use the lines of one set-up."
+    before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
-        lines = str(method.recipe).format(rank=ranks[method], lr=f"{method.rates.pretrained:g}")
-        checkpointing = f"model.{checkpointing_method()}()\n" * options.checkpointing
-        dtype = f"model.to({DTYPES[options.dtype]})\n" * (DTYPES[options.dtype] is not torch.float32)
-        parts.append(f"# {method.name}: {method.summary}\n{dtype}{checkpointing}{lines}")
+        assert isinstance(method.prepare, Recipe)
+        parts.append(f"# {method.name}: {method.summary}\n{before}{method.prepare.lines(setups[method])}")
     return "\n\n".join(parts)

@@ -8,7 +8,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from altopt.cli.errors import UsageError
-from altopt.cli.report import Run
+from altopt.cli.method import Section
 from altopt.cli.training import Result
 
 _MARKERS = "osD^v<>pXP"
@@ -19,13 +19,12 @@ def check_format(path: Path) -> None:
         raise UsageError(f"cannot plot to {path}: end the name in .png, .svg or .pdf")
 
 
-def draw(run: Run) -> Figure:
+def draw(finished: Sequence[Result], pretrained: str | None) -> Figure:
     """A row for each task: the loss against the time of training, and the final loss against the peak memory."""
-    by_task = {
-        title: results
-        for title, own in ((run.model, False), ("adapters on the trained model, writing backwards", True))
-        if (results := [result for result in run.finished() if run.has_own_task(result.method.section) == own])
-    }
+    by_task: dict[str, list[Result]] = {}
+    for result in finished:
+        backwards = "Adapters on the trained model, writing backwards" * (result.method.section is Section.ADAPTERS)
+        by_task.setdefault(pretrained or backwards or "A small transformer", []).append(result)
     figure = Figure(figsize=(12, 4.5 * len(by_task)), dpi=120, layout="constrained")
     for (curves, memory), (title, results) in zip(
         figure.subplots(len(by_task), 2, squeeze=False), by_task.items(), strict=True
@@ -35,8 +34,8 @@ def draw(run: Run) -> Figure:
             curves.plot(seconds, losses, **style)
             megabytes = float("nan") if result.peak_bytes is None else result.peak_bytes / 1e6
             memory.plot(megabytes, result.loss, label=result.method.name, **style)
-        curves.set(xlabel="training time (s)", ylabel=f"held-out loss per {run.token}")
-        curves.set_title(title[0].upper() + title[1:] if not run.pretrained else title, loc="left", parse_math=False)
+        curves.set(xlabel="training time (s)", ylabel=f"held-out loss per {'token' if pretrained else 'byte'}")
+        curves.set_title(title, loc="left", parse_math=False)
         memory.set(xlabel="peak memory (MB)", ylabel="final held-out loss")
         memory.set_title("Lower left is better", loc="left")
         memory.margins(y=0.1)

@@ -1,14 +1,16 @@
-"""The model, text and settings that every method is given."""
+"""The model, batches and settings that every method is given."""
 
 import argparse
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from altopt.cli.corpus import HELD_OUT_BATCHES, HELD_OUT_EVERY, Corpus
 from altopt.cli.errors import UsageError, first_line, require_extra
-from altopt.cli.text import Corpus, byte_tokens
+from altopt.cli.text import Wanted, read_rows
 from altopt.cli.tiny_model import WIDTH, TinyModel
 
 DTYPES = {"float32": torch.float32, "fp32": torch.float32, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
@@ -18,74 +20,70 @@ DTYPES = {"float32": torch.float32, "fp32": torch.float32, "bfloat16": torch.bfl
 class Task:
     """It holds no pretrained model, whose memory each job needs for its own copy."""
 
-    pretrained: str | None
-    """The name or folder of a Hugging Face model; None for the built-in one."""
-    weights: dict[str, Tensor] | None
-    """Of the built-in model."""
+    options: argparse.Namespace
+    device: torch.device
+    corpus: Corpus
+    source: str
+    """These words say what was read."""
     size: int
     """The number of weights."""
     width: int
-    corpus: Corpus
-    steps: int
-    device: torch.device
-    dtype: torch.dtype
-    accumulate: int
-    checkpointing: bool
-    seed: int
-    lr: float | None
-    rank: int | None
-    """Without these two, each method takes its own default."""
+    weights: dict[str, Tensor] | None
+    """The built-in model's weights; None for a pretrained one."""
+
+    @property
+    def pretrained(self) -> bool:
+        return self.weights is None
 
     def load_model(self) -> nn.Module:
+        dtype = DTYPES[self.options.dtype]
         if self.weights is None:
-            model = _from_pretrained(self.pretrained, self.dtype)
+            model = _from_pretrained(self.options.model, dtype)
             model.config.use_cache = False
-            if self.checkpointing:
+            if self.options.checkpointing:
                 getattr(model, checkpointing_method())()
         else:
-            model = TinyModel(len(self.weights["wte.weight"]), len(self.weights["wpe.weight"])).to(self.dtype)
+            model = TinyModel(len(self.weights["wte.weight"]), len(self.weights["wpe.weight"])).to(dtype)
             model.load_state_dict(self.weights)
-            model.checkpointing = self.checkpointing
+            model.checkpointing = self.options.checkpointing
         return model.to(self.device).train()
 
-    def for_adapters(self, trained: dict[str, Tensor]) -> "Task":
-        """Adapters need a trained model, and something new for it to learn from the same tokens."""
-        return replace(self, weights=trained, corpus=self.corpus.backwards())
 
-
-def built_in_task(options: argparse.Namespace, text: str, source: str, device: torch.device) -> Task:
-    tokens, length = byte_tokens(text), options.length or 32
-    corpus = Corpus.split(tokens, options.batch or 16, length, source)
+def built_in_task(options: argparse.Namespace, device: torch.device) -> Task:
+    corpus, source, vocabulary = _corpus(options, (150, 16, 32), None, None)
     torch.manual_seed(0)
-    model = TinyModel(int(tokens.max()) + 1, length)
-    return Task(
-        None, model.state_dict(), _size(model), WIDTH, corpus, options.steps or 150, device, *_settings(options)
-    )
+    model = TinyModel(vocabulary, corpus.rows.shape[2])
+    return Task(options, device, corpus, source, _size(model), WIDTH, model.state_dict())
 
 
-def pretrained_task(options: argparse.Namespace, text: str, source: str, device: torch.device) -> Task:
+def pretrained_task(options: argparse.Namespace, device: torch.device) -> Task:
     require_extra("transformers", "hf", "--model")
     from transformers import AutoTokenizer
 
     name = options.model
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = _from_pretrained(name, "auto")  # Only to download and check it.
+        model = _from_pretrained(name, "auto")  # This copy only downloads and checks it.
     except Exception as error:  # Each file format and the hub have errors of their own.
         raise UsageError(f"cannot load {name!r} as a causal language model: {first_line(error)}") from error
-    config = model.config.get_text_config()
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"], dtype=torch.long)
-    if len(tokens) == 0 or tokens.max() >= config.vocab_size:
-        raise UsageError(f"the tokenizer of {name!r} is missing, or does not fit the model")
     if options.checkpointing and not model.supports_gradient_checkpointing:
         raise UsageError(f"--checkpointing: {type(model).__name__} does not offer it")
-    batch, length, steps = (4, 64, 20) if device.type == "cpu" else (8, 128, 150)
-    longest = getattr(config, "max_position_embeddings", None) or options.length or length
-    if options.length and options.length > longest:
-        raise UsageError(f"--length {options.length} is more than the {longest} positions of {name!r}")
-    corpus = Corpus.split(tokens, options.batch or batch, options.length or min(length, longest), source)
-    steps = options.steps or steps
-    return Task(name, None, _size(model), config.hidden_size, corpus, steps, device, *_settings(options))
+    config, misfit = model.config.get_text_config(), f"the tokenizer of {name!r} is missing, or does not fit the model"
+    if not tokenizer.encode("text", add_special_tokens=False):
+        raise UsageError(misfit)
+    usual = (20, 4, 64) if device.type == "cpu" else (150, 8, 128)
+    corpus, source, vocabulary = _corpus(options, usual, positions_of(config, options), tokenizer)
+    if vocabulary > config.vocab_size:
+        raise UsageError(misfit)
+    return Task(options, device, corpus, source, _size(model), config.hidden_size, None)
+
+
+def positions_of(config: Any, options: argparse.Namespace) -> int | None:
+    """The most tokens that the model takes, if it has a limit. A longer `--length` is refused."""
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if 0 < positions < (options.length or 0):
+        raise UsageError(f"--length {options.length} is more than the {positions} positions of {options.model!r}")
+    return positions if positions > 0 else None
 
 
 def checkpointing_method() -> str:
@@ -96,7 +94,23 @@ def checkpointing_method() -> str:
     return name if hasattr(PreTrainedModel, name) else "gradient_checkpointing_enable"
 
 
-def _from_pretrained(name: str | None, dtype: torch.dtype | str) -> Any:
+def _corpus(
+    options: argparse.Namespace, usual: tuple[int, int, int], positions: int | None, tokenizer: Any
+) -> tuple[Corpus, str, int]:
+    """The batches, where they came from, and the size of their vocabulary. `usual` is the steps, batch and length."""
+    shape = options.steps or usual[0], options.accumulate, (batch := options.batch or usual[1])
+    count = max(math.prod(shape) * HELD_OUT_EVERY // (HELD_OUT_EVERY - 1), HELD_OUT_EVERY * HELD_OUT_BATCHES * batch)
+    wanted = Wanted(count, options.length, usual[2], positions, tokenizer)
+    rows, source = read_rows(options.data, options.encoding, wanted)
+    if len(rows) < HELD_OUT_EVERY * batch:
+        raise UsageError(
+            f"too little data in {source}: it has {len(rows):,} sequences of up to {rows.shape[2]} tokens, and "
+            f"batches of {batch} need at least {HELD_OUT_EVERY * batch:,}"
+        )
+    return Corpus.drawn(rows, shape, options.seed), source, int(rows.max()) + 1
+
+
+def _from_pretrained(name: str, dtype: torch.dtype | str) -> Any:
     from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
@@ -106,7 +120,3 @@ def _from_pretrained(name: str | None, dtype: torch.dtype | str) -> Any:
 
 def _size(model: nn.Module) -> int:
     return sum(param.numel() for param in model.parameters())
-
-
-def _settings(options: argparse.Namespace) -> tuple[torch.dtype, int, bool, int, float | None, int | None]:
-    return DTYPES[options.dtype], options.accumulate, options.checkpointing, options.seed, options.lr, options.rank

@@ -1,16 +1,34 @@
-"""The text to train on, and its tokens in batches."""
+"""Reading as much of `--data` as a run needs, as rows of tokens."""
 
-import json
-from dataclasses import dataclass
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple, TextIO
 
 import torch
 from torch import Tensor
 
-from altopt.cli.errors import UsageError
+from altopt.cli.corpus import NOTHING
+from altopt.cli.errors import UsageError, first_line
+from altopt.cli.examples import Encoder, is_json_object
 
-_HELD_OUT_EVERY = 10
-_HELD_OUT_BATCHES = 8
+_CHARACTERS, _EXAMPLES = 3_000_000, 2_000
+"""Even a short run reads this much, so that runs of different lengths are scored on the same held-out rows."""
+_CHARACTERS_PER_TOKEN = 5
+_LONGEST_EXAMPLE = 1024
+
+
+class Wanted(NamedTuple):
+    rows: int
+    length: int | None
+    """The user's `--length`."""
+    text_length: int
+    """Without `--length`, plain text is cut into rows of this length."""
+    positions: int | None
+    """The model takes no more tokens than this."""
+    tokenizer: Any
+    """Without one, the tokens are bytes."""
 
 
 def built_in_text() -> str:
@@ -21,58 +39,71 @@ def built_in_text() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def read_text(path: Path, encoding: str | None) -> str:
-    """Without `encoding`, any Unicode encoding. Line ends become newlines."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(encoding or json.detect_encoding(data))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except LookupError as error:
-        raise UsageError(f"--encoding: {error}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(
-            f"{path} is not {error.encoding} text (at byte {error.start}); name its encoding, as in --encoding cp1252"
-        ) from error
-    except UnicodeError as error:
-        raise UsageError(f"--encoding: {error}") from error
-    if not text.strip():
-        raise UsageError(f"{path} is empty")
-    if "\0" in text:
-        raise UsageError(f"{path} has NUL characters: it is not text, or needs --encoding")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def byte_tokens(text: str) -> Tensor:
     """The UTF-8 bytes, numbered among those that occur."""
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).unique(return_inverse=True)[1]
 
 
-@dataclass(frozen=True)
-class Corpus:
-    """Sequences of one length, of which every tenth is held out."""
+def read_rows(path: Path | None, encoding: str | None, wanted: Wanted) -> tuple[Tensor, str]:
+    """The rows of a `Corpus`, and words that say where they came from."""
+    length = wanted.length or min(wanted.text_length, wanted.positions or wanted.text_length)
+    if path is None:
+        return _text_rows(built_in_text(), length, wanted.tokenizer), "Python's language reference"
+    with _opened(path, encoding) as file:
+        lines = enumerate(iter(lambda: file.readline(_CHARACTERS), ""), 1)
+        filled = ((number, line) for number, line in lines if line.strip())
+        if not (first := next(filled, None)):
+            raise UsageError(f"{path} is empty")
+        if "\0" in first[1]:
+            raise UsageError(f"{path} has NUL characters: it is not text, or needs --encoding, such as utf-16")
+        if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or is_json_object(first[1]):
+            return _example_rows(itertools.chain([first], filled), path, wanted)
+        text = first[1] + file.read(max(_CHARACTERS, wanted.rows * length * _CHARACTERS_PER_TOKEN) - len(first[1]))
+        part = f"the first {len(text):,} characters of " if file.read(1) else ""
+    return _text_rows(text, length, wanted.tokenizer), f"{part}{path}"
 
-    train: Tensor
-    held_out: Tensor
-    batch_size: int
 
-    @classmethod
-    def split(cls, tokens: Tensor, batch_size: int, length: int, source: str) -> "Corpus":
-        needed = _HELD_OUT_EVERY * batch_size * length
-        if len(tokens) < needed:
-            raise UsageError(
-                f"{source} is too short: it has {len(tokens):,} tokens, and at least {needed:,} are needed"
-            )
-        rows = tokens[: len(tokens) // length * length].view(-1, length)
-        is_held_out = torch.arange(len(rows), device=rows.device) % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1
-        held_out, most = rows[is_held_out], _HELD_OUT_BATCHES * batch_size
-        return cls(rows[~is_held_out], held_out[:: max(1, len(held_out) // most)][:most], batch_size)
+@contextlib.contextmanager
+def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding=encoding or "utf-8-sig") as file:
+            yield file
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        advice = "name its encoding, as in --encoding cp1252 or --encoding utf-16"
+        raise UsageError(f"{path} is not {error.encoding} text; {advice}") from error
+    except (LookupError, UnicodeError) as error:
+        raise UsageError(f"--encoding: {error}") from error
 
-    def backwards(self) -> "Corpus":
-        return Corpus(self.train.flip(1), self.held_out.flip(1), self.batch_size)
 
-    def to(self, device: torch.device) -> "Corpus":
-        return Corpus(self.train.to(device), self.held_out.to(device), self.batch_size)
+def _text_rows(text: str, length: int, tokenizer: Any) -> Tensor:
+    # A tokenizer holds a hundred bytes and more for each character, so it is given a piece at a time.
+    pieces = (text[start : start + _CHARACTERS] for start in range(0, len(text), _CHARACTERS))
+    encoded = (torch.tensor(Encoder(tokenizer, length).tokens(piece)) for piece in pieces)
+    tokens = byte_tokens(text) if tokenizer is None else torch.cat(list(encoded))
+    return tokens[: len(tokens) // length * length].int().view(-1, 1, length).expand(-1, 2, -1)
 
-    def draw(self, generator: torch.Generator) -> Tensor:
-        return self.train[torch.randint(len(self.train), (self.batch_size,), generator=generator)]
+
+def _example_rows(lines: Iterable[tuple[int, str]], path: Path, wanted: Wanted) -> tuple[Tensor, str]:
+    encoder = Encoder(wanted.tokenizer, wanted.length or min(_LONGEST_EXAMPLE, wanted.positions or _LONGEST_EXAMPLE))
+    rows, count, characters, part = [], 0, 0, ""
+    for number, line in lines:
+        if count >= wanted.rows and (count >= _EXAMPLES or characters >= _CHARACTERS):
+            part = "the first "
+            break
+        if len(line) == _CHARACTERS:
+            raise UsageError(f"{path}, line {number}: it is too long; give one example on each line")
+        try:
+            ids, labels = encoder.example(line)
+        except Exception as error:  # Chat templates and tokenizers have errors of their own.
+            raise UsageError(f"{path}, line {number}: {first_line(error)}") from error
+        count, characters = count + 1, characters + len(line)
+        if any(label != NOTHING for label in labels[1:]):
+            rows.append(torch.tensor([ids, labels], dtype=torch.int32).T)
+    if not rows:
+        raise UsageError(f"no answer in {path} begins within {encoder.length} tokens; raise --length")
+    notes = [f"{count - len(rows):,} left out, with no answer within {encoder.length} tokens"] * (len(rows) < count)
+    notes += ["turns written as 'role: content', for want of a chat template"] * encoder.lacked_a_template
+    source = f"{part}{count:,} examples of {path}" + f" ({'; '.join(notes)})" * bool(notes)
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=NOTHING).mT, source

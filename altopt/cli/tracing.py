@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt import _compat
-from altopt.cli.plugins import Method, Setup
+from altopt.cli.corpus import summed_loss
+from altopt.cli.depth import Shortcut
+from altopt.cli.method import Method, Setup
 from altopt.cli.task import checkpointing_method
 from altopt.galore.geometry import BASIS_KEYS, geometry_of
 from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
@@ -24,14 +26,18 @@ _LARGEST_HEAP_BLOCK = 32 << 20
 """glibc keeps smaller ones in a heap, where a forward pass's temporaries leave holes between the graph's nodes."""
 _OVERHEAD = {False: (120_000_000, 3 / 8), True: (50_000_000, 1 / 8)}
 """Bytes, and a share of those temporaries, by whether the heap is trimmed. Fitted to `altopt compare` on Linux."""
+_MOST_OPERATIONS = 12_000
+"""A trace takes a second for every few thousand. A transformer needs under half of these, whatever its size."""
+
+
+class TooManyOperationsError(Exception):
+    """The model's code repeats itself for each token or each expert."""
 
 
 class Job(NamedTuple):
     config: Any
     """Of a Hugging Face causal language model."""
     batch_shape: tuple[int, int]
-    accumulate: int
-    checkpointing: bool
     dtype: torch.dtype
     device: torch.device
 
@@ -56,11 +62,14 @@ class _Counter(_compat.TorchDispatchMode):
 
     def __init__(self, tokens: int, vocabulary: int) -> None:
         super().__init__()
-        self.alive = self.peak = self.logits = self.logits_peak = self.freed_in_heap = 0
+        self.alive = self.peak = self.logits = self.logits_peak = self.freed_in_heap = self._operations = 0
         self._logits_size, self._vocabulary = tokens * vocabulary, vocabulary
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._operations += func.namespace == "aten"
+        if self._operations > _MOST_OPERATIONS:
+            raise TooManyOperationsError("its code loops in Python, for too long; a shorter --length may do")
         if func is _compat.GROUPED_PRODUCT and args[0].dtype is torch.float32:  # Only its fake insists on bf16.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).float()
         else:
@@ -82,27 +91,30 @@ class _Counter(_compat.TorchDispatchMode):
         self.peak, self.logits_peak = max(self.peak, self.alive), max(self.logits_peak, self.logits)
 
 
-def trace(method: Method, rank: int | None, job: Job) -> Needs:
+def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     from transformers import AutoModelForCausalLM
+    from transformers.initialization import no_init_weights
 
     with _compat.fake_tensors(), job.device:
-        model = AutoModelForCausalLM.from_config(job.config, dtype=job.dtype, trust_remote_code=False).train()
-        if job.checkpointing:
+        with no_init_weights():  # Some initialisers read values.
+            model = AutoModelForCausalLM.from_config(job.config, dtype=job.dtype, trust_remote_code=False).train()
+        model.tie_weights()
+        if setup.checkpointing:
             getattr(model, checkpointing_method())()
         ids = torch.zeros(job.batch_shape, dtype=torch.long)
-        setup = Setup(model, method.rates.pretrained, rank, job.accumulate, job.checkpointing, lambda: ids)
-        (optimizer,) = method.prepare(setup).optimizers
+        (optimizer,) = method.prepare(model, setup).optimizers
         weights, state = [*model.parameters(), *model.buffers()], _steady_state(optimizer)
         counter = _Counter(ids.numel(), job.config.get_text_config().vocab_size)
         for tensor in weights + state:
             counter.add(tensor)
+        twins = Shortcut(model, counter).twins if shortcut else []
         with counter:
-            for _ in range(min(2, job.accumulate)):  # All but the first find gradients there already.
+            for _ in range(min(2, setup.accumulate)):  # All but the first find gradients there already.
                 counter.freed_in_heap, before = 0, counter.alive
-                loss = setup.loss(ids)
+                loss = summed_loss(model, ids, ids)
                 activations, temporaries = counter.alive - counter.logits - before, counter.freed_in_heap
                 loss.backward()
-        grads = [param.grad for param in model.parameters() if param.grad is not None]
+        grads = [param.grad for part in (model, *twins) for param in part.parameters() if param.grad is not None]
         gradients = _bytes(projection.values if (projection := projection_of(grad)) else grad for grad in grads)
         in_backward, in_step = _untraced_bytes(optimizer)
         peak = max(counter.peak + in_backward, counter.alive + in_step)

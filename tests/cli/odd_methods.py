@@ -1,31 +1,29 @@
 """Methods that go wrong, in a module that the process of a job can import."""
 
-import math
 import os
 import signal
 
 import torch
 
-from altopt.cli.plugins import Training, backpropagation
+from altopt.cli.method import Recipe, Training
 
 
-def refuse(setup):
+def refuse(model, setup):
     raise ValueError("it has no blocks")
 
 
-def diverge(setup):
-    return backpropagation(setup, torch.optim.SGD(setup.model.parameters(), lr=math.inf))
+diverge = Recipe("optimizer = torch.optim.SGD(model.parameters(), lr=torch.inf)")
 
 
-def allocate(size, setup):
+def allocate(size, model, setup):
     """Holds `size` bytes for a moment in each step."""
-    optimizer = torch.optim.SGD(setup.model.parameters())
-    return Training(lambda batches: torch.ones(size, dtype=torch.uint8, device=batches[0].device), [optimizer])
+    optimizer = torch.optim.SGD(model.parameters())
+    return Training(lambda batches: torch.ones(size, dtype=torch.uint8, device=batches[0].ids.device), [optimizer])
 
 
-def get_killed(setup):
+def get_killed(model, setup):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def crash(setup):
+def crash(model, setup):
     raise RuntimeError("a fault of its own")

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from altopt.cli import check, main
-from altopt.cli.plugins import Check, all_checks
+from altopt.cli.workloads import CHECKS, Check
 from altopt.kernels.backends import select_backend
 from altopt.kernels.native import libraries
 
@@ -26,7 +26,7 @@ def test_every_backend_passes_or_says_why_it_cannot_run(capsys):
         assert f"cpp ({name}): ok" in printed
     for name in ("triton", "cuda"):
         assert f"{name}: {'ok' if torch.cuda.is_available() else 'cannot run here: torch sees no GPU'}" in printed
-    assert all(each.name in printed for each in all_checks())
+    assert all(each.name in printed for each in CHECKS)
 
 
 @pytest.mark.parametrize("fault", [lambda x: 1.01 * x, lambda x: x * math.nan, lambda x: x[:1], lambda x: x[9]])
@@ -36,7 +36,7 @@ def test_one_wrong_build_fails_the_command(monkeypatch, capsys, fault):
         result = torch.ones(4)
         return [torch.ones(4), fault(result) if library and library.variant == "portable" else result]
 
-    monkeypatch.setattr(check, "all_checks", lambda: [Check("ones", run)])
+    monkeypatch.setattr(check, "CHECKS", [Check("ones", run)])
     monkeypatch.delenv("ALTOPT_CPU_ISA", raising=False)
     assert main(["check"]) == 1
     printed = capsys.readouterr().out

@@ -2,6 +2,7 @@ import importlib.util
 import json
 import math
 import os
+import pickle
 import string
 import subprocess
 import sys
@@ -15,13 +16,13 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 
 from altopt.cli import compare, jobs, main, plot
-from altopt.cli.plugins import Method, Section, Setup, backpropagation, methods_by_family
-from altopt.cli.report import Run
+from altopt.cli.corpus import NOTHING, Batch
+from altopt.cli.method import Method, Recipe, Section, Setup
+from altopt.cli.methods import FAMILIES, METHODS
 from altopt.cli.tiny_model import TinyModel
 from altopt.cli.training import Point, Result
 from tests.cli import odd_methods
-
-EVERY_METHOD = [method for methods in methods_by_family().values() for method in methods]
+from tests.memory import allocator_peak
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def model_folder(tmp_path):
 def test_every_method_learns_and_is_in_the_table(run, data, capsys):
     results = run("--methods", "all", "--steps", 4, "--data", data)
     table = capsys.readouterr().out
-    assert set(results) == {method.name for method in EVERY_METHOD}
+    assert set(results) == {method.name for method in METHODS}
     for name, record in results.items():
         assert record["held_out_loss"] < record["curve"][0]["loss"], name
         assert record["seconds"] > 2e-3 * record["step_ms"], name
@@ -81,10 +82,10 @@ def test_every_method_learns_and_is_in_the_table(run, data, capsys):
 
 
 def test_names_are_unambiguous_and_summaries_fit():
-    names = [method.name for method in EVERY_METHOD]
+    names = [method.name for method in METHODS]
     assert len(set(names)) == len(names)
-    assert all(len(method.summary) <= 42 for method in EVERY_METHOD)
-    for family, methods in methods_by_family().items():
+    assert all(len(method.summary) <= 42 for method in METHODS)
+    for family, methods in FAMILIES.items():
         assert family not in names or [method.name for method in methods] == [family]
 
 
@@ -97,7 +98,7 @@ def test_every_method_fine_tunes_a_hugging_face_folder(run, data, model_folder):
 
 
 def test_a_result_does_not_depend_on_the_other_methods(run, data):
-    adapter = next(method.name for method in EVERY_METHOD if method.section is Section.ADAPTERS)
+    adapter = next(method.name for method in METHODS if method.section is Section.ADAPTERS)
     alone = run("--methods", adapter, "--steps", 2, "--data", data, "--device", "cpu")
     together = run("--methods", f"{adapter},adamw", "galore-8bit", "--steps", 2, "--data", data, "--device", "cpu")
     assert list(together) == ["adamw", "galore-8bit", adapter]
@@ -120,7 +121,8 @@ def test_the_seed_chooses_the_batches_and_nothing_else(run, data, tmp_path):
 def only_methods(monkeypatch):
     def offer(**prepares):
         methods = [Method(name, "", prepare) for name, prepare in prepares.items()]
-        monkeypatch.setattr(compare, "methods_by_family", lambda: {"odd": methods, "adamw": [compare.BASELINE]})
+        monkeypatch.setattr(compare, "FAMILIES", {"odd": methods})
+        monkeypatch.setattr(compare, "METHODS", [*methods, compare.BASELINE])
 
     return offer
 
@@ -155,10 +157,51 @@ def test_so_is_one_whose_process_dies(run_apart, data, only_methods):
 
 @pytest.mark.gpu
 def test_the_peak_is_each_jobs_own_and_sees_a_moment(run_apart, data, only_methods):
-    only_methods(large=partial(odd_methods.allocate, 500_000_000), small=partial(odd_methods.allocate, 200_000_000))
+    """On a CPU the command reports what the system says, so the bounds are hundreds of MB from the values."""
+    only_methods(large=partial(odd_methods.allocate, 800_000_000), small=partial(odd_methods.allocate, 1))
     results = run_apart("--steps", 1, "--data", data, "--methods", "odd")
-    assert results["large"]["peak_bytes"] - results["small"]["peak_bytes"] == pytest.approx(300e6, rel=0.05)
-    assert 200e6 < results["small"]["peak_bytes"] < 300e6
+    assert results["small"]["peak_bytes"] < 400e6 < results["large"]["peak_bytes"] < 1600e6
+
+
+def test_a_job_is_given_no_more_of_a_long_text_than_of_a_short_one(run, data, monkeypatch):
+    sizes, in_this_process = [], jobs._in_new_process
+    monkeypatch.setattr(
+        jobs, "_in_new_process", lambda *job: sizes.append(len(pickle.dumps(job))) or in_this_process(*job)
+    )
+    for lines in (1_000, 100_000):
+        data.write_text("the quick brown fox\n" * lines)
+        run("--methods", "adamw", "--steps", 1, "--data", data, "--device", "cpu")
+    assert sizes[1] < 1.02 * sizes[0]
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_every_method_trains_on_answers_of_different_lengths(run, model_folder, tmp_path, pretrained):
+    lines = (json.dumps({"prompt": "q" * (1 + n % 3), "completion": "abcdefgh"[: 3 + n % 5]}) for n in range(40))
+    (path := tmp_path / "pairs.jsonl").write_text("\n".join(lines))
+    results = run(
+        "--methods", "all", "--steps", 1, "--batch", 4, "--data", path, *["--model", model_folder] * pretrained
+    )
+    assert [name for name, record in results.items() if record.get("held_out_loss") is None] == []
+
+
+def test_the_held_out_loss_is_the_models_own_on_the_answers(run, model_folder, tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    pairs = [("question"[: 1 + n % 7], "abcdef"[: 1 + n % 4]) for n in range(40)]
+    (path := tmp_path / "pairs.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": p, "completion": c}) for p, c in pairs)
+    )
+    results = run("--methods", "adamw", "--steps", 1, "--batch", 3, "--data", path, "--model", model_folder)
+    model, tokenizer = (kind.from_pretrained(model_folder) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    total = count = 0
+    for prompt, completion in pairs[9::10]:
+        labels = (ids := torch.tensor([tokenizer.encode(f"{prompt}{completion}\n")])).clone()
+        labels[:, : -len(completion) - 1] = -100
+        total, count = (
+            total + model(ids, labels=labels).loss.item() * (len(completion) + 1),
+            count + len(completion) + 1,
+        )
+    assert results["adamw"]["curve"][0]["loss"] == pytest.approx(total / count, rel=1e-5)
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
@@ -176,9 +219,10 @@ def test_options_reach_the_job(run, data, model_folder, pretrained):
     assert slow["state_bytes"] < plain["state_bytes"]
 
 
-def test_checkpointing_and_accumulation_save_memory(run_apart, tmp_path):
+def test_checkpointing_and_accumulation_save_memory(run, tmp_path):
     def trained(*options):
-        return run_apart("--methods", "adamw", "--steps", 1, "--length", 64, *options)["adamw"]["peak_bytes"]
+        common = "--methods", "adamw", "--steps", 1, "--length", 64, "--device", "cpu"
+        return allocator_peak(lambda: run(*common, *options))
 
     whole = trained("--batch", 32)
     assert trained("--batch", 32, "--checkpointing") < 0.9 * whole
@@ -187,20 +231,22 @@ def test_checkpointing_and_accumulation_save_memory(run_apart, tmp_path):
     assert (settings["batch_size"], settings["sequence_length"], settings["accumulate"]) == (8, 64, 4)
 
 
-def test_a_step_takes_the_mean_gradient_of_its_batches_and_clips_it():
-    ids = torch.randint(20, (4, 8))
+def test_a_step_weighs_every_scored_token_alike_and_clips_the_gradient():
+    labels = (ids := torch.randint(20, (4, 8))).clone()
+    labels[:2, :6] = NOTHING
 
-    def update(batches, steepness):
+    def update(parts, steepness):
         torch.manual_seed(0)
         model = TinyModel(20)
         model.lm_head.weight.data *= steepness
         before = torch.nn.utils.parameters_to_vector(model.parameters())
-        setup = Setup(model, 1.0, None, len(batches), False, None)
-        backpropagation(setup, torch.optim.SGD(model.parameters(), 1.0)).step(batches)
+        pairs = zip(ids.chunk(parts), labels.chunk(parts), strict=True)
+        batches = [Batch(part, wanted, int((wanted[:, 1:] != NOTHING).sum())) for part, wanted in pairs]
+        Recipe("optimizer = torch.optim.SGD(model.parameters(), {lr})")(model, Setup(1.0)).step(batches)
         return (torch.nn.utils.parameters_to_vector(model.parameters()) - before).detach()
 
-    assert update([ids], 100).norm() == pytest.approx(1.0, rel=1e-3)
-    torch.testing.assert_close(update(ids.chunk(2), 1), update([ids], 1))
+    assert update(1, 100).norm() == pytest.approx(1.0, rel=1e-3)
+    torch.testing.assert_close(update(2, 1), update(1, 1))
 
 
 def test_local_learning_refuses_what_it_would_ignore(run, data):
@@ -216,8 +262,8 @@ def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
 
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():
     curve = [Point(0, 0.0, 4.0), Point(5, 1.5, 3.0), Point(10, 3.0, 2.5)]
-    results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in EVERY_METHOD if method.short_list]
-    figure = plot.draw(Run("model", True, 1, "text", "token", 10, 4, 64, 1, False, 1, "float32", "CPU", results))
+    results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in METHODS if "pretrained" in method.lists]
+    figure = plot.draw(results, "model")
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     pixels = torch.tensor(np.array(canvas.buffer_rgba())[::-1, :, :3] / 255)
@@ -240,14 +286,14 @@ def test_the_base_install_is_enough(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout
-    assert all(f"  {method.name} " in done.stdout for method in EVERY_METHOD if method.default)
+    assert all(f"  {method.name} " in done.stdout for method in METHODS if "built-in" in method.lists)
 
 
 def test_on_a_gpu_a_method_that_fails_is_a_row(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
-    monkeypatch.setattr(jobs, "train", lambda *_, **__: odd_methods.crash(None))
+    monkeypatch.setattr(jobs, "train", lambda *_, **__: odd_methods.crash(None, None))
     task = types.SimpleNamespace(device=torch.device("cuda"))
-    assert jobs.run_job(EVERY_METHOD[0], task, curve=False).error == "it failed: a fault of its own"
+    assert jobs.run_job(METHODS[0], task, curve=False).error == "it failed: a fault of its own"
 
 
 def refusal(capsys, *arguments):
@@ -264,8 +310,9 @@ def refusal(capsys, *arguments):
         (None, "No such file"),
         (b"", "is empty"),
         (b"\xef\xbb\xbf \r\n", "is empty"),
-        (b"too few words", "too short: it has 13 tokens, and at least 5,120"),
+        (b"too few words", "it has 0 sequences of up to 32 tokens, and batches of 16 need at least 160"),
         ("café ".encode("cp1252"), "--encoding cp1252"),
+        ("café".encode("utf-16"), "--encoding utf-16"),
         (b"PK\x03\x04\x00\x00", "not text"),
     ],
 )
@@ -292,7 +339,7 @@ def test_a_bad_file_gets_one_line(tmp_path, capsys, content, cause):
         ("--data text.txt --encoding undefined", "undefined encoding"),
         ("--methods adamw lora-scaled --rank 300", "above the 256 that lora-scaled can take"),
         ("--methods adamw --rank 4", "--rank is for GaLore and LoRA"),
-        ("--data text.txt --batch 64", "at least 20,480"),
+        ("--data text.txt --batch 64", "need at least 640"),
         ("--model .", "cannot load '.'"),
     ],
 )

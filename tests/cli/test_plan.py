@@ -4,19 +4,21 @@ import pytest
 import torch
 import transformers as hf
 
-from altopt.cli import main, tracing
-from altopt.cli.plugins import Setup, methods_by_family
+from altopt.cli import main, methods, tracing
+from altopt.cli.corpus import Batch
+from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
 from tests.memory import allocator_peak
 
 SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+DEEP = {"num_hidden_layers": 8, "vocab_size": 500, "intermediate_size": 256, "num_key_value_heads": 2}
 CONFIGS = {
     "llama": hf.LlamaConfig(**SIZES, intermediate_size=256),
     "gpt2": hf.GPT2Config(**SIZES, n_positions=64, bos_token_id=0, eos_token_id=0),
     "mixtral": hf.MixtralConfig(**SIZES, intermediate_size=256, num_key_value_heads=2, num_local_experts=4),
     "neox": hf.GPTNeoXConfig(**SIZES, intermediate_size=256),
 }
-METHODS = {method.name: method for family in methods_by_family().values() for method in family if method.recipe}
+METHODS = {method.name: method for method in methods.METHODS if "plan" in method.lists}
 CPU = torch.device("cpu")
 
 
@@ -32,13 +34,18 @@ def plan(tmp_path, capsys):
     return run
 
 
+def traced(config, name, accumulate, checkpointing, shortcut=True):
+    job = tracing.Job(config, (2, 64), torch.float32, CPU)
+    return tracing.trace(METHODS[name], Setup(1e-4, 8, True, accumulate, checkpointing), job, shortcut=shortcut)
+
+
 def real_peak(method, config, accumulate, checkpointing):
     """Of a first step and a steady one, with the weights."""
     model, ids = hf.AutoModelForCausalLM.from_config(config).train(), torch.randint(512, (2, 64))
     if checkpointing:
         getattr(model, checkpointing_method())()
-    training = method.prepare(Setup(model, 1e-4, 8, accumulate, checkpointing, lambda: ids))
-    extra = allocator_peak(lambda: [training.step([ids] * accumulate) for _ in range(2)])
+    training = method.prepare(model, Setup(1e-4, 8, True, accumulate, checkpointing))
+    extra = allocator_peak(lambda: [training.step([Batch(ids, ids, 126)] * accumulate) for _ in range(2)])
     return extra + sum(param.nbytes for param in model.parameters())
 
 
@@ -54,15 +61,41 @@ def real_peak(method, config, accumulate, checkpointing):
     ],
 )
 def test_the_peak_of_tensors_is_that_of_a_real_run(family, name, accumulate, checkpointing):
-    job = tracing.Job(CONFIGS[family], (2, 64), accumulate, checkpointing, torch.float32, CPU)
-    needs = tracing.trace(METHODS[name], 8, job)
+    needs = traced(CONFIGS[family], name, accumulate, checkpointing)
     measured = real_peak(METHODS[name], CONFIGS[family], accumulate, checkpointing)
     assert needs.peak - needs.overhead == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "accumulate", "checkpointing"),
+    [("llama", "galore-low-rank", 2, True), ("gemma2", "adamw", 1, False), ("bloom", "lora-adamw", 1, False)],
+)
+def test_skipping_the_inner_blocks_changes_no_figure(family, name, accumulate, checkpointing):
+    config = hf.AutoConfig.for_model(family, **SIZES | DEEP)
+    whole = traced(config, name, accumulate, checkpointing, shortcut=False)
+    assert traced(config, name, accumulate, checkpointing) == pytest.approx(whole, rel=1e-3)
+
+
+def test_a_deep_model_takes_no_more_operations(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 1500)
+    config = hf.LlamaConfig(**SIZES | DEEP | {"num_hidden_layers": 20})
+    assert traced(config, "adamw", 1, False).activations > 0
+    with pytest.raises(tracing.TooManyOperationsError):
+        traced(config, "adamw", 1, False, shortcut=False)
+
+
+def test_a_model_that_loops_over_its_tokens_is_refused(plan, monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 1500)
+    assert "a shorter --length" in plan("--length", "100000", config=hf.MambaConfig(**SIZES), status=2)
+
+
+def test_an_initialiser_may_read_values(plan):
+    small = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    assert "skipped" not in plan(config=hf.Gemma3Config(text_config=small, vision_config=small))
+
+
 def test_the_parts_when_the_head_is_as_large_as_the_logits():
-    job = tracing.Job(CONFIGS["llama"], (2, 64), 2, False, torch.float32, CPU)
-    needs = tracing.trace(METHODS["adamw"], None, job)
+    needs = traced(CONFIGS["llama"], "adamw", 2, False)
     weights = 4 * (2 * 512 * 128 + 2 * (4 * 128 * 128 + 3 * 128 * 256) + 5 * 128)
     assert needs[:3] == pytest.approx((weights, weights, 2 * weights), rel=1e-3)
     assert needs.logits == 3 * 4 * 128 * 512
