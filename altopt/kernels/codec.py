@@ -30,19 +30,21 @@ def decode(codes: Tensor, absmax: Tensor, *, signed: bool) -> Tensor:
     return torch.where(codes > 0x7F, -values, values) if signed else values
 
 
-def encode(values: Tensor, noise: Tensor | int = NEAREST, *, signed: bool) -> tuple[Tensor, Tensor]:
-    """The codes, and each block's absolute maximum. 16 bits of uniform `noise` round without bias."""
-    absmax = in_blocks(values).abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
-    return encode_under(values, absmax, noise, signed=signed), absmax
-
-
-def encode_under(values: Tensor, absmax: Tensor, noise: Tensor | int = NEAREST, *, signed: bool) -> Tensor:
+def encode(
+    values: Tensor, noise: Tensor | int = NEAREST, absmax: Tensor | None = None, *, signed: bool
+) -> tuple[Tensor, Tensor]:
+    """The codes, and each block's absolute maximum unless that is given. 16 uniform bits of `noise` leave no bias."""
+    absmax = absmax_of(values, absmax)
     scaled = values.abs() / by_element(absmax, values) * TOP[signed]
     levels = ((1 + scaled).view(torch.int32) - ONE_BITS + (noise << DROPPED_BITS - 16)) >> DROPPED_BITS
     if signed:
-        return (levels + 0x80 * (values < 0)).to(torch.uint8)
+        return (levels + 0x80 * (values < 0)).to(torch.uint8), absmax
     # A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
-    return torch.maximum(levels, values > 0).to(torch.uint8)
+    return torch.maximum(levels, values > 0).to(torch.uint8), absmax
+
+
+def absmax_of(values: Tensor, given: Tensor | None = None, block: int = BLOCK_SIZE) -> Tensor:
+    return (in_blocks(values, block).abs().amax(dim=1) if given is None else given).clamp(min=SMALLEST_ABSMAX)
 
 
 def in_blocks(values: Tensor, block: int = BLOCK_SIZE) -> Tensor:

@@ -7,7 +7,7 @@ maximum. A byte holds two neighbours, the first in its low half.
 import torch
 from torch import Tensor
 
-from altopt.kernels.codec import NEAREST, SMALLEST_ABSMAX, by_element, in_blocks
+from altopt.kernels.codec import NEAREST, absmax_of, by_element
 
 BLOCK_SIZE = 64
 TOP = 7
@@ -19,13 +19,9 @@ def decode(codes: Tensor, absmax: Tensor) -> Tensor:
     return levels * by_element(absmax * (1 / TOP), levels, BLOCK_SIZE)
 
 
-def encode(values: Tensor, noise: Tensor | int = NEAREST) -> tuple[Tensor, Tensor]:
-    """The codes, and each block's absolute maximum. 16 bits of uniform `noise` round without bias."""
-    absmax = in_blocks(values, BLOCK_SIZE).abs().amax(dim=1).clamp(min=SMALLEST_ABSMAX)
-    return encode_under(values, absmax, noise), absmax
-
-
-def encode_under(values: Tensor, absmax: Tensor, noise: Tensor | int = NEAREST) -> Tensor:
+def encode(values: Tensor, noise: Tensor | int = NEAREST, absmax: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The codes, and each block's absolute maximum unless that is given. 16 uniform bits of `noise` leave no bias."""
+    absmax = absmax_of(values, absmax, BLOCK_SIZE)
     magnitudes = (values.abs() * by_element(TOP / absmax, values, BLOCK_SIZE) + noise / 65536).floor().clamp(max=TOP)
     levels = torch.where(values < 0, 16 - magnitudes, magnitudes).to(torch.uint8) & 15
-    return levels[::2] | levels[1::2] << 4
+    return levels[::2] | levels[1::2] << 4, absmax

@@ -19,6 +19,9 @@ class Move(NamedTuple):
     keep: float
     stochastic: bool
 
+    def is_stochastic_for(self, weight: Tensor) -> bool:
+        return bool(self.stochastic) and weight.dtype is not torch.float32
+
 
 def round_stochastically(values: Tensor, noise: Tensor, dtype: torch.dtype) -> Tensor:
     """Round fp32 `values` to those of bf16 or fp16, away from zero with the probability that leaves them unbiased."""
@@ -33,6 +36,6 @@ def move_weight(weight: Tensor, direction: Tensor, move: Move, seed: Seed) -> No
     moved = (weight.float() - move.lr * direction) * move.keep
     if weight.dtype is torch.float16:
         moved = moved.clamp(FLOAT16.min, FLOAT16.max)
-    if move.stochastic and weight.dtype is not torch.float32:
+    if move.is_stochastic_for(weight):
         moved = round_stochastically(moved, random_bits(weight, seed, WEIGHT_ROUNDING), weight.dtype)
     weight.copy_(moved)

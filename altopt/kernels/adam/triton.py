@@ -1,9 +1,7 @@
 """The Adam update: one launch for all tensors of one kind."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,23 +17,11 @@ from altopt.kernels.triton.records import Launches, fields, locate, read_float, 
 from altopt.kernels.triton.update import adam_direction, moved_weight, read_coefficients
 
 _SPAN = 32 * BLOCK_SIZE
+_TILING = {"SPAN": _SPAN, "BLOCKS": 4, "num_warps": 4, "maxnreg": 128}  # With no stated limit, ptxas spills registers.
 
 _GRAD, _TARGET, _M, _V, _M_ABSMAX, _V_ABSMAX = fields(ADAM_RECORD, "grad target m v m_absmax v_absmax")
 _GRAD_SCALE, _SKIPPED, _SIZE, _COEFFICIENTS = fields(ADAM_RECORD, "grad_scale skipped size adam.beta1")
 _POSITION, _STEP, _OFFSET, _LR, _KEEP = fields(ADAM_RECORD, "seed.position seed.step seed.offset move.lr move.keep")
-
-
-class _Kind(NamedTuple):
-    GRAD: torch.dtype
-    TARGET: torch.dtype
-    MOVES: bool
-    STOCHASTIC: bool
-    QUANTIZED: bool
-    ALIGNED: bool
-    SPAN: int = _SPAN
-    BLOCKS: int = 4
-    num_warps: int = 4
-    maxnreg: int = 128  # With no stated limit, ptxas spills registers to fit more blocks.
 
 
 def adam_update(plan: Plan, jobs: Sequence[AdamJob], skipped: Tensor) -> None:
@@ -47,10 +33,19 @@ def adam_update(plan: Plan, jobs: Sequence[AdamJob], skipped: Tensor) -> None:
 
 def add_adam(launches: Launches, job: AdamJob, flag: int) -> None:
     """`flag` is the address of the job's entry in `skipped`."""
-    stochastic = job.move is not None and bool(job.move.stochastic) and job.target.dtype is not torch.float32
-    quantized = job.moments.m_absmax is not None
-    kind = _Kind(job.grad.dtype, job.target.dtype, job.move is not None, stochastic, quantized, is_aligned(job))
-    launches.add(_adam_kernel, kind, ADAM_RECORD, job.row(flag), -(-job.target.numel() // _SPAN))
+    launches.add(
+        _adam_kernel,
+        ADAM_RECORD,
+        job.row(flag),
+        -(-job.target.numel() // _SPAN),
+        GRAD=job.grad.dtype,
+        TARGET=job.target.dtype,
+        MOVES=job.move is not None,
+        STOCHASTIC=job.move is not None and job.move.is_stochastic_for(job.target),
+        QUANTIZED=job.moments.m_absmax is not None,
+        ALIGNED=is_aligned(job),
+        **_TILING,
+    )
 
 
 def is_aligned(job: AdamJob) -> bool:

@@ -1,7 +1,7 @@
 """The `triton` backend."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -11,31 +11,20 @@ from altopt.kernels.moments.spec import CONVERT_RECORD, ConvertJob
 from altopt.kernels.plan import Plan
 from altopt.kernels.triton.codec import BLOCK, decode, encode
 from altopt.kernels.triton.random import MOMENT_ROUNDING, stream_key
-from altopt.kernels.triton.records import Launches, fields, locate, read_pointer
+from altopt.kernels.triton.records import fields, launch, locate, read_pointer
 
 _CODES, _ABSMAX, _VALUES, _SIZE = fields(CONVERT_RECORD, "moments.m moments.m_absmax m size")
 _POSITION, _STEP, _OFFSET = fields(CONVERT_RECORD, "seed.position seed.step seed.offset")
+_BLOCKS = 4
 
 
-class _Kind(NamedTuple):
-    ENCODES: bool
-    BLOCKS: int = 4
-    num_warps: int = 4
+def _convert(plan: Plan, jobs: Sequence[ConvertJob], encodes: bool) -> None:
+    rows, programs = [job.row() for job in jobs], [-(-job.m.numel() // (_BLOCKS * BLOCK_SIZE)) for job in jobs]
+    constants = {"ENCODES": encodes, "BLOCKS": _BLOCKS, "num_warps": 4}
+    launch(plan, _convert_kernel, CONVERT_RECORD, rows, programs, constants)
 
 
-def decode_moments(plan: Plan, jobs: Sequence[ConvertJob]) -> None:
-    _convert(plan, jobs, _Kind(ENCODES=False))
-
-
-def encode_moments(plan: Plan, jobs: Sequence[ConvertJob]) -> None:
-    _convert(plan, jobs, _Kind(ENCODES=True))
-
-
-def _convert(plan: Plan, jobs: Sequence[ConvertJob], kind: _Kind) -> None:
-    launches = Launches()
-    for job in jobs:
-        launches.add(_convert_kernel, kind, CONVERT_RECORD, job.row(), -(-job.m.numel() // (kind.BLOCKS * BLOCK_SIZE)))
-    launches.add_to(plan)
+decode_moments, encode_moments = partial(_convert, encodes=False), partial(_convert, encodes=True)
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def _update(job: MomentumJob, elements: slice) -> Tensor:
     direction = torch.where(usable, m + (1 - job.beta) * (grad - m) if job.nesterov else m, 0.0)
     job.direction[elements] = direction
     rows = codec.in_blocks(direction, block)
-    largest = rows.abs().amax(dim=1).clamp(min=codec.SMALLEST_ABSMAX)
+    largest = codec.absmax_of(direction, block=block)
     job.norms[blocks] = largest * (rows / largest[:, None]).square().sum(dim=1).sqrt()
 
     seed = job.seed.skipping(elements.start)

@@ -1,9 +1,7 @@
 """The `triton` backend: one launch for all tensors of one kind. A tile holds one block in each row."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,25 +19,17 @@ _GRAD, _MOMENTUM, _ABSMAX, _DIRECTION, _NORMS = fields(MOMENTUM_RECORD, "grad mo
 _SKIPPED, _SIZE, _NESTEROV, _BETA = fields(MOMENTUM_RECORD, "skipped size nesterov beta")
 _POSITION, _STEP, _OFFSET = fields(MOMENTUM_RECORD, "seed.position seed.step seed.offset")
 _SMALLEST_ABSMAX, _TOP = tl.constexpr(codec.SMALLEST_ABSMAX), tl.constexpr(nibbles.TOP)
-
-
-class _Kind(NamedTuple):
-    GRAD: torch.dtype
-    DIRECTION: torch.dtype
-    BITS: int
-    BLOCK: int
-    ALIGNED: bool
-    SPAN: int = 4096
-    num_warps: int = 8
+_SPAN = 4096
 
 
 def momentum_update(plan: Plan, jobs: Sequence[MomentumJob], skipped: Tensor) -> None:
     launches = Launches()
     for index, job in enumerate(jobs):
         aligned = (address(job.grad) | address(job.momentum) | address(job.direction) | len(job.grad)) % 16 == 0
-        kind = _Kind(job.grad.dtype, job.direction.dtype, job.bits, BLOCK_SIZES[job.bits], aligned)
-        row = job.row(address(skipped) + 4 * index)
-        launches.add(_momentum_kernel, kind, MOMENTUM_RECORD, row, -(-len(job.grad) // kind.SPAN))
+        row, programs = job.row(address(skipped) + 4 * index), -(-len(job.grad) // _SPAN)
+        kind = {"GRAD": job.grad.dtype, "DIRECTION": job.direction.dtype, "BITS": job.bits, "ALIGNED": aligned}
+        tiling = {"BLOCK": BLOCK_SIZES[job.bits], "SPAN": _SPAN, "num_warps": 8}
+        launches.add(_momentum_kernel, MOMENTUM_RECORD, row, programs, **kind, **tiling)
     launches.add_to(plan)
 
 

@@ -1,7 +1,6 @@
 """The operands of GaLore's products: how the large ones lie in memory, and the small ones made fit for tensor cores."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -22,29 +21,17 @@ _WIDE_STRIDE_LIMIT = 2**31 // 128
 
 _PACK_RECORD = Record("PackRecord", "pointer source target; int rows rank")
 _SOURCE, _TARGET, _ROWS, _RANK = fields(_PACK_RECORD, "source target rows rank")
+_PACKED_ROWS = 64
 
 
-class _PackKind(NamedTuple):
-    DTYPE: torch.dtype
-    ROWS: int = 64
-
-
-Form = tuple[torch.dtype, tuple[int, ...], tuple[int, ...], bool]
-"""All that the choice of kernel depends on: dtype, shape, strides, and whether the address is aligned."""
-
-
-def form_of(matrix: Tensor) -> Form:
-    return matrix.dtype, matrix.shape, matrix.stride(), address(matrix) % 16 == 0
-
-
-def layout_of(form: Form) -> tuple[bool, int]:
+def layout_of(matrix: Tensor) -> tuple[bool, int]:
     """Whether a matrix's lines in memory are its columns, and what access they allow."""
-    _, shape, (*outer, down, across), aligned = form
+    shape, (*outer, down, across) = matrix.shape, matrix.stride()
     flipped = down < across
     line, step, length = (across, down, shape[-2]) if flipped else (down, across, shape[-1])
     if step != 1:
         return flipped, STRIDED
-    wide = aligned and (line | length | sum(outer)) % 8 == 0 and line < _WIDE_STRIDE_LIMIT
+    wide = address(matrix) % 16 == 0 and (line | length | sum(outer)) % 8 == 0 and line < _WIDE_STRIDE_LIMIT
     return flipped, WIDE if wide else CONTIGUOUS
 
 
@@ -71,9 +58,10 @@ def packed(plan: Plan, launches: Launches, factor: Tensor, dtype: torch.dtype) -
     rank = factor.shape[-1]
     if dtype is torch.float32 and rank % 8 == 0 and address(factor) % 16 == 0:
         return address(factor)
-    rows, kind = factor.numel() // rank, _PackKind(dtype)
+    rows = factor.numel() // rank
     copy = address(plan.scratch((rows, -(-rank // 8) * 8), dtype))
-    launches.add(_pack_kernel, kind, _PACK_RECORD, (address(factor), copy, rows, rank), -(-rows // kind.ROWS))
+    row, programs = (address(factor), copy, rows, rank), -(-rows // _PACKED_ROWS)
+    launches.add(_pack_kernel, _PACK_RECORD, row, programs, DTYPE=dtype, ROWS=_PACKED_ROWS)
     return copy
 
 

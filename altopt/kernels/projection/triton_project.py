@@ -1,9 +1,8 @@
 """The projection of a gradient, and the Adam update fused with it. A program owns a tile of the result."""
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -18,9 +17,7 @@ from altopt.kernels.plan import Plan
 from altopt.kernels.projection.spec import PROJECT_RECORD, ProjectAdamJob, ProjectJob
 from altopt.kernels.projection.triton_operands import (
     WIDE,
-    Form,
     at_most,
-    form_of,
     input_dtype,
     is_hopper,
     layout_of,
@@ -42,23 +39,6 @@ _GRAD, _STRIDES, _ROW_SQUARES = fields(_RECORD, "job.grad.data job.grad.stack_st
 _ROWS, _COLUMNS, _RANK = fields(_RECORD, "job.shape.rows job.shape.columns job.shape.rank")
 _ADAM = tl.constexpr(len(_RECORD))
 _LARGEST_TILE_RANK = 128
-
-
-class _Kind(NamedTuple):
-    GRAD: torch.dtype
-    INPUT: torch.dtype
-    ACCESS: int
-    ALIGNED: bool
-    """Whether the rows of the result are whole aligned runs of 8."""
-    SQUARES: bool
-    FUSED: bool
-    QUANTIZED: bool
-    ROWS: int
-    COLUMNS: int
-    RANK: int
-    maxnreg: int | None
-    num_warps: int = 8
-    num_stages: int = 3
 
 
 def project(plan: Plan, jobs: Sequence[ProjectJob]) -> None:
@@ -95,35 +75,30 @@ def _add(
     plan: Plan, launches: Launches, job: ProjectJob, basis: int, adam: tuple[Any, ...] = (), quantized: bool = False
 ) -> None:
     """`adam` is the row of a fused update."""
-    extras = (job.row_squares is not None, bool(adam), quantized)
-    kind, flipped, programs = _choose(form_of(job.grad), form_of(job.low_rank), extras, is_hopper(plan.device))
-    row = basis, flipped != job.left, *job.row(), *adam
-    launches.add(_project_kernel, kind, _FUSED_RECORD if adam else _RECORD, row, programs)
-
-
-@functools.lru_cache(maxsize=1024)
-def _choose(grad: Form, low_rank: Form, extras: tuple[bool, bool, bool], hopper: bool) -> tuple[_Kind, bool, int]:
-    """The kernel, whether the gradient lies flipped in memory, and the number of programs."""
-    dtype, (flipped, access) = grad[0], layout_of(grad)
-    _, (*stack, rows, rank), _, aligned = low_rank
-    squares, fused, quantized = extras
+    (flipped, access), (*stack, rows, rank) = layout_of(job.grad), job.low_rank.shape
     # Narrow accesses, and the three products that make one in fp32, need more registers for each element.
-    fast = dtype is torch.bfloat16 and access == WIDE
-    kind = _Kind(
-        GRAD=dtype,
-        INPUT=input_dtype(dtype),
+    fast = job.grad.dtype is torch.bfloat16 and access == WIDE
+    tile_rows, tile_rank = 128 if fast else 64, 32 if rank <= 32 else 64 if rank <= 64 else _LARGEST_TILE_RANK
+    launches.add(
+        _project_kernel,
+        _FUSED_RECORD if adam else _RECORD,
+        (basis, flipped != job.left, *job.row(), *adam),
+        math.prod(stack) * -(-rows // tile_rows) * -(-rank // tile_rank),
+        GRAD=job.grad.dtype,
+        INPUT=input_dtype(job.grad.dtype),
         ACCESS=access,
-        ALIGNED=aligned and rank % 8 == 0,
-        SQUARES=squares,
-        FUSED=fused,
+        ALIGNED=address(job.low_rank) % 16 == 0 and rank % 8 == 0,  # The result's rows are whole aligned runs of 8.
+        SQUARES=job.row_squares is not None,
+        FUSED=bool(adam),
         QUANTIZED=quantized,
-        ROWS=128 if fast else 64,
+        ROWS=tile_rows,
         COLUMNS=64 if fast else 32,
-        RANK=32 if rank <= 32 else 64 if rank <= 64 else _LARGEST_TILE_RANK,
+        RANK=tile_rank,
         # With 128 registers two programs share a multiprocessor, and one loads while the other updates its moments.
-        maxnreg=128 if fast and fused and hopper else None,
+        maxnreg=128 if fast and adam and is_hopper(plan.device) else None,
+        num_warps=8,
+        num_stages=3,
     )
-    return kind, flipped, math.prod(stack) * -(-rows // kind.ROWS) * -(-rank // kind.RANK)
 
 
 @triton.jit

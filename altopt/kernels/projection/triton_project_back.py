@@ -4,10 +4,8 @@ A program owns a tile of the weight as it lies in memory, in lines. There the up
 factors are the direction and the basis in one order or the other, so one launch serves both sides of projection.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -19,9 +17,7 @@ from altopt.kernels.projection.spec import ProjectBackJob
 from altopt.kernels.projection.triton_operands import (
     STRIDED,
     WIDE,
-    Form,
     at_most,
-    form_of,
     input_dtype,
     is_hopper,
     layout_of,
@@ -50,21 +46,6 @@ _WEIGHT_STRIDES, _GRAD_STRIDES = fields(_RECORD, "weight_stack_stride grad_stack
 _LINES, _LENGTH, _RANK, _FLIPPED = fields(_RECORD, "lines length rank flipped")
 
 
-class _Kind(NamedTuple):
-    WEIGHT: torch.dtype
-    GRAD: torch.dtype | None
-    INPUT: torch.dtype
-    ACCESS: int
-    SCALES_LINES: bool
-    STOCHASTIC: bool
-    LINES: int
-    LENGTH: int
-    maxnreg: int | None
-    RANK: int = 32
-    num_warps: int = 8
-    num_stages: int = 3
-
-
 def project_back(plan: Plan, jobs: Sequence[ProjectBackJob]) -> None:
     launches = Launches()
     factors = [
@@ -72,47 +53,46 @@ def project_back(plan: Plan, jobs: Sequence[ProjectBackJob]) -> None:
         for job in jobs
     ]
     for job, (direction, basis) in zip(jobs, factors, strict=True):
-        weight, left, _, _, move, seed, grad, row_scale = job
-        forms = form_of(weight), None if grad is None else form_of(grad)
-        kind, lines_are_rows, sizes, programs = _choose(
-            *forms, left, job.basis.shape[-1], move.stochastic, is_hopper(plan.device)
-        )
-        down, across = (direction, basis) if lines_are_rows else (basis, direction)
-        row = address(weight), address(grad), down, across, address(row_scale), *seed, move.lr, move.keep, *sizes
-        launches.add(_project_back_kernel, kind, _RECORD, row, programs)
+        _add(plan, launches, job, direction, basis)
     launches.add_to(plan)
 
 
-@functools.lru_cache(maxsize=1024)
-def _choose(
-    weight: Form, grad: Form | None, left: bool, rank: int, stochastic: bool, hopper: bool
-) -> tuple[_Kind, bool, tuple[int, ...], int]:
-    """The kernel, whether lines are the projection's rows, the record's strides and sizes, and the grid's size."""
-    dtype, (*stack, height, width), _, _ = weight
-    flipped, access = layout_of(weight)
-    if grad:
+def _add(plan: Plan, launches: Launches, job: ProjectBackJob, direction: int, basis: int) -> None:
+    """`direction` and `basis` are the addresses of the packed factors."""
+    weight, left, _, _, move, seed, grad, row_scale = job
+    (*stack, height, width), (flipped, access) = weight.shape, layout_of(weight)
+    if grad is not None:
         grad_flipped, grad_access = layout_of(grad)
         access = min(access, grad_access) if grad_flipped == flipped else STRIDED
     # With 128 registers two programs share a multiprocessor, and one computes while the other waits for memory.
-    large = dtype is torch.bfloat16 and access == WIDE and not grad and hopper
-    kind = _Kind(
-        WEIGHT=dtype,
-        GRAD=grad[0] if grad else None,
-        INPUT=input_dtype(dtype),
+    large = weight.dtype is torch.bfloat16 and access == WIDE and grad is None and is_hopper(plan.device)
+    tile_lines, tile_length = 128 if access == WIDE else 64, 128 if large else 64
+    lines, length = (width, height) if flipped else (height, width)
+    down, across = (direction, basis) if left == flipped else (basis, direction)
+    pointers = address(weight), address(grad), down, across, address(row_scale)
+    strides = *_strides(weight, flipped), *_strides(weight if grad is None else grad, flipped)
+    launches.add(
+        _project_back_kernel,
+        _RECORD,
+        (*pointers, *seed, move.lr, move.keep, *strides, lines, length, job.basis.shape[-1], flipped),
+        math.prod(stack) * -(-lines // tile_lines) * -(-length // tile_length),
+        WEIGHT=weight.dtype,
+        GRAD=None if grad is None else grad.dtype,
+        INPUT=input_dtype(weight.dtype),
         ACCESS=access,
         SCALES_LINES=grad is not None and left == flipped,
-        STOCHASTIC=bool(stochastic) and dtype is not torch.float32,
-        LINES=128 if access == WIDE else 64,
-        LENGTH=128 if large else 64,
+        STOCHASTIC=move.is_stochastic_for(weight),
+        LINES=tile_lines,
+        LENGTH=tile_length,
+        RANK=32,
         maxnreg=128 if large else None,
+        num_warps=8,
+        num_stages=3,
     )
-    lines, length = (width, height) if flipped else (height, width)
-    fixed = *_strides(weight, flipped), *_strides(grad or weight, flipped), lines, length, rank, flipped
-    return kind, left == flipped, fixed, math.prod(stack) * -(-lines // kind.LINES) * -(-length // kind.LENGTH)
 
 
-def _strides(form: Form, flipped: bool) -> tuple[int, int, int]:
-    *stack, down, across = form[2]
+def _strides(matrix: torch.Tensor, flipped: bool) -> tuple[int, int, int]:
+    *stack, down, across = matrix.stride()
     return (sum(stack), across, down) if flipped else (sum(stack), down, across)
 
 

@@ -1,7 +1,6 @@
 """GaLore's residual. Each operation is a launch over ranges of rows, then one over matrices: no sum needs atomics."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -24,24 +23,20 @@ _SUMS, _LAST_NORM, _ROW_COUNT, _RANK_COUNT = fields(RESIDUAL_RECORD, "sums last_
 _NEGLIGIBLE, _GROWTH_LIMIT, _PARTIALS = fields(_RECORD, "job.negligible job.growth_limit partials")
 
 
-class _Kind(NamedTuple):
-    num_warps: int = 4
-
-
 def measure_residual(plan: Plan, jobs: Sequence[ResidualJob]) -> None:
     launches = Launches()
     for job in jobs:
         row = *job.row(), address(plan.scratch((_ranges(job), 3), torch.float64))
-        launches.add(_measure_kernel, _Kind(), _RECORD, row, _ranges(job))
-        launches.add(_sum_kernel, _Kind(), _RECORD, row, job.last_norm.numel())
+        launches.add(_measure_kernel, _RECORD, row, _ranges(job), num_warps=4)
+        launches.add(_sum_kernel, _RECORD, row, job.last_norm.numel(), num_warps=4)
     launches.add_to(plan)
 
 
 def fold_residual(plan: Plan, jobs: Sequence[ResidualJob]) -> None:
     launches = Launches()
     for job in jobs:
-        launches.add(_fold_kernel, _Kind(), RESIDUAL_RECORD, job.row(), _ranges(job))
-        launches.add(_remember_kernel, _Kind(num_warps=1), RESIDUAL_RECORD, job.row(), job.last_norm.numel())
+        launches.add(_fold_kernel, RESIDUAL_RECORD, job.row(), _ranges(job), num_warps=4)
+        launches.add(_remember_kernel, RESIDUAL_RECORD, job.row(), job.last_norm.numel(), num_warps=1)
     launches.add_to(plan)
 
 

@@ -1,9 +1,7 @@
 """The `triton` backend."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,25 +16,17 @@ from altopt.kernels.triton.update import moved_weight
 
 _DIRECTION, _WEIGHT, _SKIPPED, _SIZE = fields(SGD_RECORD, "direction weight skipped size")
 _POSITION, _STEP, _OFFSET, _LR, _KEEP = fields(SGD_RECORD, "seed.position seed.step seed.offset move.lr move.keep")
-
-
-class _Kind(NamedTuple):
-    DIRECTION: torch.dtype
-    WEIGHT: torch.dtype
-    STOCHASTIC: bool
-    ALIGNED: bool
-    SPAN: int = 4096
-    num_warps: int = 8
+_SPAN = 4096
 
 
 def sgd_update(plan: Plan, jobs: Sequence[SgdJob], skipped: Tensor) -> None:
     launches = Launches()
     for index, job in enumerate(jobs):
         aligned = (address(job.direction) | address(job.weight)) % 16 == 0 and job.weight.numel() % 8 == 0
-        stochastic = bool(job.move.stochastic) and job.weight.dtype is not torch.float32
-        kind = _Kind(job.direction.dtype, job.weight.dtype, stochastic, aligned)
-        row = job.row(address(skipped) + 4 * index)
-        launches.add(_sgd_kernel, kind, SGD_RECORD, row, -(-job.weight.numel() // kind.SPAN))
+        row, programs = job.row(address(skipped) + 4 * index), -(-job.weight.numel() // _SPAN)
+        kind = {"DIRECTION": job.direction.dtype, "WEIGHT": job.weight.dtype, "ALIGNED": aligned, "SPAN": _SPAN}
+        stochastic = job.move.is_stochastic_for(job.weight)
+        launches.add(_sgd_kernel, SGD_RECORD, row, programs, **kind, STOCHASTIC=stochastic, num_warps=8)
     launches.add_to(plan)
 
 

@@ -40,22 +40,20 @@ def launch(
 
 
 class Launches:
-    """Gathers jobs into one launch for each kind, in order of first appearance.
-
-    A kind is a named tuple of the kernel's constexprs and launch options.
-    """
+    """Gathers jobs into one launch for each kernel and set of constants, in order of first appearance."""
 
     def __init__(self) -> None:
-        self._by_kind: dict[tuple[int, Any], tuple[Any, Record, list[Any], list[int]]] = {}
+        self._work: dict[tuple[Any, ...], tuple[Any, Record, list[Any], list[int], dict[str, Any]]] = {}
 
-    def add(self, kernel: Any, kind: Any, record: Record, row: Sequence[Any], programs: int) -> None:
-        *_, rows, counts = self._by_kind.setdefault((id(kernel), kind), (kernel, record, [], []))
+    def add(self, kernel: Any, record: Record, row: Sequence[Any], programs: int, **constants: Any) -> None:
+        key = id(kernel), *constants.values()
+        _, _, rows, counts, _ = self._work.setdefault(key, (kernel, record, [], [], constants))
         rows.append(row)
         counts.append(programs)
 
     def add_to(self, plan: Plan) -> None:
-        for (_, kind), work in self._by_kind.items():
-            launch(plan, *work, kind._asdict())
+        for work in self._work.values():
+            launch(plan, *work)
 
 
 @triton.jit

@@ -20,9 +20,7 @@ class EightBit(Format):
         return codec.decode(values, scales, signed=self.signed)
 
     def encode(self, moment: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if scales is None:
-            return codec.encode(moment, signed=self.signed)
-        return codec.encode_under(moment, scales.clamp(min=codec.SMALLEST_ABSMAX), signed=self.signed), scales
+        return codec.encode(moment, absmax=scales, signed=self.signed)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from altopt.kernels import nibbles
-from altopt.kernels.codec import SMALLEST_ABSMAX
 from altopt.optim.formats.base import Format
 
 
@@ -19,6 +18,4 @@ class FourBit(Format):
         return nibbles.decode(values, scales)
 
     def encode(self, moment: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if scales is None:
-            return nibbles.encode(moment)
-        return nibbles.encode_under(moment, scales.clamp(min=SMALLEST_ABSMAX)), scales
+        return nibbles.encode(moment, absmax=scales)

@@ -106,4 +106,5 @@ class Stored(NamedTuple):
     def _overwrite(self, moment: Tensor, keep_scales: bool = False) -> None:
         values, scales = self.format.encode(pad(moment, (self._lead, 0)), self.scales if keep_scales else None)
         self.values.copy_(values[self._lead // self.format.packing :])
-        self.scales.copy_(scales)
+        if not keep_scales:
+            self.scales.copy_(scales)
