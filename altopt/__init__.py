@@ -22,7 +22,6 @@ __all__ = [
     "local",
     "lora",
     "lora_param_groups",
-    "low_rank_all_reduce",
     "low_rank_backward",
     "muon_param_groups",
     "remove_moe_lora",
@@ -37,14 +36,7 @@ if TYPE_CHECKING:
     from altopt import local, lora, vcas
     from altopt._warnings import AltoptWarning
     from altopt.foreign import load_foreign_state
-    from altopt.galore import (
-        AdamW8bit,
-        GaLoreAdamW,
-        GaLoreAdamW8bit,
-        PagedAdamW8bit,
-        galore_param_groups,
-        low_rank_all_reduce,
-    )
+    from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, PagedAdamW8bit, galore_param_groups
     from altopt.local import ForwardForward, SyntheticGradients
     from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups, remove_moe_lora
     from altopt.low_rank import low_rank_backward
@@ -56,14 +48,7 @@ else:
     _NAMES = {
         "_warnings": ("AltoptWarning",),
         "foreign": ("load_foreign_state",),
-        "galore": (
-            "AdamW8bit",
-            "GaLoreAdamW",
-            "GaLoreAdamW8bit",
-            "PagedAdamW8bit",
-            "galore_param_groups",
-            "low_rank_all_reduce",
-        ),
+        "galore": ("AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "PagedAdamW8bit", "galore_param_groups"),
         "local": ("ForwardForward", "SyntheticGradients"),
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups", "remove_moe_lora"),
         "low_rank": ("low_rank_backward",),

@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import inspect
 import logging
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import distributed
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -25,7 +26,8 @@ get_signal_handler, set_signal_handler = _signal.getsignal, _signal.signal
 # Tensors.
 
 copy_each, multiply_each, norm_of_each = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
-unscale_each = torch._amp_foreach_non_finite_check_and_unscale_
+FOREACH_TYPES = _foreach_utils._foreach_supported_types
+"""The types of tensor that torch's clipping takes many at a time."""
 assert_without_waiting = torch._assert_async
 get_fp32_precision, set_fp32_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 """They take a backend and an operation. No public name sets the value for all of oneDNN's operations."""
@@ -47,6 +49,11 @@ def version_of(tensor: Tensor) -> int:
 def local_part(dtensor: Any) -> Tensor:
     """`to_local()`, without an autograd node."""
     return dtensor._local_tensor
+
+
+def placed_like(dtensor: Any, part: Tensor) -> Tensor:
+    """A DTensor whose local part is this very tensor. `from_local` would take a view of it."""
+    return type(dtensor)(part, dtensor._spec, requires_grad=False)
 
 
 def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -74,6 +81,7 @@ def schema_of(operation: Any) -> Any:
 
 _aten = torch.ops.aten
 EACH = {name: getattr(_aten, f"_foreach_{name}") for name in ("zero_", "mul_", "div_", "norm")}
+EACH["unscale_"] = _aten._amp_foreach_non_finite_check_and_unscale_
 SOFTMAX_BACKWARD, TO_COPY = _aten._softmax_backward_data.default, _aten._to_copy.default
 UNSAFE_VIEW, RMS_NORM_BACKWARD = _aten._unsafe_view.default, _aten._fused_rms_norm_backward.default
 ATTENTION_BACKWARDS = (
@@ -136,6 +144,13 @@ def saved_tensors_have_hooks() -> bool:
 
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def tensor_hooks(tensor: Any) -> dict[int, Callable[..., Any]]:
+    """The dict in which `register_hook` puts a tensor's hooks, from now on."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = OrderedDict()
+    return tensor._backward_hooks
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
@@ -222,15 +237,19 @@ def is_joining(ddp: Any) -> bool:
     return ddp._join_config.enable
 
 
-def rebuild_reducer(ddp: Any) -> None:
-    """Make new buckets, after `parameters_to_ignore` has changed. Communication hooks carry over."""
+def communication_hook(ddp: Any) -> tuple[Callable[..., Any], Any] | None:
+    """The hook that the user has registered, with its state."""
+    return next(iter(ddp._comm_hooks), None)
+
+
+def rebuild_reducer(ddp: Any, hook: tuple[Callable[..., Any], Any] | None) -> None:
+    """Make new buckets, after `parameters_to_ignore` has changed, and give them this communication hook."""
     ddp._remove_autograd_hooks()
     params, are_sparse = ddp._build_params_for_reducer()
     if params:  # It cannot make a reducer for none, and the old one does nothing without its hooks.
         ddp._ddp_init_helper(params, are_sparse, ddp._build_debug_param_to_name_mapping(params), ddp.static_graph)
-        hooks, ddp._comm_hooks = ddp._comm_hooks, []
-        for hook, state in hooks:
-            ddp.register_comm_hook(state, hook)
+        if hook:
+            torch.distributed._register_comm_hook(ddp.reducer, hook[1], hook[0])
         if ddp.static_graph:
             ddp.static_graph = False
             ddp._set_static_graph()

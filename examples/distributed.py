@@ -48,7 +48,7 @@ def main() -> None:
     optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=32, update_proj_gap=10, scale=1), lr=4e-3)
     if args.ddp:
         model = nn.parallel.DistributedDataParallel(model)
-        altopt.low_rank_all_reduce(model, optimizer)
+        altopt.low_rank_backward(model, optimizer)
 
     if args.checkpoint and args.checkpoint.exists():
         state = state_of(model, optimizer)

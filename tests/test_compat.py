@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -74,6 +76,14 @@ def test_the_precision_of_products_is_inherited_from_the_backend():
     assert found == ("bf16", "none")
 
 
+def test_a_tensors_hooks_and_the_types_that_are_clipped_together():
+    hooks = _compat.tensor_hooks(weight := nn.Parameter(torch.ones(1)))
+    weight.register_hook(torch.neg)
+    weight.sum().backward()
+    assert (list(hooks.values()), weight.grad) == ([torch.neg], -1)
+    assert torch.Tensor in _compat.FOREACH_TYPES
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)
@@ -87,7 +97,7 @@ def test_operations_on_lists():
     tensors = [torch.zeros(4), torch.zeros(1)]
     _compat.copy_each(tensors, [torch.ones(4), torch.ones(1)])
     _compat.multiply_each(tensors, torch.tensor(6.0))
-    _compat.unscale_each(tensors, found := torch.zeros(()), torch.tensor(0.5))
+    _compat.EACH["unscale_"](tensors, found := torch.zeros(()), torch.tensor(0.5))
     assert (_compat.norm_of_each(tensors, 2, dtype=torch.float32), found) == ((6, 3), 0)
     assert torch.amp.GradScaler("cpu").state_dict()[_compat.SCALER_GOOD_STEPS] == 0
     with pytest.raises(RuntimeError, match="the reason"):
@@ -260,13 +270,19 @@ def ddp_forgets_a_parameter():
     ddp, seen = nn.parallel.DistributedDataParallel(nn.Sequential(layer := nn.Linear(1, 1))), []
     layer.register_forward_hook(lambda *_: seen.append((_compat.running_ddp() is ddp, _compat.is_joining(ddp))))
     ddp.parameters_to_ignore.add("0.weight")
-    _compat.rebuild_reducer(ddp)
+    assert _compat.communication_hook(ddp) is None
+    ddp.register_comm_hook(None, allreduce_hook)
+    assert _compat.communication_hook(ddp) == (allreduce_hook, None)
+    _compat.rebuild_reducer(ddp, (lambda state, bucket: seen.append(state) or allreduce_hook(None, bucket), "sent"))
     (ddp(torch.ones(1)) * torch.distributed.get_rank()).backward()
+    whole = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,))).weight
+    placed = _compat.placed_like(whole, part := torch.ones(1, 2))
+    assert (_compat.local_part(placed) is part, placed.shape, placed.placements) == (True, (2, 2), whole.placements)
     return seen, layer.weight.grad.item(), layer.bias.grad.item()
 
 
 def test_ddp():
-    assert run_ranks(2, ddp_forgets_a_parameter) == [([(True, False)], rank, 0.5) for rank in (0, 1)]
+    assert run_ranks(2, ddp_forgets_a_parameter) == [([(True, False), "sent"], rank, 0.5) for rank in (0, 1)]
 
 
 def test_transformers():

@@ -13,10 +13,9 @@ from altopt.cli.corpus import summed_loss
 from altopt.cli.depth import Shortcut
 from altopt.cli.method import Method, Setup
 from altopt.cli.task import checkpointing_method
-from altopt.galore.geometry import BASIS_KEYS, geometry_of
-from altopt.galore.low_rank_gradient import LowRankGradient, projection_of
+from altopt.low_rank.geometry import BASIS_KEYS, geometry_of, projected_geometry
+from altopt.low_rank.gradient import LowRankGradient, projection_of
 from altopt.low_rank.handle import handles_in
-from altopt.low_rank.weight import is_vocabulary
 from altopt.muon.optimizer import Muon
 from altopt.muon.step import MOMENTUM, scratch_bytes
 from altopt.optim.optimizer import RuleOptimizer
@@ -116,9 +115,9 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
                 loss.backward()
         grads = [param.grad for part in (model, *twins) for param in part.parameters() if param.grad is not None]
         gradients = _bytes(projection.values if (projection := projection_of(grad)) else grad for grad in grads)
-        in_backward, in_step = _untraced_bytes(optimizer)
+        in_backward, in_step = _untraced_bytes(optimizer, bool(handles_in(model)))
         peak = max(counter.peak + in_backward, counter.alive + in_step)
-    fixed, share = _OVERHEAD[bool(handles_in(model)) and is_vocabulary(model.get_output_embeddings().weight)]
+    fixed, share = _OVERHEAD[any(shape.is_vocabulary for shape in map(geometry_of, _low_rank(model)) if shape)]
     overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else 0
     return Needs(_bytes(weights), gradients, _bytes(state), activations, counter.logits_peak, overhead, peak + overhead)
 
@@ -126,9 +125,9 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
 def _steady_state(optimizer: Optimizer) -> list[Tensor]:
     """Give it the state of its second step, and return the tensors. altopt's kernels cannot run on fake tensors."""
     if isinstance(optimizer, RuleOptimizer):
-        for slot in optimizer._slots():
+        for slot in optimizer.slots():
             if slot.param.requires_grad:
-                optimizer.state[slot.param] = settled(slot, optimizer._layout(slot), {}) | {"step": 1}
+                optimizer.state[slot.param] = settled(slot, optimizer.layout_of(slot), {}) | {"step": 1}
     else:
         for param in (param for group in optimizer.param_groups for param in group["params"]):
             param.grad = torch.zeros_like(param)
@@ -137,17 +136,20 @@ def _steady_state(optimizer: Optimizer) -> list[Tensor]:
     return [value for state in optimizer.state.values() for value in state.values() if isinstance(value, Tensor)]
 
 
-def _untraced_bytes(optimizer: Optimizer) -> tuple[int, int]:
+def _untraced_bytes(optimizer: Optimizer, in_backward: bool) -> tuple[int, int]:
     """What a refresh or Muon's iteration adds, in the backward pass and in the step. Neither can be traced."""
     if isinstance(optimizer, Muon):
-        return 0, scratch_bytes([slot for slot in optimizer._slots() if MOMENTUM in optimizer.state[slot.param]])
-    slots = [slot for slot in optimizer._slots() if geometry_of(slot)] if isinstance(optimizer, RuleOptimizer) else []
+        return 0, scratch_bytes([slot for slot in optimizer.slots() if MOMENTUM in optimizer.state[slot.param]])
+    slots = [slot for slot in optimizer.slots() if geometry_of(slot)] if isinstance(optimizer, RuleOptimizer) else []
     states = [optimizer.state[slot.param] for slot in slots]
     bases = _bytes(state[key] for state in states for key in BASIS_KEYS.values() if key in state)
-    in_backward = getattr(optimizer, "_check_backward", None) is not None
-    formed = [slot.param.numel() for slot in slots if not (in_backward and is_vocabulary(slot.param))]
+    formed = [slot.param.numel() for slot in slots if not projected_geometry(slot).is_vocabulary]
     largest = 4 * max(formed, default=0)
     return (bases + largest, 0) if in_backward else (0, largest)
+
+
+def _low_rank(model: Any) -> list[Any]:
+    return [slot for handle in handles_in(model) for slot in handle.optimizer.slots()]
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

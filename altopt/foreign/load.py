@@ -11,8 +11,8 @@ from altopt._warnings import warn
 from altopt.foreign.entries import Entry, entries_by_group
 from altopt.foreign.files import optimizer_state_in
 from altopt.foreign.matching import Order, matched
-from altopt.galore.geometry import BASIS_KEYS, Geometry, geometry_of
 from altopt.galore.optimizer import GaLore
+from altopt.low_rank.geometry import BASIS_KEYS, Geometry, geometry_of
 from altopt.muon.optimizer import Muon
 from altopt.muon.rule import ADAMW_EPS
 from altopt.muon.step import MOMENTUM
@@ -48,7 +48,7 @@ def load_foreign_state(
     inner = unwrapped(optimizer)
     if not isinstance(inner, GaLore | Muon):
         raise TypeError(f"load_foreign_state loads into AdamW8bit, GaLoreAdamW or Muon, not {type(inner).__name__}")
-    slots = inner._slots()
+    slots = inner.slots()
     sources: Any = path_or_state if isinstance(path_or_state, list | tuple) else [path_or_state]
     entries = matched(
         [each for source in sources for each in entries_by_group(optimizer_state_in(source))], slots, order
@@ -82,7 +82,7 @@ def load_foreign_state(
 
 
 def _state(optimizer: RuleOptimizer, slot: Slot, entry: Entry) -> dict[str, Any]:
-    if entry.is_muon != (MOMENTUM in optimizer._layout(slot)):
+    if entry.is_muon != (MOMENTUM in optimizer.layout_of(slot)):
         saved, live = ("Muon", "AdamW") if entry.is_muon else ("AdamW", "Muon")
         raise ValueError(
             f"{slot.name} was trained by {saved}, but gets {live} in the optimizer. Make the groups as they were, "
@@ -97,7 +97,7 @@ def _state(optimizer: RuleOptimizer, slot: Slot, entry: Entry) -> dict[str, Any]
         if geometry.sides[-1]:
             state |= {key: state[key].decoded().mT for key in ("exp_avg", "exp_avg_sq")}
         state |= {BASIS_KEYS[left]: basis.detach().float() for left, basis in entry.bases().items()}
-    for key, kind in optimizer._layout(slot).items():
+    for key, kind in optimizer.layout_of(slot).items():
         if key not in state and isinstance(kind, Field | Count):
             state[key] = torch.zeros(kind.shape, dtype=kind.dtype) if isinstance(kind, Field) else 0
     return state

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from altopt.foreign.entries import Entry
-from altopt.galore.geometry import geometry_of
+from altopt.low_rank.geometry import geometry_of
 from altopt.optim.slots import Slot
 
 Order = nn.Module | Iterable[Any]

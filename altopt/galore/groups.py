@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from altopt.galore.geometry import GROUP_DEFAULTS, check_projection_options
+from altopt.low_rank.geometry import GROUP_DEFAULTS, check_projection_options
 from altopt.models.matrices import chosen_matrices, embedding_weights, filled_groups
 from altopt.optim.options import check_choice, misspelt_keys
 

@@ -24,6 +24,7 @@ class Number:
     """A value that may change from run to run, such as a rate: the index of it among a run's numbers."""
 
     index: int
+    factor: float = 1
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a plan cannot depend on a number that changes from step to step")

@@ -5,6 +5,7 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -61,7 +62,7 @@ class Plan:
         """A launch has the slice of the table that holds its records, and a call has its arguments."""
         self._table = bytearray()
         self._address_fields: list[int] = []
-        self._number_fields: dict[str, list[tuple[int, int]]] = {"int": [], "double": []}
+        self._number_fields: dict[str, list[tuple[int, int, float]]] = {"int": [], "double": []}
 
     def operand(self, tensor: Tensor, name: str = "a tensor") -> Tensor:
         """What stands for `tensor`. Each run takes its tensors in the order of these calls."""
@@ -78,6 +79,10 @@ class Plan:
         """What stands for a number. Each run takes its numbers in the order of these calls."""
         self._number_count += 1
         return Number(self._number_count - 1)
+
+    def times(self, number: Any, factor: float) -> Any:
+        """What stands for a multiple of a number."""
+        return replace(number, factor=number.factor * factor)
 
     def flags(self, names: Sequence[str]) -> Tensor:
         """An int32 for each name, which starts at 0. A kernel sets it to 1 if it skips entries that are not finite."""
@@ -131,7 +136,9 @@ class Plan:
             first, values = len(self._table) // 8, list(row)
             self._address_fields += [first + field for field in record.pointers]
             for field in [field for field, value in enumerate(row) if type(value) is Number]:
-                self._number_fields[record.fields[field][0]].append((first + field, row[field].index))
+                self._number_fields[record.fields[field][0]].append(
+                    (first + field, row[field].index, row[field].factor)
+                )
                 values[field] = 0
             self._table += record.pack(*values)
         self._actions.append((start, slice(begin, len(self._table))))
@@ -139,7 +146,7 @@ class Plan:
 
     def bind(self, tensors: Sequence[Tensor], numbers: Sequence[float], addresses: Sequence[int] = ()) -> Run:
         """Take all memory for a run on tensors that are laid out as the operands are. `addresses` saves asking them."""
-        table, (at, tensor, offset), integers, doubles = self._linked
+        table, (at, tensor, offset), integers, doubles, factors = self._linked
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
         flags = torch.zeros(len(self.flag_names), dtype=torch.int32, device=self.device)
         pointers = [0, scratch.data_ptr(), flags.data_ptr(), *(addresses or map(Tensor.data_ptr, tensors))]
@@ -147,13 +154,13 @@ class Plan:
         values, fields = np.array(numbers, np.float64), table.copy()
         fields[at] = starts[tensor] + offset
         fields[integers[0]] = values[integers[1]]
-        fields.view(np.float64)[doubles[0]] = values[doubles[1]]
+        fields.view(np.float64)[doubles[0]] = values[doubles[1]] * factors
         filled, real = Table(fields.tobytes(), self.device), [None, scratch, flags, *tensors]
 
         def resolved(leaf: Any) -> Any:
             if type(leaf) is View:
                 return leaf.of(real[leaf.tensor])  # type: ignore[arg-type]
-            return numbers[leaf.index] if type(leaf) is Number else leaf
+            return numbers[leaf.index] * leaf.factor if type(leaf) is Number else leaf
 
         actions: list[Callable[[], object]] = [
             functools.partial(action, *((filled, given) if type(given) is slice else map_leaves(resolved, given)))
@@ -165,14 +172,15 @@ class Plan:
 
     @functools.cached_property
     def _linked(self) -> tuple[np.ndarray, ...]:
-        """The table; its addresses, with the tensor and offset of each; its integers and doubles, with their number."""
+        """The table; its addresses, with the tensor and offset of each; its integers, doubles and their factors."""
         self._space.check_unwritten()
         table, at = np.frombuffer(bytes(self._table), np.int64), np.array(self._address_fields, np.int64)
         tensor, offset = np.divmod(table[at], 1 << OFFSET_BITS)
         if self._elsewhere.intersection(tensor.tolist()):
             raise ValueError(f"a kernel on {self.device} was given a tensor on another device")
-        numbers = (np.array(pairs, np.int64).reshape(-1, 2).T.copy() for pairs in self._number_fields.values())
-        return table, np.stack([at, tensor, offset - np.array(self._remainders)[tensor]]), *numbers
+        integers, doubles = (np.array(each, np.float64).reshape(-1, 3).T for each in self._number_fields.values())
+        addresses = np.stack([at, tensor, offset - np.array(self._remainders)[tensor]])
+        return table, addresses, integers[:2].astype(np.int64), doubles[:2].astype(np.int64), doubles[2].copy()
 
     def _as_view(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):

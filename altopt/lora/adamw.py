@@ -24,9 +24,9 @@ class _Adam(RuleOptimizer):
     def reset_state(self) -> None:
         """Zero the moments and the step counts."""
         self._survey()
-        for slot in self._slots():
+        for slot in self.slots():
             if state := self.state.get(slot.param):
-                for key in state.keys() & keys_of(self._layout(slot)):
+                for key in state.keys() & keys_of(self.layout_of(slot)):
                     state[key] = state[key].zero_() if isinstance(state[key], Tensor) else 0
 
 

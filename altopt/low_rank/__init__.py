@@ -1,4 +1,4 @@
-"""The low-rank backward pass: a projected weight's gradient is computed in its subspace, and never whole."""
+"""A projected weight: its bases and their refresh, its gradient, its step, and the low-rank backward pass."""
 
 from altopt.low_rank.handle import low_rank_backward
 

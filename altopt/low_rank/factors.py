@@ -1,4 +1,4 @@
-"""One use's gradient of a weight, in the form in which the backward pass has it."""
+"""One use's gradient of a weight, in the form in which the backward pass has it, and its projection."""
 
 from typing import NamedTuple
 
@@ -9,16 +9,16 @@ _SLAB_VALUES = 1 << 22
 
 
 class Product(NamedTuple):
-    """`downᵀ · across`, each with a row for each token: a linear layer's."""
+    """A linear layer's gradient, `downᵀ · across`. Each factor has a row for each token."""
 
     down: Tensor
     across: Tensor
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
-        """The result is fp32. The products are in the factors' dtype, or `exactly` in fp32."""
-        outer, inner = (self.across, self.down) if transposed else self
+        """The products are in the factors' dtype, or with `exactly` in fp32."""
+        outer, inner = (self[1], self[0]) if transposed else self
         if not exactly or outer.dtype is torch.float32:
-            return (outer.mT @ (inner @ columns.to(inner.dtype))).float()
+            return outer.t().mm(inner.mm(columns.to(inner))).to(columns)
         total, tokens = columns.new_zeros(outer.shape[1], columns.shape[1]), _slab_rows(self.down)
         for outer_slab, inner_slab in zip(outer.split(tokens), inner.split(tokens), strict=True):
             total.addmm_(outer_slab.float().mT, inner_slab.float() @ columns)
@@ -32,15 +32,15 @@ class Product(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The rows of `grads`, added at `ids` in a table of `height` rows: an embedding's."""
+    """An embedding's gradient: the rows of `grads`, added at `ids` in a table of `height` rows."""
 
     ids: Tensor
     grads: Tensor
     height: int
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
-        grads = self.grads.float()
-        return grads.mT @ columns[self.ids] if transposed else _added_at(self.ids, grads @ columns, self.height)
+        grads, near = self.grads.float(), columns.to(self.grads.device)
+        return (grads.mT @ near[self.ids] if transposed else _added_at(self.ids, grads @ near, self.height)).to(columns)
 
     def rows(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(self.height)
@@ -52,13 +52,13 @@ class Lookup(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """A gradient that something else has formed."""
+    """A gradient that something else has formed. `times` also takes a stack of them."""
 
     matrix: Tensor
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
-        matrix = self.matrix.mT if transposed else self.matrix
-        return torch.cat([slab.float() @ columns for slab in matrix.split(_slab_rows(matrix))])
+        matrix, near = self.matrix.mT if transposed else self.matrix, columns.to(self.matrix.device)
+        return torch.cat([slab.float() @ near for slab in matrix.split(_slab_rows(matrix), -2)], -2).to(columns)
 
     def rows(self, rows: slice) -> Tensor:
         return self.matrix[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -68,18 +68,15 @@ class Whole(NamedTuple):
 
 
 Gradient = Product | Lookup | Whole
-"""Each gives new fp32 tensors: its product with some columns, some of its rows, and roughly its largest entry."""
-
-
-def unused(weight: Tensor) -> Gradient:
-    return Product(*(torch.empty(0, side, dtype=torch.float32, device=weight.device) for side in weight.shape))
+"""Each gives new fp32 tensors: its product with some columns, on their device; some of its rows; and roughly the size
+of its largest entry."""
 
 
 def projected(gradient: Gradient, bases: dict[bool, Tensor]) -> Tensor:
-    """`bases` are by side, in the order in which they apply."""
-    (left, basis), *second = bases.items()
-    values = gradient.times(basis, transposed=left)
-    return values.mT @ second[0][1] if second else values
+    """Every projection that is taken before the step is taken here."""
+    if len(bases) == 2:
+        return gradient.times(bases[False]).mT @ bases[True]
+    return gradient.times(bases[True], True) if True in bases else gradient.times(bases[False])
 
 
 def _added_at(ids: Tensor, rows: Tensor, height: int) -> Tensor:
@@ -92,4 +89,4 @@ def _largest(tensor: Tensor) -> Tensor:
 
 
 def _slab_rows(matrix: Tensor) -> int:
-    return max(64, _SLAB_VALUES // matrix.shape[1])
+    return max(64, _SLAB_VALUES // max(1, matrix.shape[:-2].numel() * matrix.shape[-1]))

@@ -1,127 +1,179 @@
 """Keeping processes together under DDP and FSDP2, neither of which sees a projected gradient.
 
 Each process keeps a weight's whole projection, and the projections are averaged when a backward pass ends. A refresh
-cannot wait that long, and processes may reach other weights, in another order. So each names the weight it has come
-to, one of those is refreshed by all, and those that did not name it contribute zeros.
+cannot wait that long, and processes may reach other weights, in another order. So while a refresh is due they take
+turns: each names the weight that it has come to, one of those is refreshed by all, and the others contribute zeros.
+A process that has come to one of the job's own collectives names no weight, and goes on once no process names one.
+All collectives thus have one order, and ours can use the job's own process groups, with their timeouts.
+
+A weight that was due, and that no process used, goes dormant, or every later pass would take turns for its sake. When
+it is used again, its gradient stays whole until the end of the pass, where the other processes learn of it.
 """
 
+import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from altopt import _compat
-from altopt.galore.geometry import Geometry
-from altopt.galore.low_rank_gradient import Projection, projection_of
 from altopt.kernels.plan import batches
-from altopt.low_rank.factors import Gradient, unused
+from altopt.low_rank.factors import Gradient, Whole
+from altopt.low_rank.geometry import Geometry
+from altopt.low_rank.gradient import Projection, projection_of
+from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
 from altopt.optim.backward_pass import call_when_backward_ends
-from altopt.optim.collectives import sum_whole
+from altopt.optim.collectives import with_all_at_once
 
-_AT_THE_END = -1
+_NO_WEIGHT = -1
 _MESSAGE_VALUES = 1 << 23
 
 
 class Weight(Protocol):
-    """What the processes need of a `LowRankWeight`."""
+    """What the processes need of a `ProjectedWeight`."""
 
-    param: Tensor
-    geometry: Geometry
+    param: Any
     is_sharded: bool
 
     @property
+    def geometry(self) -> Geometry: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
     def needs_basis(self) -> bool: ...
-
-    def renew(self, gradient: Gradient) -> None: ...
-
+    def follow_sharding(self) -> bool: ...
+    def gather_basis(self) -> None: ...
+    def renew(self, gradient: Gradient | None) -> None: ...
     def running_sum(self) -> Projection: ...
 
 
-class Replicas:
-    """In a single process it does nothing."""
+class Replicas(Hook):
+    """In a single process it does nothing. It holds the model, its weights and its wrapper weakly."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.weights: Sequence[Weight] = ()
-        self._model = model
-        self._ddp: DistributedDataParallel | None = None
+    def __init__(self, model: nn.Module | None) -> None:
+        """Models that an earlier release pickled have one of these as a hook, without a model."""
+        self._model: Callable[[], Any] = weakref.ref(model) if model is not None else lambda: None
+        self._ddp: Callable[[], Any] = lambda: None
+        self._weights: list[Weight] = []
+        self._hooks: list[Any] = []
         self._hidden_names: set[str] = set()
-        self._group: dist.ProcessGroup | None = None
+        self._groups: list[dist.ProcessGroup] = []
+        self.mean: Callable[[Tensor], Tensor] | None = None
+        """Averages a tensor over all processes, and may overwrite it. None in a single process."""
+        self._due, self._dormant = set[int](), set[int]()
         self._last_forward_syncs = self._some_forward_syncs = False
         self._pass_is_running: Callable[[], bool] = lambda: False
 
     def __reduce__(self) -> Any:
-        """A copy of the model gets a hook that does nothing."""
         return type(self), (None,)
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        """The model's forward hook. It runs inside DDP's `forward`, so it does not matter when DDP came."""
-        if dist.is_available() and dist.is_initialized() and torch.is_grad_enabled() and self.weights:
-            self._after_forward(output)
-
-    @property
-    def are_many(self) -> bool:
-        return self._group is not None
-
-    def follow_mesh(self, mesh: Any) -> None:
-        self._open_group(sorted(mesh.mesh.flatten().tolist()), mesh.get_group(0))
-        self._last_forward_syncs = True  # Averaging again is harmless, and these messages are small.
+    def keep_together(self, weights: Sequence[Weight]) -> None:
+        self._weights = [weakref.proxy(weight) for weight in weights]
+        self._index = {id(weight): index for index, weight in enumerate(weights)}
+        self._hook_into(self._model())
+        if weights[0].is_sharded:
+            self._follow_mesh()
 
     def release(self) -> None:
-        if self._ddp is not None and dist.is_initialized():
-            self._ddp.parameters_to_ignore -= self._hidden_names
-            _compat.rebuild_reducer(self._ddp)
-        if self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        self._ddp = self._group = None
+        self._release_ddp()
+        while self._hooks:
+            module, *hooks = self._hooks.pop()
+            for hook in hooks:
+                hook.remove()
+            if module():
+                release_copies(module())
+        self._weights, self._groups, self.mean = [], [], None
+
+    def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any, *output: Any) -> None:
+        """The hook before and after a `forward`. It runs inside DDP's, so it does not matter when DDP came."""
+        if dist.is_available() and dist.is_initialized() and torch.is_grad_enabled() and self._weights:
+            self._around_forward(module, output or (args, kwargs_or_output), is_after=bool(output))
 
     def join_pass(self) -> None:
-        if self._group is not None and _compat.backward_is_running() and not self._pass_is_running():
+        if self._groups and not self._pass_is_running() and _compat.backward_is_running():
             self._pass_is_running = call_when_backward_ends(self._end_pass)
+            needy = {at for at, weight in enumerate(self._weights) if weight.needs_basis}
+            self._due, self._dormant = needy - self._dormant, needy & self._dormant
+            for weight in self._weights:
+                weight.gather_basis()
 
-    def mean(self, tensor: Tensor) -> Tensor:
-        """It may overwrite `tensor`."""
-        if self._group is not None:
-            dist.all_reduce(tensor := tensor.contiguous().div_(self._group.size()), group=self._group)
-        return tensor
+    def wait_for_turn(self, weight: Weight | None) -> bool:
+        """Help to refresh other weights until all processes turn to this one; with None, until none names a weight.
 
-    def wait_for_turn(self, weight: Weight | None) -> None:
-        """Help to refresh other weights until all processes turn to this one; with None, until all have finished."""
-        own = _AT_THE_END if weight is None else self.weights.index(weight)
-        while self._group is not None and (weight or any(each.needs_basis for each in self.weights)):
-            turn = torch.tensor([own], device=self.weights[0].param.device)
-            dist.all_reduce(turn, dist.ReduceOp.MAX, group=self._group)
+        Returns False, at once, for a weight that is dormant.
+        """
+        own = _NO_WEIGHT if weight is None else self._index[id(weight)]
+        if own in self._dormant:
+            return False
+        while self._pass_is_running() and any(self._weights[at].needs_basis for at in self._due):
+            turn = torch.full((1,), own, device=self._weights[0].device)
+            for group in self._groups:
+                dist.all_reduce(turn, dist.ReduceOp.MAX, group=group)
             if (chosen := int(turn)) == own:
-                return
-            self.weights[chosen].renew(unused(self.weights[chosen].param))
+                break
+            self._weights[chosen].renew(None)
+        return True
+
+    def _hook_into(self, module: nn.Module) -> None:
+        """Our tensor hooks must come before FSDP2's in the backward pass, so they are the first on its outputs."""
+        before = module.register_forward_pre_hook(self, with_kwargs=True)
+        after = module.register_forward_hook(self, prepend=True, with_kwargs=True)
+        self._hooks.append((weakref.ref(module), before, after))
+        keep_copies_plain(module)
 
     @_compat.never_traced
-    def _after_forward(self, output: Any) -> None:
-        if self.weights[0].is_sharded:
-            return
-        ddp = _compat.running_ddp()
-        if ddp is not None and ddp is not self._ddp:
-            self._follow_ddp(ddp)
+    def _around_forward(self, module: nn.Module, values: Any, is_after: bool) -> None:
+        first = self._weights[0]
+        if not is_after and first.follow_sharding():
+            for weight in self._weights:
+                weight.follow_sharding()
+            self._follow_mesh()
+        if not first.is_sharded and is_after:
+            self._follow_ddp(_compat.running_ddp())
+        # A process that uses no projected weight must take part too, and before it waits for the job's own messages.
+        for tensor in _compat.tensors_in(values) if self._groups and (is_after or first.is_sharded) else ():
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._at_boundary)
+
+    @_compat.never_traced
+    def _at_boundary(self, _: Any) -> None:
+        """FSDP2 gathers and reduces where the backward pass enters and leaves one of its modules."""
+        if self._weights and self._weights[0].is_sharded:
+            self._meet()
+        elif self._weights:
+            nodes = (_compat.accumulator_of(param) for param in self._model().parameters() if param.requires_grad)
+            if any(_compat.fate_of_gradient(node) == "accumulated" for node in nodes):
+                self.join_pass()
+
+    @torch.no_grad()
+    def _meet(self) -> None:
+        self.join_pass()
+        self.wait_for_turn(None)
+
+    def _follow_mesh(self) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        self._use_groups(self._weights[0].param.device_mesh.get_all_groups())
+        self._last_forward_syncs = True  # Averaging again is harmless, and these messages are small.
+        blocks: list[Any] = [each for each in list(self._model().modules())[1:] if isinstance(each, FSDPModule)]
+        for block in blocks if self._groups else ():
+            self._hook_into(block)
+
+    def _follow_ddp(self, ddp: DistributedDataParallel | None) -> None:
+        """Take the projected weights out of DDP's buckets, which frees their room there."""
         if ddp is not None and _compat.is_joining(ddp):
             raise RuntimeError("low_rank_backward cannot follow DDP's join(); give every process as many batches")
         self._last_forward_syncs = ddp is not None and ddp.require_backward_grad_sync
         self._some_forward_syncs |= self._last_forward_syncs
-        # A process that uses no projected weight must take part too, and before it waits for DDP's own messages.
-        for tensor in _compat.tensors_in(output) if self._group is not None else ():
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._on_output_gradient)
-
-    def _on_output_gradient(self, _: Tensor) -> None:
-        nodes = (_compat.accumulator_of(param) for param in self._model.parameters() if param.requires_grad)
-        if any(_compat.fate_of_gradient(node) == "accumulated" for node in nodes):
-            self.join_pass()
-
-    def _follow_ddp(self, ddp: DistributedDataParallel) -> None:
-        """Take the projected weights out of its buckets, which frees their room there."""
-        self.release()
-        params = {weight.param for weight in self.weights}
+        if ddp is None or ddp is self._ddp():
+            return
+        self._release_ddp()
+        params = {weight.param for weight in self._weights}
         # DDP spells the name of a parameter of the top module with a leading dot in one place, and without in another.
         self._hidden_names = {
             spelling
@@ -131,15 +183,33 @@ class Replicas:
             if param in params
         } - ddp.parameters_to_ignore
         ddp.parameters_to_ignore |= self._hidden_names
-        self._ddp = ddp
-        _compat.rebuild_reducer(ddp)
-        self._open_group(dist.get_process_group_ranks(ddp.process_group), ddp.process_group)
+        self._ddp = weakref.ref(ddp)
+        hook, state = _compat.communication_hook(ddp) or (allreduce_hook, ddp.process_group)
 
-    def _open_group(self, ranks: list[int], like: "dist.ProcessGroup") -> None:
-        """A group of its own, since these messages fall between DDP's in no fixed order."""
-        if len(ranks) > 1:
-            is_part = len(ranks) < dist.get_world_size()
-            self._group = dist.new_group(ranks, backend=dist.get_backend(like), use_local_synchronization=is_part)
+        @_compat.never_traced
+        def send_in_turn(state: Any, bucket: dist.GradBucket) -> Any:
+            self._meet()
+            return hook(state, bucket)
+
+        _compat.rebuild_reducer(ddp, (send_in_turn, state))
+        self._use_groups([ddp.process_group])
+
+    def _release_ddp(self) -> None:
+        if (ddp := self._ddp()) is not None and dist.is_initialized():
+            ddp.parameters_to_ignore -= self._hidden_names
+            _compat.rebuild_reducer(ddp, _compat.communication_hook(ddp))
+        self._ddp = lambda: None
+
+    def _use_groups(self, groups: Sequence["dist.ProcessGroup"]) -> None:
+        self._groups = groups = [group for group in groups if group.size() > 1]
+
+        def mean(tensor: Tensor) -> Tensor:
+            tensor = tensor.contiguous().div_(math.prod(group.size() for group in groups))
+            for group in groups:
+                dist.all_reduce(tensor, group=group)
+            return tensor
+
+        self.mean = mean if groups else None
 
     @_compat.never_traced
     @torch.no_grad()
@@ -147,21 +217,42 @@ class Replicas:
         self.wait_for_turn(None)
         if self._last_forward_syncs or self._some_forward_syncs:
             self._some_forward_syncs = False
-            sizes = [torch.Size(weight.geometry.moment_shape).numel() for weight in self.weights]
-            for batch in batches(self.weights, sizes, _MESSAGE_VALUES):
+            sizes = [math.prod(weight.geometry.projected_shape) for weight in self._weights]
+            for batch in batches(range(len(sizes)), sizes, _MESSAGE_VALUES):
                 self._average(batch)
 
-    def _average(self, weights: list[Weight]) -> None:
+    def _average(self, indices: list[int]) -> None:
         """A weight that no process has used keeps the gradient that it had."""
-        assert self._group is not None
-        used = [projection_of(weight.param.grad) is not None for weight in weights]
-        shares = torch.ones(len(weights), dtype=torch.float32, device=weights[0].param.device)
+        sums = [self._own_sum(index) for index in indices]
+        shares = torch.ones(len(sums), dtype=torch.float32, device=self._weights[0].param.device)
         values = []
-        for at, weight in enumerate(weights):
-            values.append(weight.running_sum().values if used[at] else shares.new_zeros(weight.geometry.moment_shape))
-            if not used[at]:
-                shares[at] = 0
-        sum_whole(self._group, [*values, shares], self._group.size())
-        for at, share in enumerate([] if all(used) else shares.tolist()):
-            if share and not used[at]:
-                weights[at].running_sum().values += values[at]
+        for index, own, share in zip(indices, sums, shares, strict=True):
+            shape = (0,) if index in self._dormant else self._weights[index].geometry.projected_shape
+            values.append(own.values if own and index not in self._dormant else shares.new_zeros(shape))
+            if not own:
+                share.zero_()
+        self._replace_by_means([*values, shares])
+        used = sums if all(sums) else shares.tolist()  # Only a process that left a weight out waits for the device.
+        for index, own, mean, is_used in zip(indices, sums, values, used, strict=True):
+            weight = self._weights[index]
+            if not is_used:
+                self._dormant |= self._due & {index}
+            elif index in self._dormant:
+                self._dormant.remove(index)
+                weight.renew(Whole(own.unprojected) if own and own.unprojected is not None else None)
+                self._replace_by_means([weight.running_sum().values])
+            elif not own:
+                weight.running_sum().values += mean
+
+    def _own_sum(self, index: int) -> Projection | None:
+        """None if this process has not used the weight."""
+        weight = self._weights[index]
+        projection = projection_of(weight.param.grad)
+        if not projection or (index in self._dormant and projection.unprojected is None):
+            return None
+        return weight.running_sum()
+
+    def _replace_by_means(self, tensors: list[Tensor]) -> None:
+        mean, device = self.mean, self._weights[0].device
+        assert mean is not None
+        with_all_at_once(tensors, lambda flat: mean(flat.to(device)).to(flat.device))

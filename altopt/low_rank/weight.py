@@ -1,168 +1,224 @@
-"""One projected weight: summing its gradients in `.grad`, and finding its next basis."""
+"""One projected weight in the backward pass: it sums its gradients in `.grad`, and asks for new bases when due."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from altopt import _compat
-from altopt.galore import refresh, subspace
-from altopt.galore.geometry import BASIS_KEYS, projected_geometry
-from altopt.galore.low_rank_gradient import LowRankGradient, Projection, projection_of
-from altopt.galore.optimizer import GaLore
-from altopt.kernels.backends import select_backend
 from altopt.kernels.precision import full_precision
+from altopt.low_rank import refresh
 from altopt.low_rank.factors import Gradient, Product, Whole, projected
+from altopt.low_rank.geometry import BASIS_KEYS, Bases, Geometry, geometry_in
+from altopt.low_rank.gradient import LowRankGradient, Projection, projection_of, standing_for
 from altopt.low_rank.replicas import Replicas
 from altopt.optim.capture import refuse_graph_capture
-from altopt.optim.shards import is_dtensor, shard_of, split_like
-from altopt.optim.slots import Slot
+from altopt.optim.optimizer import RuleOptimizer
+from altopt.optim.shards import is_dtensor, local, shard_of, split_like
+from altopt.optim.slots import Group, Slot
 
 _log = logging.getLogger("altopt.low_rank")
 
 
-def is_vocabulary(weight: Tensor) -> bool:
-    """Whether it is so tall and large that its gradient is not formed even for a refresh."""
-    return len(weight) >= 8 * weight.shape[1] and weight.numel() >= 1 << 22
+class ProjectedWeight:
+    def __init__(self, optimizer: RuleOptimizer, slot: Slot, replicas: Replicas) -> None:
+        self._optimizer, self._location, self._name = optimizer, slot.location, slot.name
+        self._replicas, self._reference, self._has_logged = replicas, weakref.ref(self), False
+        self._hooks: dict[Tensor, Any] = {}
+        self._gathered: tuple[Tensor, int, Tensor] | None = None
+        """A shard of the left basis, its version, and the whole basis, which is gathered again when they change."""
+        self._bind(slot.param)
 
+    def _bind(self, param: Any) -> None:
+        self.param, self.is_sharded = param, is_dtensor(param)
+        self._rows = shard.rows(len(param)) if (shard := shard_of(param)) else None
+        self._device_type = param.device_mesh.device_type if self.is_sharded else param.device.type
+        if not self.is_sharded:
+            self.watch(param)
 
-class LowRankWeight:
-    def __init__(self, optimizer: GaLore, slot: Slot, replicas: Replicas) -> None:
-        self.param, self.is_sharded, self.geometry = slot.param, is_dtensor(slot.param), projected_geometry(slot)
-        self._optimizer, self._location, self._replicas = optimizer, slot.location, replicas
-        self._has_logged = False
+    def follow_sharding(self) -> bool:
+        """Take the DTensor that Accelerate has put in this weight's place in the optimizer. Returns whether it has."""
+        new, old = self._at_location(), self.param
+        if is_new := new is not old and is_dtensor(new) and not self.is_sharded and new.shape == old.shape:
+            self.unwatch()
+            self._bind(new)
+        return is_new
 
     @property
-    def slot(self) -> Slot:
-        return self._location.slot(self._optimizer.param_groups)
+    def device(self) -> torch.device:
+        """Where the layer computes. Under FSDP2's offload the parameter itself rests on the host."""
+        return self.param.device if self.param.device.type == self._device_type else torch.device(self._device_type)
 
     @property
-    def _state(self) -> Mapping[str, Any]:
-        return self._optimizer.state.get(self.param, {})
+    def group(self) -> Group:
+        """The weight's group, which is searched for only if the user has moved it."""
+        if self._at_location() is not self.param:
+            moved = [slot.location for slot in self._optimizer.slots() if slot.param is self.param]
+            if not moved:
+                raise RuntimeError(
+                    f"{self._name} is no longer one of the optimizer's parameters; "
+                    "call prepare or low_rank_backward after sharding the model, or replacing its weights"
+                )
+            self._location = moved[0]
+        return self._optimizer.param_groups[self._location[1]]
+
+    @property
+    def geometry(self) -> Geometry:
+        if (geometry := geometry_in(self.group, self.param)) is None:
+            raise ValueError(f"the projection options of {self._name} changed while low_rank_backward was on")
+        return geometry
 
     @property
     def needs_basis(self) -> bool:
         """It is the same on every process."""
-        due = refresh.is_due(self._state, self.slot.group)
-        return due and not ((running := self._running_sum()) and running.is_renewed)
+        state = self._state()
+        running = self._running_sum(state)
+        return refresh.is_due(state, self.group) and not (running and running.is_renewed)
 
-    @torch.no_grad()
     def receive(self, gradient: Gradient) -> None:
+        """Add one use's gradient. Autograd's recording must be off."""
+        if torch.is_autocast_enabled(self._device_type):
+            with torch.autocast(self._device_type, enabled=False):
+                return self.receive(gradient)
         refuse_graph_capture()
         self._replicas.join_pass()
-        with torch.autocast(self.param.device.type, enabled=False):
-            if self.needs_basis:
-                self._replicas.wait_for_turn(self)
-                self.renew(gradient)
-            elif running := self._running_sum():
-                running.values += projected(gradient, running.bases)
-            else:
-                bases = self._present_bases()
-                self._begin(projected(gradient, bases), bases, is_renewed=False)
+        state = self._state()
+        running = self._running_sum(state)
+        if refresh.is_due(state, self.group) and not (running and running.is_renewed):
+            if self._replicas.wait_for_turn(self):
+                return self.renew(gradient)
+            running, whole = self.running_sum(), gradient.rows(slice(None))
+            running.unprojected = whole if running.unprojected is None else whole.add_(running.unprojected)
+        elif running:
+            running.values += projected(gradient, running.bases)
+        else:
+            self._begin(gradient, state, self._present_bases(state))
+        return None
 
-    def receive_whole(self, matrix: Any) -> None:
+    def add_own_rows(self, matrix: Tensor) -> None:
+        """Add a matrix of the local gradient's shape. If the weight is sharded, every process must call."""
+        self.receive_whole(split_like(self.param, matrix, self.param.shape) if self.is_sharded else matrix)
+
+    def running_sum(self) -> Projection:
+        """This step's sum, begun at zero if there is none."""
+        state = self._state()
+        return self._running_sum(state) or self._begin(self._nothing(), state, self._present_bases(state))
+
+    @torch.no_grad()
+    def renew(self, gradient: Gradient | None) -> None:
+        """Find bases for the mean of all processes' gradients, and begin a sum with them. Every process must call."""
+        state, group = self._state(), self.group
+        previous, slot = self._present_bases(state), Slot(self.param, None, group, *self._location)
+        near = {left: basis.to(self.device) for left, basis in previous.items()}
+        due = refresh.Due(slot, state, gradient or self._nothing(), near)
+        [(due, found)] = refresh.new_bases(self._optimizer.backend_choice, [due], self._replicas.mean)
+        with full_precision(self.device):
+            bases = {left: basis.to(self.param.device) for left, basis in found.items()} if found else previous
+            self._begin(due.gradient, state, bases).is_renewed = found is not None
+
+    def gather_basis(self) -> None:
+        """Bring the whole left basis of a sharded weight up to date. Every process must call, at the same point."""
+        state = self._state()
+        if self._rows and (own := state.get(BASIS_KEYS[True])) is not None and self.gathered_from(own) is None:
+            whole = refresh.whole_bases(self._location.slot(self._optimizer.param_groups), state)[True]
+            self._gathered = own, _compat.version_of(own), whole
+
+    def gathered_from(self, own: Tensor | None) -> Tensor | None:
+        then, version, whole = self._gathered or (None, 0, None)
+        return whole if own is not None and own is then and _compat.version_of(own) == version else None
+
+    def watch(self, tensor: Tensor) -> None:
+        """Catch the whole gradients that other uses leave in `tensor`, which FSDP2 lends in place of the parameter."""
+        if tensor not in self._hooks:
+            self._hooks[tensor] = tensor.register_post_accumulate_grad_hook(partial(_on_accumulated, self._reference))
+
+    def unwatch(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def give_back(self) -> None:
+        """Leave an ordinary gradient. One that has been stepped is dropped, since all of them might not fit."""
+        self.unwatch()
+        if running := self._running_sum(self._state()):
+            own = running.matrix(self._rows).to(self.param.dtype)
+            self.param.grad = split_like(self.param, own, self.param.shape) if self.is_sharded else own
+        elif projection_of(self.param.grad):
+            self.param.grad = None
+
+    def _at_location(self) -> Any:
+        groups, (_, number, index) = self._optimizer.param_groups, self._location
+        params = groups[number]["params"] if number < len(groups) else ()
+        return params[index] if index < len(params) else None
+
+    def _state(self) -> Mapping[str, Any]:
+        return self._optimizer.state.get(self.param, {})
+
+    def _running_sum(self, state: Mapping[str, Any]) -> Projection | None:
+        projection = projection_of(self.param.grad)
+        return projection if projection and projection.step == state.get("step", 0) else None
+
+    def _nothing(self) -> Gradient:
+        return Product(*(torch.empty(0, side, dtype=torch.float32, device=self.device) for side in self.param.shape))
+
+    def _present_bases(self, state: Mapping[str, Any]) -> Bases:
+        """The state's bases, whole. They are zeros before the first refresh."""
+        geometry, bases, device = self.geometry, {}, self.param.device
+        for left in geometry.sides:
+            basis, shape = state.get(BASIS_KEYS[left]), geometry.basis_shape(left)
+            if basis is None:
+                basis = torch.zeros(shape, dtype=torch.float32, device=device)
+            elif left and self._rows:
+                self.gather_basis()
+                basis = self.gathered_from(basis)
+            if basis is None or basis.shape != shape:
+                raise ValueError(
+                    f"{self._name} was resized, or its rank changed, after its first step. Resize embeddings before "
+                    "training, or delete the weight's entry in optimizer.state to start it afresh"
+                )
+            bases[left] = local(basis).to(device, torch.float32)
+        return bases
+
+    def _begin(self, gradient: Gradient, state: Mapping[str, Any], bases: Bases) -> Projection:
+        """Start a sum. It takes in what is left in `.grad`."""
+        param, values, step = self.param, projected(gradient, bases), int(state.get("step", 0))
+        if (left_over := param.grad) is not None:
+            earlier = projection_of(left_over)
+            if not earlier or earlier.step is not None:
+                values += projected(_whole(left_over), bases)
+            if earlier:  # Autograd, or the user, may hold that tensor.
+                Projection.__init__(earlier, self._reference, self.geometry, values, bases, False, step, self._rows)
+                return earlier
+        projection = Projection(self._reference, self.geometry, values, bases, False, step, self._rows)
+        if self.is_sharded:
+            param.grad = _compat.placed_like(param, standing_for(projection, local(param)))
+        else:
+            param.grad = standing_for(projection, param)
+        return projection
+
+    @_compat.never_traced
+    @torch.no_grad()
+    def receive_whole(self, matrix: Tensor) -> None:
         if not self._has_logged and _compat.backward_is_running():
             self._has_logged = True
             _log.warning(
                 "%s has a hook or a use that cannot be intercepted, so its whole gradient is formed, then projected",
-                self.slot.name,
+                self._name,
             )
         self.receive(_whole(matrix))
 
-    def running_sum(self) -> Projection:
-        """This step's, begun at zero if there is none."""
-        if not (running := self._running_sum()):
-            zeros = torch.zeros(self.geometry.moment_shape, dtype=torch.float32, device=self.param.device)
-            running = self._begin(zeros, self._present_bases(), is_renewed=False)
-        return running
 
-    @torch.no_grad()
-    def renew(self, gradient: Gradient) -> None:
-        """Find bases for the mean of all processes' gradients, and begin a sum with it. All of them must call."""
-        slot, previous, (height, width) = self.slot, self._present_bases(), self.param.shape
-        batch, seeds = {left: basis[None] for left, basis in previous.items()}, [refresh.seed_of(slot, self._state)]
-        method = slot.group["refresh"]
-        with full_precision(self.param.device):
-            if method == "auto" and (is_vocabulary(self.param) or self._is_cheaper_unformed(gradient)):
-                is_wide = height < width
-                tall = Product(*reversed(gradient)) if is_wide and isinstance(gradient, Product) else gradient
-                unformed = _Unformed(tall, (1, max(height, width), min(height, width)), self._replicas)
-                found, [usable] = subspace.fast_bases(unformed, batch, seeds, is_transposed=is_wide)
-            else:
-                gradient = Whole(self._replicas.mean(gradient.rows(slice(None))))
-                backend = select_backend(self._optimizer._backend_choice, self.param.device)
-                found, [usable] = refresh.new_bases(backend, gradient.matrix[None], batch, method, seeds)
-            bases = {left: basis[0].contiguous() for left, basis in found.items()} if usable else previous
-            self._begin(projected(gradient, bases), bases, is_renewed=usable)
-
-    def give_back(self) -> None:
-        """Leave an ordinary gradient. One that has been stepped is dropped, since all of them might not fit."""
-        if running := self._running_sum():
-            whole, shard = running.whole().to(self.param.dtype), shard_of(self.param)
-            own = whole[shard.rows(len(whole))].clone() if shard else whole
-            self.param.grad = split_like(self.param, own, whole.shape) if self.is_sharded else own
-        elif projection_of(self.param.grad):
-            self.param.grad = None
-
-    def _is_cheaper_unformed(self, gradient: Gradient) -> bool:
-        """As it is for few tokens. Processes must choose alike, and each knows only its own count."""
-        if not isinstance(gradient, Product) or gradient.down.dtype is not torch.float32 or self._replicas.are_many:
-            return False
-        (height, width), tokens = self.param.shape, len(gradient.down)
-        columns = subspace.columns_multiplied(min(height, width), self.geometry.rank, self.param.device)
-        return 0 < columns * tokens * (height + width) < height * width * (tokens + columns)
-
-    def _running_sum(self) -> Projection | None:
-        projection = projection_of(self.param.grad)
-        return projection if projection and projection.step == self._state.get("step", 0) else None
-
-    def _present_bases(self) -> dict[bool, Tensor]:
-        """Zeros before the first refresh."""
-        geometry, device = self.geometry, self.param.device
-        if all(BASIS_KEYS[left] in self._state for left in geometry.sides):
-            bases = refresh.whole_bases(self.slot, self._state)
-            return {left: basis.to(device, torch.float32) for left, basis in bases.items()}
-        sides = {left: geometry.height if left else geometry.width for left in geometry.sides}
-        return {
-            left: torch.zeros(side, geometry.rank, dtype=torch.float32, device=device) for left, side in sides.items()
-        }
-
-    def _begin(self, values: Tensor, bases: dict[bool, Tensor], *, is_renewed: bool) -> Projection:
-        """Start a sum. It takes in what the user has left in `.grad`."""
-        left_over, state = self.param.grad, self._state
-        earlier = projection_of(left_over)
-        if left_over is not None and not (earlier and earlier.step is None):
-            values += projected(_whole(left_over), bases)
-        origin, step = [state.get(BASIS_KEYS[left]) for left in bases], int(state.get("step", 0))
-        new = Projection(self.param, self.geometry, values, bases, is_renewed, origin, step, self.receive_whole)
-        if earlier:  # Autograd, or the user, may hold that tensor.
-            vars(earlier).update(vars(new))
-            return earlier
-        self.param.grad = LowRankGradient(new)
-        return new
+def _on_accumulated(reference: "weakref.ref[ProjectedWeight]", tensor: Tensor) -> None:
+    if type(grad := tensor.grad) is not LowRankGradient and grad is not None and (weight := reference()):
+        tensor.grad = None
+        weight.receive_whole(grad)
 
 
 def _whole(matrix: Any) -> Whole:
-    if isinstance(matrix, LowRankGradient):
-        return Whole(matrix.content.whole() if isinstance(matrix.content, Projection) else matrix.content)
-    return Whole(matrix.full_tensor() if is_dtensor(matrix) else matrix.to_dense())
-
-
-class _Unformed(NamedTuple):
-    """The mean of all processes' gradients, as a batch of one for `subspace`."""
-
-    gradient: Gradient
-    shape: tuple[int, int, int]
-    replicas: Replicas
-
-    def largest(self) -> Tensor:
-        return self.replicas.mean(self.gradient.largest().view(1))
-
-    def times(self, columns: Tensor, transposed: bool = False) -> Tensor:
-        return self.replicas.mean(self.gradient.times(columns[0], transposed, exactly=True))[None]
-
-    def slabs(self, rows: int) -> Iterator[Tensor]:
-        for top in range(0, self.shape[1], rows):
-            yield self.replicas.mean(self.gradient.rows(slice(top, top + rows)))[None]
+    if projection := projection_of(matrix):
+        return Whole(projection.matrix())
+    matrix = matrix.full_tensor() if is_dtensor(matrix) else matrix
+    return Whole(matrix.matrix() if isinstance(matrix, LowRankGradient) else matrix.to_dense())

@@ -9,7 +9,7 @@ from torch import nn
 
 from altopt import _compat
 
-Kind = TypeVar("Kind")
+Kind = TypeVar("Kind", bound="StandIn")
 
 
 class _Method:
@@ -105,7 +105,7 @@ def stand_ins_in(model: nn.Module, kind: type[Kind]) -> list[Kind]:
     for module in model.modules():
         forward: Any = vars(module).get(_home_of_forward(module))
         while forward is not None:
-            if isinstance(forward, StandIn) and isinstance(forward, kind) and forward.is_on:
+            if isinstance(forward, kind) and forward.is_on:
                 found.append(forward)
             forward = forward.previous if isinstance(forward, StandIn) else getattr(forward, "__wrapped__", None)
     return found

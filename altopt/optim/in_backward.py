@@ -15,12 +15,11 @@ from altopt import _compat
 from altopt._warnings import warn
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.capture import refuse_graph_capture
-from altopt.optim.held_gradients import HeldGradients
 from altopt.optim.loops import Loop, running_loop
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.options import check_integer
-from altopt.optim.shards import is_dtensor
-from altopt.optim.slots import Slot, check_slot
+from altopt.optim.shards import is_dtensor, local
+from altopt.optim.slots import Slot, check_slot, with_gradient_in_place
 
 _MOST_DROPPED = 10
 """So many in a row are no accident, such as a lack of memory."""
@@ -43,14 +42,12 @@ def step_in_backward(
     inner = unwrapped(optimizer)
     if not isinstance(inner, RuleOptimizer):
         raise TypeError(f"step_in_backward needs one of altopt's optimizers, not {type(inner).__name__}")
-    if inner._check_backward is not None:
-        raise ValueError("step_in_backward cannot be combined with low_rank_backward, which is on; remove that first")
     check_integer("accumulation_steps", accumulation_steps, 1)
     _check_no_gradient_is_read(max_grad_norm, grad_scaler or getattr(optimizer, "scaler", None))
     _check_running_loop(inner, accumulation_steps)
-    for rule in inner._rules if accumulation_steps > 1 else ():
-        rule.check_low_rank_gradients(inner.param_groups, "accumulation while stepping during backward")
-    for slot in inner._slots():
+    for rule in inner.rules:
+        rule.check_stepping_in_backward(inner.param_groups, accumulation_steps > 1)
+    for slot in inner.slots():
         if slot.param.requires_grad:
             _check_not_replicated(slot.param)
             check_slot(slot)
@@ -82,7 +79,7 @@ def _check_running_loop(optimizer: RuleOptimizer, accumulation_steps: int) -> No
     if loop := running_loop():
         _check_no_gradient_is_read(loop.clipping, loop.scaler)
         # FSDP2 may reduce only the last micro-batch, and the others then go uncounted.
-        if loop.accumulation_steps > accumulation_steps and not any(is_dtensor(s.param) for s in optimizer._slots()):
+        if loop.accumulation_steps > accumulation_steps and not any(is_dtensor(s.param) for s in optimizer.slots()):
             raise ValueError(
                 f"the trainer accumulates {loop.accumulation_steps} batches for a step, but step_in_backward has "
                 f"accumulation_steps={accumulation_steps}; give the trainer the callback {loop.callback}()"
@@ -103,13 +100,14 @@ class BackwardStepper:
     def __init__(self, optimizer: RuleOptimizer, accumulation_steps: int) -> None:
         self._optimizer = optimizer
         self._accumulation_steps = accumulation_steps
-        self._held = HeldGradients(optimizer)
+        self._held: dict[int, Slot] = {}
+        """By position, the sum of the gradients of this window's earlier passes."""
         self._lock = threading.RLock()  # Each device's hooks run in a thread of their own.
         self._finished_passes = 0
         self._arrived: set[int] = set()
         self._stepped: set[int] = set()
         self._pass_is_running: Callable[[], bool] = lambda: False
-        self._slots = [slot._replace(grad=None) for slot in optimizer._slots()]
+        self._slots = [slot._replace(grad=None) for slot in optimizer.slots()]
         self._windows = self._dropped_windows = 0
         """Those finished since the last `step()`, and those dropped since the last that was finished."""
         self._step_is_promised = self._has_seen_a_pass = self._has_seen_a_step = False
@@ -117,7 +115,7 @@ class BackwardStepper:
         for earlier in {stepper for slot in self._slots for stepper in _steppers_on(slot.param)}:
             earlier.remove()
         self._hooks = [self._hook_for(slot) for slot in self._slots if slot.param.is_floating_point()]
-        optimizer._stepper = self
+        optimizer.stepper = self
 
     def _hook_for(self, slot: Slot) -> RemovableHandle:
         """A frozen parameter gets one too, since it may be thawed."""
@@ -133,9 +131,9 @@ class BackwardStepper:
         for hook in self._hooks:
             hook.remove()
         self._hooks = []
-        if self._optimizer._stepper is self:
-            self._optimizer._stepper = None
-        held, self._held = self._held, HeldGradients(self._optimizer)
+        if self._optimizer.stepper is self:
+            self._optimizer.stepper = None
+        held, self._held = self._held, {}
         if held:
             warn("the gradients of an incomplete accumulation window were dropped; call optimizer.step() to use them")
 
@@ -166,7 +164,7 @@ class BackwardStepper:
                 )
             self._arrived.add(position)
             if self._finished_passes + 1 < self._accumulation_steps:
-                self._held.hold(self._current(position))
+                self._hold(self._current(position))
             elif all(
                 each in self._arrived or not self._slots[each].param.requires_grad for each in self._units[position]
             ):
@@ -209,7 +207,7 @@ class BackwardStepper:
             )
 
     def _drop_window(self) -> None:
-        had_begun, self._held, self._finished_passes = bool(self._held), HeldGradients(self._optimizer), 0
+        had_begun, self._held, self._finished_passes = bool(self._held), {}, 0
         self._arrived.clear()
         self._dropped_windows += had_begun
         if had_begun and self._dropped_windows >= 2:
@@ -224,7 +222,7 @@ class BackwardStepper:
         self._finished_passes = self._dropped_windows = 0
         self._windows += 1
         self._arrived.clear()
-        slots = self._optimizer._slots()
+        slots = self._optimizer.slots()
         if len(slots) < len(self._slots) or any(
             now.param is not then.param for now, then in zip(slots, self._slots, strict=False)
         ):
@@ -239,8 +237,22 @@ class BackwardStepper:
                 for position in unit:
                     slots[position] = slots[position]._replace(grad=None)
 
+    def _hold(self, slot: Slot) -> None:
+        """Add the slot's gradient to its sum, and free it."""
+        check_slot(slot := with_gradient_in_place(slot))
+        state, total = self._optimizer.state.get(slot.param, {}), self._held.get(slot.position)
+        self._held[slot.position] = self._optimizer._rule_of(slot).held(slot, state, total)
+        slot.param.grad = None
+
+    def _released(self, slot: Slot) -> Slot:
+        """The slot with the window's gradient, its own included. Neither is kept any longer."""
+        if slot.grad is not None and slot.position in self._held:
+            self._hold(slot)
+        total, slot.param.grad = self._held.pop(slot.position, None), None
+        return slot._replace(grad=local(total.grad).to(slot.param.device), condensed=total.condensed) if total else slot
+
     def _step(self, slots: Iterable[Slot]) -> None:
-        released = [self._held.release(slot) for slot in slots]
+        released = [self._released(slot) for slot in slots]
         self._optimizer._step_slots([slot for slot in released if slot.grad is not None])
         _compat.mark_as_stepped(self._optimizer)
 
@@ -248,7 +260,7 @@ class BackwardStepper:
 def _stepped_together(optimizer: RuleOptimizer) -> list[tuple[int, ...]]:
     """The parameters' positions, in the sets that step together."""
     optimizer._survey()
-    units = optimizer._units(optimizer._slots())
+    units = optimizer._units(optimizer.slots())
     return [tuple(slot.position for slot in unit.slots) for unit in units]
 
 

@@ -38,10 +38,8 @@ class RuleOptimizer(Optimizer):
     """Optimizers load each other's state if they agree in this."""
     _late_defaults: ClassVar[Mapping[str, Any]] = {"maximize": False}
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
-    _stepper: Stepper | None = None
+    stepper: Stepper | None = None
     """Set while `step_in_backward` has taken over."""
-    _check_backward: Callable[[], None] | None = None
-    """What a step checks first while `low_rank_backward` is on."""
     _constructed = False
     _reads_shapes = False
     """Whether any matrix that it was given has a rule that is not elementwise."""
@@ -59,7 +57,7 @@ class RuleOptimizer(Optimizer):
         labels = {"algorithm": self._algorithm, "format_version": saved_groups.FORMAT_VERSION}
         super().__init__(params, {key: value for key, value in defaults.items() if key not in unset} | labels)
         self._constructed = True
-        self._check_parameters(self._slots())
+        self._check_parameters(self.slots())
 
     def _make_rules(self) -> Sequence[Rule]:
         """The last one takes all parameters that the others leave."""
@@ -67,9 +65,9 @@ class RuleOptimizer(Optimizer):
 
     def _start_afresh(self) -> None:
         """Set up all that is no part of the state."""
-        self._rules, self._skips = self._make_rules(), SkipWatch()
-        scheduled = {key for rule in self._rules for key in rule.scheduled}
-        self._fixed_options = list({key: None for rule in self._rules for key in rule.options if key not in scheduled})
+        self.rules, self._skips = self._make_rules(), SkipWatch()
+        scheduled = {key for rule in self.rules for key in rule.scheduled}
+        self._fixed_options = list({key: None for rule in self.rules for key in rule.options if key not in scheduled})
         self._current_codes = WeakIdKeyDictionary()
         """The moments that are known to be in today's format, whatever their group's label says."""
         self._planned: dict[int, PlannedStep] = {}
@@ -79,6 +77,11 @@ class RuleOptimizer(Optimizer):
     def backend(self) -> str | None:
         """The backend that the last step used; None before the first."""
         return self._last_backend
+
+    @property
+    def backend_choice(self) -> str:
+        """The `backend` argument."""
+        return self._backend_choice
 
     def add_param_group(self, param_group: Group) -> None:
         # torch refuses to mix groups with and without names, which adding to our own named groups would do.
@@ -101,19 +104,19 @@ class RuleOptimizer(Optimizer):
     def _adopt_group(self, group: Group, slots: list[Slot]) -> None:
         check_number("lr", group["lr"])
         group.update(algorithm=self._algorithm, format_version=saved_groups.FORMAT_VERSION)  # It may copy a saved one.
-        for rule in self._rules:
+        for rule in self.rules:
             rule.adopt_group(group, slots)
         self._check_group(group)
         for slot in slots:
             check_placement(slot)
-        known = {*self.defaults, *(key for rule in self._rules for key in rule.options), "params", "param_names"}
+        known = {*self.defaults, *(key for rule in self.rules for key in rule.options), "params", "param_names"}
         for key, meant in misspelt_keys(group, known).items():
             warn(f"the group key {key!r} has no effect; did you mean {meant!r}?")
         if self._constructed:
             self._check_parameters(slots)
 
     def _check_parameters(self, new: Sequence[Slot]) -> None:
-        for rule in self._rules:
+        for rule in self.rules:
             rule.check_parameters(self)
         self._check_tiles(new)
         self._reads_shapes |= any(slot.param.ndim > 1 and not self._rule_of(slot).elementwise for slot in new)
@@ -133,24 +136,22 @@ class RuleOptimizer(Optimizer):
             )
 
     def _check_group(self, group: Group) -> None:
-        for rule in self._rules:
+        for rule in self.rules:
             rule.check_group(group)
 
-    def _slots(self) -> list[Slot]:
+    def slots(self) -> list[Slot]:
+        """Every parameter, with its gradient and its group."""
         return slots_of(self.param_groups)
 
-    def _gradients(self) -> list[Slot]:
-        """The slots that the next step takes."""
-        return [slot for slot in self._slots() if slot.grad is not None]
-
     def _survey(self) -> list[Any]:
-        return [rule.survey(self) for rule in self._rules]
+        return [rule.survey(self) for rule in self.rules]
 
     def _rule_of(self, slot: Slot) -> Rule:
         """It holds from the last `_survey` on."""
-        return next(rule for rule in self._rules if rule.takes(slot))
+        return next(rule for rule in self.rules if rule.takes(slot))
 
-    def _layout(self, slot: Slot) -> Layout:
+    def layout_of(self, slot: Slot) -> Layout:
+        """The state that a parameter gets."""
         return self._rule_of(slot).layout(slot)
 
     def _units(self, slots: Sequence[Slot]) -> list[Unit]:
@@ -171,22 +172,24 @@ class RuleOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._check_not_flattened()
-        slots = self._gradients()
+        slots = [slot for slot in self.slots() if slot[1] is not None]
+        for rule in self.rules:
+            slots = rule.gradients(slots, self.state)
         if self._asks_only_for_state(slots):
             self._survey()
             for slot in slots:
                 check_slot(slot)
-                self.state[slot.param] = settled(slot, self._layout(slot), {})
-        elif self._stepper is not None:
-            self._stepper._on_step()
+                self.state[slot.param] = settled(slot, self.layout_of(slot), {})
+        elif self.stepper is not None:
+            self.stepper._on_step()
         else:
             self._step_slots(slots)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
-        if self._stepper is not None:
-            self._stepper._drop_window()
+        if self.stepper is not None:
+            self.stepper._drop_window()
 
     @torch.no_grad()
     def _step_slots(self, slots: Sequence[Slot]) -> None:
@@ -217,7 +220,7 @@ class RuleOptimizer(Optimizer):
             check_slot(slot)
         self._check_tiles(slots)
         layouts = {slot.position: unit.rule.layout(slot) for unit in units for slot in unit.stepped}
-        exclusive = {key for rule in self._rules for key in rule.exclusive_state}
+        exclusive = {key for rule in self.rules for key in rule.exclusive_state}
         for slot in (slot for unit in units for slot in unit.stepped):
             layout, state = layouts[slot.position], self.state.get(slot.param) or {}
             new = settled(slot, layout, state)
@@ -244,9 +247,9 @@ class RuleOptimizer(Optimizer):
                 continue
             saved_groups.check_format_version(version, newest)
             self._survey()
-            for slot in self._slots():
+            for slot in self.slots():
                 if slot.group_number == number and (state := self.state.get(slot.param)):
-                    new = saved_state.migrated(slot, self._layout(slot), state, version, self._current_codes)
+                    new = saved_state.migrated(slot, self.layout_of(slot), state, version, self._current_codes)
                     self._set_state(slot.param, new)
             group["format_version"] = newest
 
@@ -254,7 +257,7 @@ class RuleOptimizer(Optimizer):
         """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
         if not slots or any(group["lr"] != 0 for group in self.param_groups):
             return False
-        if any(self.state.get(slot.param) for slot in self._slots()):
+        if any(self.state.get(slot.param) for slot in self.slots()):
             return False
         used = [local(slot.grad).count_nonzero() for slot in slots]
         for slot, count in zip(slots, used, strict=True):
@@ -273,14 +276,14 @@ class RuleOptimizer(Optimizer):
         # A flattened state is read back by the live groups' keys, so it must have them all.
         always = self._late_defaults if _compat.is_saving_flattened_state() else self.defaults
         groups = [saved_groups.saved_group(each, self._late_defaults, always) for each in packed["param_groups"]]
-        slots, states = self._slots(), packed["state"]
+        slots, states = self.slots(), packed["state"]
         live = [states.pop(slot.position, None) for slot in slots]
         saved = {}
         if any(live):
             self._survey()
             # torch.distributed.checkpoint asks a checkpoint for the state of idle experts too.
             for slot in (slot for slot in slots if live[slot.position] or slot.param.requires_grad):
-                layout, group = self._layout(slot), groups[slot.group_number]
+                layout, group = self.layout_of(slot), groups[slot.group_number]
                 saved[slot.position] = saved_state.saved_state(slot, layout, live[slot.position] or {})
                 if added := saved[slot.position].keys() - keys_of(layout):
                     group[saved_groups.USER_KEYS] = sorted({*added, *group.get(saved_groups.USER_KEYS, ())}, key=str)
@@ -305,9 +308,11 @@ class RuleOptimizer(Optimizer):
             group = saved[slot.group_number]
             if entry := entries.pop(group["params"][slot.index_in_group], None):
                 then = {**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
-                saved_state.check_all_arrived(slot, self._layout(slot), self._layout(slot._replace(group=then)), entry)
+                saved_state.check_all_arrived(
+                    slot, self.layout_of(slot), self.layout_of(slot._replace(group=then)), entry
+                )
                 labels = group["format_version"], group.get(saved_groups.USER_KEYS, ())
-                states[slot.param] = saved_state.restored_state(slot, self._layout(slot), entry, *labels)
+                states[slot.param] = saved_state.restored_state(slot, self.layout_of(slot), entry, *labels)
         others = copy.deepcopy(entries)  # What is left is under keys that are no parameters.
         for live, group in zip(self.param_groups, groups, strict=True):
             live.update(group, format_version=saved_groups.FORMAT_VERSION)
@@ -315,14 +320,14 @@ class RuleOptimizer(Optimizer):
         for param, state in states.items():
             self._set_state(param, state)
         self.state.update(others)
-        if self._stepper is not None:
-            self._stepper._drop_window()
+        if self.stepper is not None:
+            self.stepper._drop_window()
         for hook in post_hooks:
             hook(self)
 
     def _merged(self, live: Group, saved: Group) -> Group:
         unsaved = {key: default for key, default in self._late_defaults.items() if key in live}
-        matching, kept = ([key for rule in self._rules for key in getattr(rule, name)] for name in ("matching", "kept"))
+        matching, kept = ([key for rule in self.rules for key in getattr(rule, name)] for name in ("matching", "kept"))
         group = saved_groups.merged_group(live, unsaved | saved, matching, kept)
         self._check_group(group)
         return group

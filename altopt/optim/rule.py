@@ -11,6 +11,7 @@ from altopt.kernels.plan import Plan
 from altopt.kernels.random import Seed
 from altopt.kernels.update import Move
 from altopt.optim.options import NOT_OFFERED, Check, check_finite, check_flag, check_number, check_unset
+from altopt.optim.shards import local
 from altopt.optim.slots import Group, Location, Slot
 from altopt.optim.state import Layout, State
 
@@ -56,8 +57,6 @@ class Rule:
     """State keys that a parameter may have only if its layout names them."""
     elementwise = False
     """Whether it reads no shape, so that a parameter may be flattened, or split in any way."""
-    projects = False
-    """Whether most steps need only `low_rank_gradient`."""
 
     def layout(self, slot: Slot) -> Layout:
         """A parameter's state. It is allocated, checked, saved, loaded and sharded from this."""
@@ -101,12 +100,16 @@ class Rule:
         """
         return slots
 
-    def low_rank_gradient(self, slot: Slot, state: State, backend: str) -> Tensor | None:
-        """A smaller, linear function of the gradient that is all the next step needs, if there is one."""
-        return None
+    def gradients(self, slots: list[Slot], states: Mapping[Tensor, State]) -> list[Slot]:
+        """All slots that have a gradient, with those that only this rule can read made `condensed` plain tensors."""
+        return slots
 
-    def check_low_rank_gradients(self, groups: Sequence[Group], purpose: str) -> None:
-        """Refuse options under which a rule that projects always needs the whole gradient."""
+    def held(self, slot: Slot, state: State, total: Slot | None) -> Slot:
+        """The sum of a window's gradients so far, when stepping during backward. A rule may keep it condensed."""
+        return slot._replace(grad=local(slot.grad) if total is None else local(total.grad).add_(local(slot.grad)))
+
+    def check_stepping_in_backward(self, groups: Sequence[Group], accumulates: bool) -> None:
+        """Refuse `step_in_backward`, if the rule's options exclude it."""
 
 
 def move_numbers(group: Group, ratio: float = 1.0, scale: float = 1.0) -> dict[str, float]:

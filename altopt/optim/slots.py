@@ -42,8 +42,8 @@ class Slot(NamedTuple):
     position: int
     group_number: int
     index_in_group: int
-    low_rank: bool = False
-    """Whether `grad` is projected already."""
+    condensed: bool = False
+    """Whether `grad` is in a form of its rule's own, and not of the parameter's shape."""
 
     @property
     def location(self) -> Location:
@@ -77,7 +77,7 @@ def check_slot(slot: Slot) -> None:
     check_placement(slot)
     if has_overlap(local(param)):
         raise ValueError(f"{slot.name} has elements that share memory; clone it")
-    if grad is not None and (grad.device != param.device or (not slot.low_rank and _misfits(grad, param))):
+    if grad is not None and (grad.device != param.device or (not slot.condensed and _misfits(grad, param))):
         raise ValueError(f"{slot.name} on {param.device} has a gradient of shape {tuple(grad.shape)} on {grad.device}")
     check_addressable(slot.name, local(param))
     if grad is not None:

@@ -32,8 +32,6 @@ def wrapped(mode, kind, **network):
     optimizer = make_optimizer(model, kind)
     if mode.startswith("ddp"):
         model = DistributedDataParallel(model, bucket_cap_mb=0.01)
-    if mode == "ddp low-rank":
-        altopt.low_rank_all_reduce(model, optimizer)
     return model, optimizer
 
 
@@ -70,9 +68,7 @@ def assert_follows_one_process(results, kind):
 @pytest.mark.parametrize("world", [2, 3])
 @pytest.mark.parametrize(
     ("mode", "kind"),
-    [("fsdp", kind) for kind in KINDS]
-    + [("ddp", kind) for kind in ("galore", "galore_8bit/residual", "adamw_8bit")]
-    + [("ddp low-rank", kind) for kind in ("galore", "galore/full", "galore_8bit")],
+    [("fsdp", kind) for kind in KINDS] + [("ddp", kind) for kind in ("galore", "galore_8bit/residual", "adamw_8bit")],
 )
 def test_ranks_agree_and_follow_one_process(mode, kind, world):
     assert_follows_one_process(run_ranks(world, trajectory, mode, kind), kind)
@@ -84,21 +80,12 @@ def test_fsdp_steps_during_backward_after_the_reduction(kind, parts):
 
 
 def refusals():
-    model, optimizer = wrapped("ddp", "galore/residual")
+    _, optimizer = wrapped("ddp", "galore/residual")
     with pytest.raises(ValueError, match=r"under DDP.*FSDP2"):
         altopt.step_in_backward(optimizer)
-    with pytest.raises(ValueError, match="residual=True needs the whole gradient"):
-        altopt.low_rank_all_reduce(model, optimizer)
-    with pytest.raises(ValueError, match="projects none"):
-        altopt.low_rank_all_reduce(model, make_optimizer(model, "adamw_8bit"))
-    with pytest.raises(TypeError, match="DistributedDataParallel"):
-        altopt.low_rank_all_reduce(model.module, optimizer)
     by_columns = dist.tensor.distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [dist.tensor.Shard(1)])
     with pytest.raises(ValueError, match=r"parameter 0 .* Shard\(0\)"):
         altopt.AdamW8bit([{"params": [torch.nn.Parameter(by_columns)], "rank": 2}])
-    joining, _ = wrapped("ddp low-rank", "galore")
-    with pytest.raises(ValueError, match=r"cannot follow DDP's join\(\)"), joining.join():
-        joining(batch(0))
     flattened = dist.fsdp.FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
     with pytest.raises(ValueError, match="flattened by FSDP1"):
         altopt.AdamW8bit(flattened.parameters())
@@ -161,25 +148,6 @@ def counting(*names):
 
     with mock.patch.multiple(dist, **{name: counted(name) for name in names}):
         yield sizes
-
-
-def ddp_bytes():
-    layers = [torch.nn.Linear(*sizes, bias=False) for sizes in [(64, 192), (192, 64), (64, 64)]]
-    model = DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer = altopt.AdamW8bit([{"params": model.parameters(), "rank": 64 // 8, "update_proj_gap": 3}])
-    altopt.low_rank_all_reduce(model, optimizer)
-    shares = []
-    for _ in range(4):
-        with counting("all_reduce") as sizes:
-            model(torch.randn(32, 64)).square().sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        shares.append(sum(sizes) / sum(param.nbytes for param in model.parameters()))
-    return shares
-
-
-def test_a_steady_ddp_step_exchanges_an_eighth():
-    assert run_ranks(2, ddp_bytes)[0] == [1, 0.125, 0.125, 1]
 
 
 def fsdp_bytes():

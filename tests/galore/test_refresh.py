@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import altopt
-from altopt.galore import subspace
+from altopt.low_rank import subspace
 from tests.training import assert_identical, gradient, parameters, relative_error, through_a_file, train
 
 

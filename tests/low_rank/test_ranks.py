@@ -1,6 +1,8 @@
 """The low-rank backward pass under DDP and FSDP2."""
 
 import contextlib
+import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,9 +14,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 import altopt
+from altopt.low_rank.gradient import projection_of
 from tests.distributed.ranks import run_ranks
 from tests.low_rank.models import Routed, for_experts, galore, language_model, loss_of, tokens
 from tests.networks import movement, weights
@@ -167,6 +172,133 @@ def test_ranks_may_use_other_weights_in_another_order(parts):
     ((model(0, ROUTES[0][0]) + model(1, ROUTES[0][1])) / 2).backward()
     for_experts(model).step()
     assert relative_error(movement(first, weights(Routed())), movement(weights(model), weights(Routed()))) < 1e-3
+
+
+def logged_collectives():
+    """A context that lists each collective's name and size."""
+    log, stack = [], contextlib.ExitStack()
+
+    def logging(name, function):
+        def call(*args, **kwargs):
+            log.append((name, max(each.numel() for each in tree_leaves((args, kwargs)) if torch.is_tensor(each))))
+            return function(*args, **kwargs)
+
+        return call
+
+    for name in (name for name in dir(dist) if name.startswith(("all_reduce", "all_gather", "reduce_scatter"))):
+        stack.enter_context(mock.patch.object(dist, name, logging(name, getattr(dist, name))))
+    return stack, log
+
+
+class TwoRouted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = Routed(), Routed()
+        self.experts = nn.ModuleList([*self.first.experts, *self.second.experts])
+        self.stem = nn.ModuleList([self.first.stem, self.second.stem])
+
+    def forward(self, seed, route):
+        return self.first(seed, route) * self.second(seed, route[:1])
+
+
+def collectives_of_unlike_ranks(mode):
+    model = TwoRouted()
+    named = {"experts": model.experts, "stem": model.stem}
+    del model.experts, model.stem
+    for module in (model.first, model.second, model) if mode == "fsdp" else ():
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    altopt.low_rank_backward(model, optimizer := for_experts(SimpleNamespace(**named), gap=2))
+    if mode == "ddp":
+        model = DistributedDataParallel(model, find_unused_parameters=True, bucket_cap_mb=1e-5)
+    context, log = logged_collectives()
+    with context:
+        for step, routes in enumerate(ROUTES):
+            model(2 * step + dist.get_rank(), routes[dist.get_rank()]).backward()
+            optimizer.step(), optimizer.zero_grad()
+    return log, weights(model)
+
+
+def test_collectives_have_one_order_though_ranks_use_other_weights():
+    results = {mode: run_ranks(2, collectives_of_unlike_ranks, mode) for mode in ("ddp", "fsdp")}
+    for first, second in results.values():
+        assert_identical(first, second)
+    start = weights(TwoRouted())
+    assert relative_error(*(movement(each[0][1], start) for each in results.values())) < 1e-3
+
+
+def with_an_idle_expert():
+    model = Routed()
+    altopt.low_rank_backward(model, optimizer := for_experts(model, gap=9))
+    model, counts = DistributedDataParallel(model, find_unused_parameters=True), []
+    for step in range(4):
+        context, log = logged_collectives()
+        with context, model.no_sync():
+            model(4 * step + dist.get_rank(), [0, 1, 2] + [3] * (step == 2)).backward()
+        counts.append(len(log))
+        model(4 * step + 2 + dist.get_rank(), [0, 1, 2] + [3] * (step == 2 and dist.get_rank())).backward()
+        optimizer.step(), optimizer.zero_grad()
+        if step == 1:
+            before = copy.deepcopy(model.module)
+    return counts, before.state_dict(), optimizer.state[model.module.experts[3].weight]
+
+
+def test_an_idle_weight_makes_no_step_a_refresh_and_wakes_with_the_mean_gradient():
+    results = run_ranks(2, with_an_idle_expert)
+    assert_identical(*results)
+    counts, before, state = results[0]
+    assert counts[0]
+    assert counts[1:] == [0, 0, 0]
+    (model := Routed()).load_state_dict(before)
+    (sum(model(seed, [0, 1, 2, 3]) for seed in (8, 9, 11)) / 2).backward()
+    (optimizer := for_experts(model)).step()
+    torch.testing.assert_close(state, optimizer.state[model.experts[3].weight], rtol=1e-3, atol=1e-5)
+
+
+def groups_used():
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+        model, optimizer, _ = prepared("ddp", ddp={"process_group": (own := dist.new_group([0, 1]))})
+        train(model, optimizer, range(2))
+    return {call.kwargs["group"] is own for call in spy.call_args_list}
+
+
+def test_every_message_goes_through_the_jobs_own_group_and_so_has_its_timeout():
+    assert run_ranks(2, groups_used) == [{True}, {True}]
+
+
+def gradients_under_fsdp(proj_type):
+    model, optimizer, _ = prepared("fsdp", proj_type=proj_type)
+    train(model, optimizer, range(1))
+    loss_of(model, tokens(1, dist.get_rank(), 3)).backward()
+    for param in model.parameters():
+        grad, whole = param.grad, param.grad.full_tensor()
+        assert (type(grad), grad.placements) == (DTensor, param.placements)
+        torch.testing.assert_close(grad.to_local().clone(), whole.chunk(3)[dist.get_rank()])
+        torch.testing.assert_close(grad.to_local().norm(), whole.chunk(3)[dist.get_rank()].norm())
+        torch.testing.assert_close(grad.norm().full_tensor(), whole.norm())
+        torch.testing.assert_close(grad.add_(grad.clone()).mul_(0.25).full_tensor(), whole / 2)
+    return [bool(projection_of(param.grad)) == (param.ndim == 2) for param in model.parameters()]
+
+
+@pytest.mark.parametrize("proj_type", ["std", "full"])
+def test_under_fsdp_a_projected_gradient_is_a_dtensor_like_any_other(proj_type):
+    assert all(map(all, run_ranks(3, gradients_under_fsdp, proj_type)))
+
+
+def sharded_afterwards():
+    """Accelerate shards a model whose optimizer exists, and then puts the shards in the optimizer's groups."""
+    model, optimizer, _ = prepared("alone")
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    for group in optimizer.param_groups:
+        group["params"] = list(map(model.get_parameter, group["param_names"]))
+    result = train(model, optimizer, range(7))
+    loss_of(model, tokens(0)).backward()
+    assert projection_of(model.lm_head.weight.grad)
+    return result
+
+
+def test_it_follows_a_model_that_is_sharded_afterwards():
+    assert_follows(run_ranks(2, sharded_afterwards), trajectory("ordinary"))
 
 
 def resumed(mode, folder):

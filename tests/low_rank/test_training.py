@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import altopt
-from altopt.galore.low_rank_gradient import LowRankGradient
 from altopt.low_rank import heap, layers
+from altopt.low_rank.gradient import LowRankGradient
 from tests.low_rank.models import both_ways, galore, language_model, loss_of, run, tokens
 from tests.networks import Network, batch, make_optimizer, movement, weights
 from tests.training import assert_identical, gradient, relative_error, through_a_file

@@ -198,7 +198,7 @@ def test_a_step_takes_three_copies_of_a_batch(shape, monkeypatch):
     train(optimizer, 1)
     batch = 4 * max(1 << 14, math.prod(shape[-2:]))
     assert 2 * batch < allocator_peak(optimizer.step) < 3.1 * batch
-    assert muon_step.scratch_bytes(optimizer._slots()) == 3 * batch
+    assert muon_step.scratch_bytes(optimizer.slots()) == 3 * batch
 
 
 @each_width

@@ -153,7 +153,7 @@ def test_a_bad_entry_reaches_no_weight_and_is_reported(build, poison, step):
     train(optimizer, step)
     give_gradients(optimizer, step)
     params_of(optimizer)[0].grad[2, 3] = poison
-    with pytest.warns(altopt.AltoptWarning, match=re.escape(optimizer._slots()[0].name)):
+    with pytest.warns(altopt.AltoptWarning, match=re.escape(optimizer.slots()[0].name)):
         optimizer.step()
     assert_finite(optimizer)
     assert all(moved.any() for moved in train(optimizer, range(step + 1, step + 3)))
@@ -192,7 +192,7 @@ def test_a_parameter_that_cannot_be_stepped_is_named_before_any_change(build, sp
     position = max(index for index, param in enumerate(params_of(optimizer)) if param.ndim)
     spoil(params_of(optimizer)[position])
     before = snapshot(optimizer)
-    with pytest.raises((TypeError, ValueError), match=f"{re.escape(optimizer._slots()[position].name)} .*{cause}"):
+    with pytest.raises((TypeError, ValueError), match=f"{re.escape(optimizer.slots()[position].name)} .*{cause}"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
 

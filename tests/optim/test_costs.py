@@ -84,8 +84,8 @@ def test_a_galore_step_of_llama_7b_on_cuda_has_at_most_1000_launches(variant, re
     optimizer = altopt.AdamW8bit([{"params": params, "rank": 128, "residual": residual}], backend="cuda")
     for param in params:
         param.grad = param.detach()
-    slots = optimizer._slots()
-    layouts = {slot.position: optimizer._layout(slot) for slot in slots}
+    slots = optimizer.slots()
+    layouts = {slot.position: optimizer.layout_of(slot) for slot in slots}
     for slot in slots:
         fields = fields_of(layouts[slot.position])
         state = {key: torch.empty(field.shape, dtype=field.dtype) for key, field in fields.items()}

@@ -66,7 +66,7 @@ EDITS = {
 def test_any_edit_of_any_key_works_or_is_refused_by_name(build, edit):
     trained = build()
     train(trained, 2)
-    for slot in trained._slots():
+    for slot in trained.slots():
         for key in trained.state[slot.param]:
             optimizer = copy.deepcopy(trained)
             train(optimizer, [2])  # So that it has a plan to keep.
@@ -132,7 +132,7 @@ def test_a_width_that_is_edited_is_applied_and_saved(name, widths):
 def test_a_parameter_that_grows_is_named_and_starts_afresh_without_its_state(name):
     optimizer = CASES[name]()
     train(optimizer, 3)
-    slot = next(slot for slot in optimizer._slots() if slot.param.ndim == 1)
+    slot = next(slot for slot in optimizer.slots() if slot.param.ndim == 1)
     slot.param.data, slot.param.grad = torch.zeros(12), None
     with pytest.raises(ValueError, match=f"{re.escape(slot.name)} .* delete its entry"):
         train(optimizer, 1)

@@ -127,7 +127,7 @@ def test_a_window_that_ends_in_a_refresh_keeps_its_gradients_on_the_host(variant
     held = []
     for _ in range(4):
         weight.sin().sum().backward()
-        held += [(total.device.type, total.shape) for total, _ in handle._held._sums.values()]
+        held += [(total.grad.device.type, total.grad.shape) for total in handle._held.values()]
     assert held == [("cpu", (20, 12)), (variant.device.type, (20, 4))]
     assert optimizer.state[weight]["step"] == 2
 

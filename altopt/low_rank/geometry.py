@@ -1,8 +1,8 @@
-"""How a parameter is read as matrices, and the shapes of what GaLore keeps for it."""
+"""The options of a projected group, how they read a parameter as matrices, and the shapes of what is kept for it."""
 
 import math
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,9 @@ from altopt.optim.options import Check, check_choice, check_flag, check_integer,
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Field, Layout
 
+Bases = dict[bool, Tensor]
+"""A matrix's bases by side, in the order in which they apply. True is the left side."""
+BASIS_KEYS = {True: "left_basis", False: "right_basis"}
 GROUP_DEFAULTS = {
     "update_proj_gap": 200,
     "scale": 1.0,
@@ -21,15 +24,23 @@ GROUP_DEFAULTS = {
     "residual_limiter": True,
     "convolution": False,
 }
+
+
+def _check_scale(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        check_number(name, value)
+    elif value != "auto":
+        raise ValueError(f"{name} must be a number or 'auto', not {value!r}")
+
+
 PROJECTION_OPTIONS: dict[str, Check] = {
     "rank": partial(check_integer, low=1),
     "update_proj_gap": partial(check_integer, low=1),
-    "scale": check_number,
+    "scale": _check_scale,
     "proj_type": partial(check_choice, choices=("std", "reverse_std", "left", "right", "full")),
     "refresh": partial(check_choice, choices=("auto", "svd")),
     **dict.fromkeys(("residual", "residual_limiter", "convolution"), check_flag),
 }
-BASIS_KEYS = {True: "left_basis", False: "right_basis"}
 
 
 def check_projection_options(group: Group) -> None:
@@ -46,43 +57,62 @@ class Geometry(NamedTuple):
     width: int
     rank: int
     sides: tuple[bool, ...]
-    """The projections in the order they are applied; True is the left one."""
+    """The projections in the order in which they apply. True is the left one."""
 
     @property
-    def moment_shape(self) -> tuple[int, ...]:
-        """Left-projected moments are kept transposed, so that kernels know one layout."""
+    def projected_shape(self) -> tuple[int, ...]:
+        """The shape of the projected gradient. A left projection is kept transposed, so kernels know one layout."""
         rows = self.rank if len(self.sides) == 2 else self.width if self.sides[0] else self.height
         return (*self.stack, rows, self.rank)
+
+    @property
+    def shrinkage(self) -> float:
+        """How many times smaller an update is in the subspace than whole, if their entries are of one size."""
+        return math.sqrt(self.height * self.width / math.prod(self.projected_shape[-2:]))
 
     @property
     def mixes_rows(self) -> bool:
         """Whether the projection sums over the first dimension, which is the one that FSDP2 splits."""
         return self.sides[-1] and not self.stack
 
+    @property
+    def is_vocabulary(self) -> bool:
+        """Whether the matrix is so tall and large that its gradient is not formed even for a refresh."""
+        return self.height >= 8 * self.width and self.height * self.width >= 1 << 22
+
+    def basis_shape(self, left: bool) -> tuple[int, ...]:
+        return (*self.stack, self.height if left else self.width, self.rank)
+
     def layout(self) -> Layout:
-        bases = {}
-        for left in self.sides:
-            shape = (*self.stack, self.height if left else self.width, self.rank)
-            bases[BASIS_KEYS[left]] = Field(shape, split=left or bool(self.stack), signed=True)
+        bases = {
+            BASIS_KEYS[left]: Field(self.basis_shape(left), split=left or bool(self.stack), signed=True)
+            for left in self.sides
+        }
         return {"waiting": Field((math.prod(self.stack),), torch.uint8), "waiting_count": Count(False), **bases}
+
+    def bases_in(self, state: Any) -> Bases:
+        """This process's part of them."""
+        return {left: state[BASIS_KEYS[left]] for left in self.sides}
 
     def matrices(self, tensor: Tensor) -> Tensor:
         """A weight or gradient as a matrix or a stack: a copy only for a convolution whose strides allow no view."""
         return tensor if tensor.ndim == len(self.stack) + 2 else tensor.flatten(1)
 
 
-def geometry_of(slot: Slot) -> Geometry | None:
-    """None for a parameter that gets plain AdamW."""
-    group = slot.group
+def geometry_in(group: Group, param: Tensor) -> Geometry | None:
+    """None for a parameter that is not projected."""
     if "rank" not in group:
         return None
-    options = group.get("proj_type", GROUP_DEFAULTS["proj_type"]), bool(group.get("convolution"))
-    return _geometry(slot.param.shape, int(group["rank"]), *options)
+    return _geometry(param.shape, group["rank"], group.get("proj_type", "std"), group.get("convolution", False))
+
+
+def geometry_of(slot: Slot) -> Geometry | None:
+    return geometry_in(slot.group, slot.param)
 
 
 def projected_geometry(slot: Slot) -> Geometry:
     geometry = geometry_of(slot)
-    assert geometry is not None, "GaLore's rule takes no other parameter"
+    assert geometry is not None, "the projection takes no other parameter"
     return geometry
 
 
@@ -98,4 +128,4 @@ def _geometry(shape: tuple[int, ...], rank: int, proj_type: str, convolution: bo
         "std": (height < width,),
         "reverse_std": (height >= width,),
     }[proj_type]
-    return Geometry(stack, height, width, min(rank, height, width), sides)
+    return Geometry(stack, height, width, min(int(rank), height, width), sides)

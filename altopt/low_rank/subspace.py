@@ -37,45 +37,51 @@ class Tall(Protocol):
 class Dense(NamedTuple):
     backend: Backend
     matrices: Tensor
+    is_wide: bool
+    """Whether it stands for the transposes of `matrices`."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        count, height, width = self.matrices.shape
-        return count, height, width
+        count, *sides = self.matrices.shape
+        return count, max(sides), min(sides)
 
     def largest(self) -> Tensor:
-        return torch.maximum(self.matrices.amax((1, 2)), -self.matrices.amin((1, 2)))
+        return _largest(self.matrices)
 
     def times(self, columns: Tensor, transposed: bool = False) -> Tensor:
         product = columns.new_empty(len(columns), self.shape[2 if transposed else 1], columns.shape[2])
-        project(self.backend, [ProjectJob(self.matrices, transposed, columns.contiguous(), product)])
+        project(self.backend, [ProjectJob(self._tall, transposed, columns.contiguous(), product)])
         return product
 
     def slabs(self, rows: int) -> Iterator[Tensor]:
-        return iter(self.matrices.split(rows, dim=1))
+        return iter(self._tall.split(rows, dim=1))
+
+    @property
+    def _tall(self) -> Tensor:
+        return self.matrices.mT if self.is_wide else self.matrices
 
 
-class Bases(NamedTuple):
+class Found(NamedTuple):
     by_side: dict[bool, Tensor]
-    """A batch for each side; True is the left one."""
+    """A batch of bases for each side. True is the left one."""
     usable: list[bool]
     """False for a matrix that is all zero or not finite. Its bases mean nothing."""
 
 
 def reading_is_free(device: torch.device) -> bool:
-    """On a GPU the host would have to wait for all queued work, and products are cheap beside that."""
+    """Whether the host can read a result at no cost. On a GPU it would wait for all queued work."""
     return device.type == "cpu"
 
 
-def exact_bases(matrices: Tensor, rank: int) -> Bases:
+def exact_bases(matrices: Tensor, rank: int) -> Found:
     """Both sides, by the SVD."""
-    largest = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+    largest = _largest(matrices)
     scaled = (matrices * _unit_scale(largest)).nan_to_num_(0.0, 0.0, 0.0)
     left, _, right = factorise("svd", scaled, full_matrices=False)
-    return Bases({True: left[..., :rank], False: right[:, :rank].mT}, _usable(largest))
+    return Found({True: left[..., :rank], False: right[:, :rank].mT}, _usable(largest))
 
 
-def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int], *, is_transposed: bool) -> Bases:
+def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int], *, is_transposed: bool) -> Found:
     """On the sides of `previous`, with at least 99% of the exact bases' energy. A first basis follows zeros.
 
     With `is_transposed`, the sides are those of wide matrices, and `tall` holds their transposes.
@@ -87,7 +93,7 @@ def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int], *
         found = _by_subspace_iteration(tall, scale, start, seeds)
     basis, usable = found or _by_gram_matrix(tall, scale, rank)
     bases = {short: basis} | ({long: _orthonormal(tall.times(basis * scale))} if long in previous else {})
-    return Bases({left: _aligned(bases[left], basis) for left, basis in previous.items()}, usable)
+    return Found({left: _aligned(bases[left], basis) for left, basis in previous.items()}, usable)
 
 
 def columns_multiplied(short_side: int, rank: int, device: torch.device) -> int:
@@ -98,6 +104,10 @@ def columns_multiplied(short_side: int, rank: int, device: torch.device) -> int:
 
 def _iterates(short_side: int, rank: int) -> bool:
     return short_side > max(128, 2 * (rank + _EXTRA_COLUMNS))
+
+
+def _largest(matrices: Tensor) -> Tensor:
+    return torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
 
 
 def _unit_scale(largest: Tensor) -> Tensor:

@@ -1,0 +1,221 @@
+"""A `.grad` that keeps only its projection, and acts as the matrix in the subspace that has this projection.
+
+Zeroing, scaling, adding and the Euclidean norm work on the projection. Whatever else reads it gets the matrix, formed
+for that call. Whatever else would write to it is refused, since the result need not lie in the subspace.
+Under FSDP2 it is the local part of a DTensor, as any other gradient is, and acts as this process's rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from altopt import _compat
+from altopt.kernels.precision import full_precision
+from altopt.low_rank.geometry import Bases, Geometry
+from altopt.optim.shards import local
+
+_aten = torch.ops.aten
+
+
+@dataclass(eq=False, slots=True)
+class Projection:
+    """The sum of a weight's projected gradients since they were last zeroed."""
+
+    owner: Callable[[], Any]
+    """A weak reference to the `ProjectedWeight`. Python's collector cannot see a cycle that runs through a `.grad`."""
+    geometry: Geometry
+    values: Tensor
+    """In fp32, and whole on every process."""
+    bases: Bases
+    is_renewed: bool
+    """Whether the bases are new. They reach the state with the step, so a step that is skipped leaves no trace."""
+    step: int | None
+    """The weight's count of steps when the sum began. None once the sum has been zeroed."""
+    rows: slice | None
+    """This process's rows of the weight, if that is sharded."""
+    unprojected: Tensor | None = None
+    """A whole gradient that waits for the other processes, since they cannot know yet that it needs a basis."""
+
+    def matrix(self, rows: slice | None = None) -> Tensor:
+        """The gradient in the subspace, or some of its rows."""
+        matrix, rows = self.values, rows or slice(None)
+        with full_precision(matrix.device):
+            matrix = self.bases[True][rows] @ matrix.mT if True in self.bases else matrix[rows]
+            return matrix @ self.bases[False].mT if False in self.bases else matrix
+
+    def with_the_same_norm(self) -> Tensor:
+        """A thin tensor whose norm is that of this process's rows of the matrix. The bases are orthonormal."""
+        if self.rows is None:
+            return self.values
+        if True not in self.bases:
+            return self.values[self.rows]
+        with full_precision(self.values.device):
+            own, wide = self.bases[True][self.rows], self.values.mT @ self.values
+            return (own @ wide).mul_(own).sum().clamp_(min=0).sqrt_()
+
+    def live_weight(self) -> Any:
+        """The `ProjectedWeight`, if this is still its gradient."""
+        weight = self.owner()
+        return weight if weight and projection_of(weight.param.grad) is self else None
+
+
+class LowRankGradient(Tensor):
+    """`content` is a projection; or, in a view of such a gradient, the values that it had, which can only be read."""
+
+    content: Projection | Tensor
+    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
+
+    def matrix(self) -> Tensor:
+        content = self.content
+        return content.matrix(content.rows).to(self.dtype) if isinstance(content, Projection) else content
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        if isinstance(self.content, Tensor):
+            return repr(self.content)
+        return f"LowRankGradient(shape={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return standing_for(self.content, self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """torch's own setter would leave `content` as it is."""
+        projection = projection_of(self)
+        if projection is None or projection.rows or not (weight := projection.live_weight()):
+            _refuse("setting .data")
+        if projection_of(new) is not projection:
+            weight.param.grad = new.matrix() if isinstance(new, LowRankGradient) else new
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.matrix().clone().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.matrix().tolist()
+
+    def share_memory_(self) -> NoReturn:
+        _refuse("share_memory_")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.matrix(), spec) if self.ndim == 0 else super().__format__(spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.matrix().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.matrix().clone()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        handler, kwargs = _HANDLERS.get(func.overloadpacket), kwargs or {}
+        if handler and "out" not in kwargs and (result := handler(func, *args, **kwargs)) is not NotImplemented:
+            return result
+        return _on_whole_matrices(func, args, kwargs)
+
+
+_compat.FOREACH_TYPES.append(LowRankGradient)  # Or clipping would take every gradient, of any type, one by one.
+
+
+def standing_for(content: Projection | Tensor, like: Tensor) -> LowRankGradient:
+    grad = _compat.make_wrapper_subclass(
+        LowRankGradient, like.shape, like.stride(), dtype=like.dtype, device=like.device
+    )
+    grad.content = content
+    return grad
+
+
+def projection_of(grad: Any) -> Projection | None:
+    if type(grad) is not LowRankGradient and (grad is None or type(grad := local(grad)) is not LowRankGradient):
+        return None
+    return grad.content if type(grad.content) is Projection else None
+
+
+def _on_whole_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    is_view = False
+    for at, argument in enumerate(_compat.schema_of(func).arguments):
+        given = _compat.tree_flatten(args[at] if at < len(args) else kwargs.get(argument.name))[0]
+        if argument.alias_info and any(isinstance(each, LowRankGradient) for each in given):
+            is_view = is_view or not argument.alias_info.is_write or _refuse(func)
+    if func.namespace == "c10d":  # Collectives write without saying so.
+        _refuse(func)
+    args, kwargs = _compat.tree_map_only(LowRankGradient, LowRankGradient.matrix, (args, kwargs))
+    result = func(*args, **kwargs)
+    return _compat.tree_map_only(Tensor, lambda view: standing_for(view, view), result) if is_view else result
+
+
+def _refuse(func: Any) -> NoReturn:
+    raise RuntimeError(
+        f"{func} cannot write to this gradient, or to a view of it: under low_rank_backward only its projection "
+        "exists. It can be read, zeroed, scaled, added to and clipped by its norm. "
+        "To average it, wrap the very model that altopt was given in DDP, or shard it with FSDP2"
+    )
+
+
+def _alias(func: Any, grad: LowRankGradient, shape: Any = None) -> Any:
+    return standing_for(grad.content, grad) if shape is None or shape == list(grad.shape) else NotImplemented
+
+
+def _add(func: Any, grad: Tensor, other: Any, alpha: Any = 1) -> Any:
+    projection = projection_of(grad)
+    if not projection or getattr(other, "shape", None) != grad.shape or not (weight := projection.live_weight()):
+        return NotImplemented
+    alpha = -alpha if func.overloadpacket is _aten.sub_ else alpha
+    weight.add_own_rows(other if alpha == 1 else other * alpha)
+    return grad
+
+
+def _on_values(func: Any, grads: Any, *numbers: Any, **rounding: Any) -> Any:
+    """Zero, scale or unscale a gradient, or a list of them, by doing so to the projections: one launch for a list."""
+    is_list = isinstance(grads, list)
+    listed = grads if is_list else [grads]
+    projections = list(map(projection_of, listed))
+    values = [each.values if each else grad for each, grad in zip(projections, listed, strict=True)]
+    if rounding or LowRankGradient in map(type, [*values, *numbers]) or not all(map(_is_one_number, numbers)):
+        return NotImplemented
+    for alike in _by_dtype(values):
+        func([values[at] for at in alike] if is_list else values[0], *numbers)
+    for projection in filter(None, projections) if not numbers else ():
+        projection.step, projection.is_renewed, projection.unprojected = None, False, None
+    return None if is_list else grads
+
+
+def _is_one_number(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else not isinstance(value, list)
+
+
+def _norm(func: Any, grad: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return NotImplemented if keepdim or dim else _norms(func, [grad], order, dtype)[0]
+
+
+def _norms(func: Any, grads: list[Any], order: Any = 2, dtype: Any = None) -> list[Tensor]:
+    if order != 2:  # No two whole matrices are alive at once.
+        wholes = (grad.matrix() if type(grad) is LowRankGradient else grad for grad in grads)
+        return [torch.linalg.vector_norm(whole, order, dtype=dtype) for whole in wholes]
+    contents = [grad.content if type(grad) is LowRankGradient else grad for grad in grads]
+    thin: list[Any] = [each.with_the_same_norm() if type(each) is Projection else each for each in contents]
+    norms: dict[int, Tensor] = {}
+    for alike in _by_dtype(thin, grads):
+        wanted, found = dtype or grads[alike[0]].dtype, _compat.norm_of_each([thin[at] for at in alike])
+        norms.update(zip(alike, found if found[0].dtype is wanted else torch.stack(found).to(wanted), strict=True))
+    return [norms[at] for at in range(len(grads))]
+
+
+def _by_dtype(*lists: list[Tensor]) -> list[list[int]]:
+    """Indices that agree in every list's dtype. torch takes a list in one launch only if it has one dtype."""
+    alike: dict[Any, list[int]] = {}
+    for at, dtypes in enumerate(zip(*([tensor.dtype for tensor in each] for each in lists), strict=True)):
+        alike.setdefault(dtypes, []).append(at)
+    return list(alike.values())
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys((_aten.detach, _aten.alias, _aten.view), _alias),
+    **dict.fromkeys((_aten.add_, _aten.sub_), _add),
+    **dict.fromkeys((_aten.zero_, _aten.mul_, _aten.div_), _on_values),
+    **{_compat.EACH[name]: _on_values for name in ("zero_", "mul_", "div_", "unscale_")},
+    _aten.linalg_vector_norm: _norm,
+    _compat.EACH["norm"]: _norms,
+}

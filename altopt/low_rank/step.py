@@ -1,0 +1,170 @@
+"""The plan for projected weights: project, let a rule find the directions, project back. Weights go in batches."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from altopt.kernels.plan import Plan, batches
+from altopt.kernels.precision import widest_float
+from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob, project, project_back
+from altopt.kernels.random import Seed
+from altopt.kernels.residual import spec as residual
+from altopt.kernels.update import Move
+from altopt.low_rank.geometry import projected_geometry
+from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
+from altopt.optim.rule import Operands
+from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
+from altopt.optim.slots import Group, Slot
+from altopt.optim.state import Layout
+
+_ADD = Move(lr=-1.0, keep=1.0, stochastic=False), Seed(0, 0)
+
+
+class Thin(NamedTuple):
+    """This process's rows of one projected gradient, and of the direction that a rule is to find for it."""
+
+    of: Operands
+    grad: Tensor
+    direction: Tensor
+    """It may be the same memory as `grad`. Its entries should be of about the size 1, as AdamW's are."""
+    offset: int
+    """The row-major index of the first value in the whole projection."""
+
+
+class Directions:
+    """What a projection wraps: a rule that turns thin gradients into thin directions, and never sees a weight."""
+
+    def layout(self, slot: Slot, shape: tuple[int, ...]) -> Layout:
+        """The state for a projected gradient of this shape. It must count its steps under "step"."""
+        raise NotImplementedError
+
+    def numbers(self, group: Group, step: int) -> dict[str, float]:
+        """As `Rule.numbers`. The projection adds the rate and the decay."""
+        return {}
+
+    def plan(self, plan: Plan, parts: Sequence[Thin]) -> None:
+        raise NotImplementedError
+
+    def plan_fused(self, plan: Plan, parts: Sequence[tuple[ProjectJob, Thin]]) -> list[bool]:
+        """Take a projection and its direction in one kernel, where the rule has one. Returns which it took."""
+        return [False] * len(parts)
+
+
+class _Weight:
+    """One weight on its way through a step, with its scratch."""
+
+    def __init__(self, plan: Plan, of: Operands) -> None:
+        self.of, self.shard, self.geometry = of, shard_of(of.slot.param), projected_geometry(of.slot)
+        self.bases, self.has_residual = self.geometry.bases_in(of.state), "residual_norm" in of.state
+        self.summed_over = self.shard if self.geometry.mixes_rows else None
+        """Set if each process has a term of the whole projection, and not some of its rows."""
+        self.grad = of.grad if of.slot.condensed else self.matrices(plan, of.grad)
+        shape = own_shape(None if self.summed_over else self.shard, self.geometry.projected_shape)
+        reads_in_place = of.slot.condensed and not self.summed_over and of.grad.is_contiguous()
+        self.low_rank = of.grad if reads_in_place else plan.scratch(shape)
+        self.direction = plan.scratch(shape) if self.has_residual or reads_in_place else self.low_rank
+        self.row_squares = [plan.scratch(shape[:-1])] if self.has_residual else []
+        self.row_scale = [plan.scratch(shape[:-1])] if self.has_residual else []
+
+    def matrices(self, plan: Plan, operand: Tensor, *, written: bool = False) -> Tensor:
+        """A convolution whose strides allow no view as a matrix goes through scratch."""
+        is_matrices = operand.ndim == len(self.geometry.stack) + 2
+        return operand if is_matrices else plan.dense(operand, written=written).flatten(1)
+
+    def own(self, tensor: Tensor) -> Tensor:
+        """The rows of a scratch tensor whose state this process keeps."""
+        return tensor[self.summed_over.rows(len(tensor))] if self.summed_over else tensor
+
+    def thin(self) -> Thin:
+        offset = own_elements(self.shard, self.geometry.projected_shape).start
+        return Thin(self.of, self.own(self.low_rank), self.own(self.direction), offset)
+
+    def down_job(self, plan: Plan) -> ProjectJob:
+        """Of a two-sided projection, the first product is added to the plan, and the job is the second."""
+        grad, left = self.grad, self.geometry.sides[-1]
+        if len(self.bases) == 2:
+            grad = plan.scratch(self.bases[True].shape)
+            project.add_to(plan, [ProjectJob(self.grad, False, self.bases[False], grad)])
+        return ProjectJob(grad, left, self.bases[left], self.low_rank, *self.row_squares)
+
+    def back_job(self, plan: Plan) -> ProjectBackJob:
+        """This is the one job that writes to a projected weight's storage."""
+        of, direction, left, move = self.of, self.direction, self.geometry.sides[0], self.of.move
+        if len(self.bases) == 2:
+            plan.call(Tensor.zero_, direction := plan.scratch(self.bases[True].shape))
+            project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *_ADD)])
+        if of.slot.group["scale"] == "auto" and not self.has_residual:  # The residual makes an update whole again.
+            move = move._replace(lr=plan.times(move.lr, self.geometry.shrinkage))
+        weight = self.matrices(plan, of.weight, written=True)
+        job = ProjectBackJob(weight, left, self.bases[left], direction, move, of.seed)
+        return job._replace(grad=self.grad, row_scale=self.row_scale[0]) if self.has_residual else job
+
+
+def plan_projected(plan: Plan, parameters: Sequence[Operands], rule: Directions) -> None:
+    sizes = list(map(_scratch_size, parameters))
+    room = max(*sizes, _scratch_budget([each.slot.param for each in parameters]))
+    for batch in batches(parameters, sizes, room):
+        with plan.scope():
+            weights = [_Weight(plan, each) for each in batch]
+            _find_directions(plan, weights, rule)
+            _add_residuals(plan, [weight for weight in weights if weight.has_residual])
+            for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
+                share_own_rows(plan, shard, [part for each in summed for part in (each.direction, *each.row_scale)])
+            project_back.add_to(plan, [weight.back_job(plan) for weight in weights])
+
+
+def _scratch_size(of: Operands) -> int:
+    """In values. It is the same on every process, so that all form the same batches."""
+    geometry, shard = projected_geometry(of.slot), shard_of(of.slot.param)
+    rows, *others = geometry.projected_shape
+    size = (shard.chunk(rows) if shard and not geometry.mixes_rows else rows) * math.prod(others)
+    size += (size + 2 * size // geometry.rank) * ("residual_norm" in of.state)
+    size += 2 * math.prod(geometry.stack) * geometry.height * geometry.rank * (len(geometry.sides) == 2)
+    copied = of.weight.ndim > len(geometry.stack) + 2 and not of.slot.param.is_contiguous()
+    return size + 2 * of.slot.param.numel() * copied
+
+
+def _scratch_budget(params: list[Tensor]) -> int:
+    """In values: well under the largest weight, but enough that small weights share their launches."""
+    if params[0].is_cpu:
+        return max(1 << 16, max(param.numel() * param.element_size() for param in params) // 24)
+    sizes = [param.numel() for param in params]
+    return max(1 << 21, max(sizes) // 5, sum(sizes) // 256)  # Each batch costs a GPU several launches.
+
+
+def _by_shard(weights: list[_Weight]) -> list[tuple[Shard, list[_Weight]]]:
+    shards = dict.fromkeys(weight.shard for weight in weights if weight.shard)
+    return [(shard, [weight for weight in weights if weight.shard == shard]) for shard in shards]
+
+
+def _find_directions(plan: Plan, weights: list[_Weight], rule: Directions) -> None:
+    for weight in weights:
+        if weight.of.slot.condensed and weight.low_rank is not weight.grad:
+            plan.call(Tensor.copy_, weight.low_rank, weight.grad)
+    downs = {weight: weight.down_job(plan) for weight in weights if not weight.of.slot.condensed}
+    direct = [weight for weight in downs if not (weight.has_residual or weight.summed_over)]
+    taken = rule.plan_fused(plan, [(downs[weight], weight.thin()) for weight in direct])
+    fused = {weight for weight, is_taken in zip(direct, taken, strict=True) if is_taken}
+    project.add_to(plan, [job for weight, job in downs.items() if weight not in fused])
+    for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
+        sum_own_rows(plan, shard, [part for weight in summed for part in (weight.low_rank, *weight.row_squares)])
+    rule.plan(plan, [weight.thin() for weight in weights if weight not in fused])
+
+
+def _add_residuals(plan: Plan, weights: list[_Weight]) -> None:
+    jobs = {}
+    for weight in weights:
+        last_norm = weight.of.state["residual_norm"]
+        sums = plan.scratch((*last_norm.shape, 3), widest_float(plan.device))
+        low, direction, squares, scale = map(
+            weight.own, (weight.low_rank, weight.direction, *weight.row_squares, *weight.row_scale)
+        )
+        limit = residual.GROWTH_LIMIT if weight.of.slot.group["residual_limiter"] else residual.NO_LIMIT
+        negligible = residual.negligible_share(weight.grad.dtype)
+        jobs[weight] = residual.ResidualJob(low, direction, squares, scale, sums, last_norm, negligible, limit)
+    residual.measure_residual.add_to(plan, list(jobs.values()))
+    for shard, split in _by_shard([weight for weight in weights if not weight.geometry.stack]):
+        plan.call(sum_whole, shard.group, [jobs[weight].sums for weight in split], temporary_bytes=48 * len(split))
+    residual.fold_residual.add_to(plan, list(jobs.values()))
