@@ -59,3 +59,9 @@ def test_a_layers_whole_name_takes_no_longer_one_and_says_so(taken):
     with pytest.warns(altopt.AltoptWarning, match="leaves out 'language.self_attn.q_proj'"):
         assert taken(["proj"]) == {"visual.attn.proj"}
     assert taken([".*[.]dense"]) == {"language.mlp.dense"}
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_prog"], "all-linear,v_prog", ["v_prog"]], ids=str)
+def test_a_target_that_matches_nothing_is_refused_by_name(taken, targets):
+    with pytest.raises(ValueError, match=r"target_modules \['v_prog'\]"):
+        taken(targets)

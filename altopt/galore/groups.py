@@ -26,9 +26,9 @@ def galore_param_groups(
     """Every trainable parameter once: a plain group, then the projected one, which gets all these keys.
 
     By default the attention and MLP matrices are projected, fused experts included, and embeddings, the output head,
-    routers, norms and biases are not. `target_modules` chooses others: a list of names or words of them, a regular
-    expression for a whole module name, or "all-linear". Naming a block, such as "mlp", takes its matrices.
-    One-dimensional convolutions, whose shape is that of a stack of experts, get a projected group of their own.
+    routers, adapters, norms and biases are not. `target_modules` chooses others: a list of names or words of them, a
+    pattern for a whole module name, or "all-linear". Naming a block, such as "mlp", takes its matrices.
+    One-dimensional convolutions and XLNet's attention, which only look like stacks of experts, get their own group.
 
     `embeddings` gives the embeddings and a language model's head a group of their own, which comes last: with "fp32"
     or "8bit" moments, or, with "project", projected on their width. By default they are in the plain group.
@@ -42,7 +42,7 @@ def galore_param_groups(
         check_choice("embeddings", embeddings, EMBEDDING_CHOICES)
     chosen = chosen_matrices(model, target_modules, "project")
     projected, convolutions = dict(options), options | {"convolution": True}
-    homes = {each.param: convolutions if each.is_flat_convolution else projected for each in chosen}
+    homes = {each.param: convolutions if each.is_one_matrix_in_3d else projected for each in chosen}
     tables: dict[str, Any] = (
         options | {"proj_type": "right"}
         if embeddings == "project"

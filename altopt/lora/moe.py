@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -10,7 +10,8 @@ from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
 from altopt._warnings import warn
 from altopt.lora.experts import ExpertAdapters
 from altopt.lora.model_folder import note_in_config
-from altopt.models.kinds import is_linear, output_embeddings, unwrapped_model
+from altopt.models.kinds import is_linear, unwrapped_model
+from altopt.models.roles import matrices_of
 from altopt.models.targets import Targets, listed, targeted
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -139,22 +140,17 @@ def _add_experts(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return (output + getattr(layer, CHILD_NAME)(x)).to(output.dtype)
 
 
-class _Linear(NamedTuple):
-    names: tuple[str]
-    is_product: bool = True
-
-
-def _targets(model: Any, target_modules: Targets) -> dict[str, nn.Module]:
+def _targets(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module]:
     layers = named_layers(model)
     target_modules = target_modules if isinstance(target_modules, str) else list(target_modules)
     endings = tuple(f".{target}" for target in listed(target_modules))
     for name, layer in layers.items():  # A pattern may be loose, but a layer that is named must be linear.
         if f".{name}".endswith(endings) and next(layer.children(), None) is None:
             check_target(name, layer)
-    heads = {output_embeddings(model), layers.get("lm_head"), layers.get("classifier"), layers.get("score")}
-    linear = [_Linear((name,)) for name, layer in layers.items() if is_linear(layer)]
-    chosen = targeted(linear, target_modules, lambda: [each for each in linear if layers[each.names[0]] not in heads])
-    if not chosen:
-        shown = ", ".join(each.names[0] for each in linear[:6]) or "none"
-        raise ValueError(f"target_modules={target_modules!r} matches no layer. The first linear layers: {shown}")
-    return {each.names[0]: layers[each.names[0]] for each in chosen}
+    names = {layer: name for name, layer in layers.items()}
+    # A layer that is used in several places is adapted once, under its first name.
+    linear = {each.owner: each for each in reversed(matrices_of(layers[""])) if is_linear(each.owner)}
+    named = [
+        linear[layer]._replace(name=f"{name}.weight".lstrip(".")) for layer, name in names.items() if layer in linear
+    ]
+    return {names[each.owner]: each.owner for each in targeted(named, target_modules, "adapt", lambda found, _: found)}

@@ -1,10 +1,16 @@
 """Reading a user's model: what wraps it, and what kind a layer is."""
 
+import re
 from typing import Any
 
 from torch import nn
 
-from altopt._compat import COMPILED_MODULE
+from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
+
+_WRAPPERS = re.compile(
+    rf"^(({COMPILED_MODULE}|module|base_model\.model)\.)+"
+    rf"|(?<![^.])({COMPILED_MODULE}|{CHECKPOINTED_MODULE}|base_layer|original_module|modules_to_save\.[^.]+)\."
+)
 
 
 def unwrapped_model(model: Any) -> Any:
@@ -19,9 +25,17 @@ def is_pretrained_model(model: Any) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
 
 
+def own_path(name: str) -> list[str]:
+    """The parts of a name, without those that DDP, `torch.compile`, checkpointing and PEFT's wrappers add."""
+    return _WRAPPERS.sub("", name).split(".")
+
+
 def output_embeddings(model: Any) -> nn.Module | None:
-    """A language model's head, if the model says which that is."""
-    return model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
+    """A language model's head: the module that the model says it is, or else its `lm_head`."""
+    model = unwrapped_model(model)
+    head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None
+    head = getattr(model, "lm_head", None) if head is None else head
+    return head if isinstance(head, nn.Module) else None
 
 
 def is_linear(module: nn.Module) -> bool:

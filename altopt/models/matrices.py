@@ -1,50 +1,13 @@
-"""Which of a model's parameters are the matrices of its body, and how a tensor is read as matrices."""
+"""Choosing among a model's matrices, sorting parameters into groups, and reading a tensor as matrices."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
-from altopt._compat import Convolution
-from altopt.models.kinds import is_linear, output_embeddings
-from altopt.models.targets import targeted
-
-_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_HEAD_NAMES = {"lm_head", "head", "heads", "classifier", "pre_classifier", "score", "cls", "qa_outputs", "pooler"}
-_TOP_LEVEL_HEAD_NAMES = {"fc", "out", "output"}
-
-
-class Matrix(NamedTuple):
-    """A trainable tensor of two or more dimensions, under one of its names."""
-
-    name: str
-    owner: nn.Module
-    param: nn.Parameter
-
-    @property
-    def path(self) -> list[str]:
-        return self.name.split(".")[:-1]
-
-    @property
-    def is_linear(self) -> bool:
-        if self.param.ndim == 3:
-            is_expert = "expert" in f"{self.name} {type(self.owner).__name__}".lower()
-            return is_expert and not isinstance(self.owner, Convolution)
-        return is_linear(self.owner) or isinstance(self.owner, nn.MultiheadAttention)
-
-    @property
-    def names(self) -> tuple[str, str]:
-        return ".".join(self.path), self.name
-
-    @property
-    def is_product(self) -> bool:
-        return self.is_linear or isinstance(self.owner, Convolution)
-
-    @property
-    def is_flat_convolution(self) -> bool:
-        """Whether it is a one-dimensional one, whose shape is that of a stack of experts."""
-        return self.param.ndim == 3 and isinstance(self.owner, Convolution)
+from altopt.models.roles import Matrix, Role, matrices_of
+from altopt.models.targets import Targets, targeted
 
 
 def read_as_matrices(shape: Sequence[int], convolution: bool) -> tuple[tuple[int, ...], int, int]:
@@ -54,23 +17,16 @@ def read_as_matrices(shape: Sequence[int], convolution: bool) -> tuple[tuple[int
     return (), shape[0], math.prod(shape[1:])
 
 
-def chosen_matrices(model: nn.Module, target_modules: str | Iterable[str] | None, purpose: str) -> list[Matrix]:
-    """By default those of attention and the MLPs. `purpose` is a verb for the error if there are none."""
-    matrices = [
-        Matrix(f"{path}.{name}" if path else name, module, param)
-        for path, module in model.named_modules(remove_duplicate=False)
-        for name, param in module.named_parameters(recurse=False)
-        if param.requires_grad and param.ndim > 1
-    ]
-    by_default = target_modules is None
-    chosen = targeted(
-        matrices, "all-linear" if target_modules is None else target_modules, lambda: _body(model, matrices)
-    )
-    if not chosen:
-        wanted = "is an attention or MLP matrix" if by_default else f"matches target_modules={target_modules!r}"
-        found = ", ".join(matrix.name for matrix in matrices[:6]) or "none"
-        raise ValueError(f"nothing to {purpose}: no trainable weight {wanted}. The model's first matrices: {found}")
-    return chosen
+def chosen_matrices(model: nn.Module, target_modules: Targets | None, purpose: str) -> list[Matrix]:
+    """The trainable targets, by default those of attention and the MLPs. `purpose` is a verb for the errors."""
+    matrices = matrices_of(model)
+
+    def trainable(matched: list[Matrix], target: str) -> list[Matrix]:
+        if kept := [each for each in matched if each.param.requires_grad and not _is_quantized(each)]:
+            return kept
+        raise ValueError(f"cannot {purpose} {target!r}, such as {matched[0].name}: {_why_frozen(matched, matrices)}")
+
+    return targeted(matrices, "all-linear" if target_modules is None else target_modules, purpose, trainable)
 
 
 def filled_groups(
@@ -86,24 +42,28 @@ def filled_groups(
 
 
 def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
-    """Those of its embeddings, and of a head that has a row for each token."""
-    tables: list[Any] = [module for module in model.modules() if isinstance(module, _EMBEDDINGS)]
-    heads = [output_embeddings(model), *(each for path, each in model.named_modules() if path.endswith("lm_head"))]
-    return {module.weight for module in tables + [head for head in heads if isinstance(head, nn.Linear)]}
+    """The weights of its embeddings, and of each head that has a row for each token."""
+    return {each.param for each in matrices_of(model) if each.role in (Role.TABLE, Role.TOKEN_HEAD)}
 
 
-def _body(model: nn.Module, matrices: list[Matrix]) -> Iterator[Matrix]:
-    """The linear maps, without the head, routers and whatever is tied to an embedding."""
-    linear = [matrix for matrix in matrices if matrix.is_linear]
-    spared = {matrix.param for matrix in matrices if isinstance(matrix.owner, _EMBEDDINGS)}
-    head = output_embeddings(model)
-    if head is None and isinstance(model, nn.Sequential) and len(linear) > 1 and len(linear[-1].path) == 1:
-        head = linear[-1].owner
-    spared.update(head.parameters() if head is not None else ())
-    for matrix in linear:
-        path = matrix.path
-        in_block = any(part.isdigit() for part in path[:-1]) and path[0] not in _HEAD_NAMES
-        is_head = not in_block and (not _HEAD_NAMES.isdisjoint(path) or ".".join(path) in _TOP_LEVEL_HEAD_NAMES)
-        is_router = path[-1:] in (["gate"], ["router"]) and hasattr(model.get_submodule(".".join(path[:-1])), "experts")
-        if not (is_head or is_router or matrix.param in spared):
-            yield matrix
+def _is_quantized(matrix: Matrix) -> bool:
+    """bitsandbytes' classes are known by name, since it need not be installed. Its codes may be stored as floats."""
+    dtype = matrix.param.dtype
+    return type(matrix.param).__name__ in ("Params4bit", "Int8Params") or not (
+        dtype.is_floating_point or dtype.is_complex
+    )
+
+
+def _why_frozen(matched: list[Matrix], matrices: list[Matrix]) -> str:
+    with_lora = "altopt.ScaledAdamW(altopt.lora_param_groups(model))"
+    if any(map(_is_quantized, matched)):
+        return (
+            "those weights are quantized, as in a 4-bit or 8-bit bitsandbytes model, and cannot be trained. Load the "
+            f"model without its quantization_config, or add LoRA adapters and train those with {with_lora}"
+        )
+    if any(each.role is Role.ADAPTER and each.param.requires_grad for each in matrices):
+        return (
+            f"those weights are frozen, and adapters train in their place. Train the adapters with {with_lora}; or, "
+            "to train the weights, pass peft_model.merge_and_unload().requires_grad_()"
+        )
+    return "those weights are frozen. Call requires_grad_() on them, or name others in target_modules"

@@ -26,5 +26,5 @@ def muon_param_groups(
     for each in chosen_matrices(model, target_modules, "orthogonalise"):
         is_transposed = is_linear(each.owner) and not isinstance(each.owner, nn.Linear)
         is_transposed |= bool(getattr(each.owner, "is_transposed", False))  # Fused experts of transformers say so.
-        homes[each.param] = convolutions if each.is_flat_convolution else transposed if is_transposed else options
+        homes[each.param] = convolutions if each.is_one_matrix_in_3d else transposed if is_transposed else options
     return filled_groups(model, homes, [{"use_muon": False}, options, transposed, convolutions])

@@ -102,9 +102,11 @@ def test_an_empty_selection_is_an_error(targets):
         projected(llama(), target_modules=targets)
 
 
-def test_a_target_that_matches_nothing_is_reported():
-    with pytest.warns(altopt.AltoptWarning, match="'attention'"):
-        assert leaves(llama(), target_modules=["q_proj", "attention"]) == "q_proj"
+def test_a_target_whose_weights_are_all_frozen_is_refused():
+    model = llama()
+    model.model.layers[0].self_attn.requires_grad_(False)
+    with pytest.raises(ValueError, match=r"cannot project 'attn'.*frozen"):
+        projected(model, target_modules=["mlp", "attn"])
 
 
 @pytest.mark.parametrize("options", [{"proj_type": "stdd"}, {"update_proj_gap": 0}, {"target_modules": "(q"}])

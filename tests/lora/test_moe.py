@@ -56,7 +56,7 @@ def test_output_and_gradients_match_the_loop(riemannian, top_k):
 
 
 def test_it_starts_as_the_frozen_base():
-    model, x = altopt.add_moe_lora(base_model(), "all-linear"), torch.randn(4, 10)
+    model, x = altopt.add_moe_lora(base_model(), ["0", "2"]), torch.randn(4, 10)
     assert torch.equal(model(x), base_model()(x))
     assert {name for name, param in model.named_parameters() if not param.requires_grad} == set(
         base_model().state_dict()
@@ -164,8 +164,8 @@ def test_copies_and_compiled_models_compute_the_same():
         (["0"], {"rank": 0}, "rank"),
         (["0"], {"num_experts": 2.5}, "num_experts"),
         (["0"], {"dropout": 1.0}, "dropout"),
-        (["q_proj"], {}, "matches no layer"),
-        ([], {}, "matches no layer"),
+        (["0", "q_proj"], {}, "nothing to adapt.*q_proj"),
+        ([], {}, "nothing to adapt"),
         ("(", {}, "regular expression"),
         (["0", "1"], {}, "'1' is a Tanh"),
         (["0", "out_proj"], {}, "MultiheadAttention"),
@@ -178,11 +178,9 @@ def test_bad_arguments_change_nothing(targets, options, cause):
     assert all(param.requires_grad and "moe" not in name for name, param in model.named_parameters())
 
 
-def test_adapting_twice_is_refused_and_an_idle_target_is_reported():
+def test_adapting_twice_is_refused():
     with pytest.raises(ValueError, match="already"):
         altopt.add_moe_lora(with_experts(), ["0"])
-    with pytest.warns(altopt.AltoptWarning, match="q_proj"):
-        altopt.add_moe_lora(base_model(), ["0", "q_proj"])
 
 
 def test_adapters_save_and_load_on_their_own(tmp_path):
@@ -190,7 +188,7 @@ def test_adapters_save_and_load_on_their_own(tmp_path):
     save_moe_lora(model, path)
     assert set(safetensors.torch.load_file(path)) == set(model.state_dict()) - set(base_model().state_dict())
     assert list(tmp_path.iterdir()) == [path]
-    for other in (base_model(), altopt.add_moe_lora(base_model(), "all-linear", 5, 3, 3, 5)):
+    for other in (base_model(), altopt.add_moe_lora(base_model(), ["0", "2"], 5, 3, 3, 5)):
         assert torch.equal(load_moe_lora(other, path)(x), model(x))
         assert sum(param.requires_grad for param in other.parameters()) == 6
 

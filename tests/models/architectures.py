@@ -1,0 +1,86 @@
+"""Every class in transformers' auto mappings that builds on `meta`, two layers deep."""
+
+import re
+
+import torch
+import transformers as hf
+from transformers.models.auto import modeling_auto
+
+EXPERTS, LABELS = 19, 43
+"""No default config has a size like these, so a weight's shape shows what it is for."""
+
+_DEPTH = re.compile(r"(num|n)_(\w+_)?layers?|\w*(en|de)coder_layers|layers|depth")
+_SET = {
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), EXPERTS),
+    **dict.fromkeys(("encoder_sparse_step", "decoder_sparse_step", "expert_layer_period"), 1),
+    "expert_layer_offset": 0,
+    "enable_moe_block": True,
+    "zero_expert_num": 0,
+    "num_kv_shared_layers": 0,
+    "num_frames": 2,
+}
+_IF_NONE = {"head_dim": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_shared_experts": 1}
+_IF_NONE |= {"vocab_size": 1009, "prediction_length": 4, "vocabulary_map": {"<image>": 1}}
+_ARGUMENTS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "lfm2_moe": {"num_hidden_layers": 2, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+}
+
+
+def configs_in(config):
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, hf.PreTrainedConfig):
+            yield from configs_in(value)
+
+
+def _config(kind):
+    config = hf.AutoConfig.for_model(kind, **_ARGUMENTS.get(kind, {}))
+    depth = 6 if kind.startswith(("gemma3n", "gemma4", "inkling_mm")) else 2  # These have options for later layers.
+    for values in map(vars, configs_in(config)):
+        for key, value in values.items():
+            if _DEPTH.fullmatch(key) and type(value) is int:
+                values[key] = min(value, depth)
+            elif key in _SET or (value is None and key in _IF_NONE):
+                values[key] = (_SET | _IF_NONE)[key]
+            elif key == "first_k_dense_replace" and value:
+                values[key] = 1
+            elif key == "mlp_layer_types" and value:
+                values[key] = [value[0]] + [value[-1]] * (len(value) - 1)
+    config.num_labels = LABELS
+    return config
+
+
+def _built(name, whole):
+    cls = getattr(hf, name)
+    return cls(next((each for each in configs_in(whole) if type(each) is cls.config_class), whole))
+
+
+def _or_none(build, *args, **kwargs):
+    """Some need a package that is not installed, or a config that has no default."""
+    try:
+        with torch.device("meta"):
+            return build(*args, **kwargs)
+    except Exception:  # noqa: BLE001
+        return None
+
+
+def _adds_little(name):
+    """Whether it is a bare body, or has a head that it shares with Llama's class for that task."""
+    bases = [base.__name__ for base in getattr(hf, name).__bases__]
+    is_shared = bases[0].startswith("GenericFor") and "Llama" not in name
+    return is_shared or (name.endswith("Model") and "Head" not in name)
+
+
+def architectures():
+    """Pairs of a model type and a model: each type with every head of its own, or else its bare body."""
+    classes = {}
+    for key, mapping in vars(modeling_auto).items():
+        for kind, names in mapping.items() if re.fullmatch(r"MODEL_.*MAPPING_NAMES", key) else ():
+            classes.setdefault(kind, set()).update([names] if isinstance(names, str) else names)
+    for kind, names in sorted(classes.items()):
+        config, built = _or_none(_config, kind), False
+        for adds_little, name in sorted((bool(_or_none(_adds_little, name)), name) for name in names):
+            if not (built and adds_little) and (model := _or_none(_built, name, config)):
+                built = True
+                yield kind, model
