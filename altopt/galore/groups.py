@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from altopt.low_rank.geometry import GROUP_DEFAULTS, check_projection_options
-from altopt.models.matrices import chosen_matrices, embedding_weights, filled_groups
+from altopt.models.matrices import chosen_matrices, embedding_weights, filled_groups, trains_tables_beside_adapters
 from altopt.optim.options import check_choice, misspelt_keys
 
 EMBEDDING_CHOICES = ("fp32", "8bit", "project")
@@ -31,7 +31,8 @@ def galore_param_groups(
     One-dimensional convolutions and XLNet's attention, which only look like stacks of experts, get their own group.
 
     `embeddings` gives the embeddings and a language model's head a group of their own, which comes last: with "fp32"
-    or "8bit" moments, or, with "project", projected on their width. By default they are in the plain group.
+    or "8bit" moments, or, with "project", projected on their width. By default they are in the plain group. With it, a
+    PEFT model that trains them through `modules_to_save` needs no other matrix to project.
     """
     options = {"rank": rank, "update_proj_gap": update_proj_gap, "scale": scale, "proj_type": proj_type}
     for key, meant in misspelt_keys(other_group_keys, ["target_modules", "embeddings"]).items():
@@ -40,7 +41,8 @@ def galore_param_groups(
     check_projection_options(GROUP_DEFAULTS | options)
     if embeddings is not None:
         check_choice("embeddings", embeddings, EMBEDDING_CHOICES)
-    chosen = chosen_matrices(model, target_modules, "project")
+    is_for_tables = embeddings and target_modules is None and trains_tables_beside_adapters(model)
+    chosen = [] if is_for_tables else chosen_matrices(model, target_modules, "project")
     projected, convolutions = dict(options), options | {"convolution": True}
     homes = {each.param: convolutions if each.is_one_matrix_in_3d else projected for each in chosen}
     tables: dict[str, Any] = (

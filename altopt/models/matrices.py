@@ -46,6 +46,14 @@ def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
     return {each.param for each in matrices_of(model) if each.role in (Role.TABLE, Role.TOKEN_HEAD)}
 
 
+def trains_tables_beside_adapters(model: nn.Module) -> bool:
+    """Whether adapters train in the body's place, and an embedding or a token head trains whole."""
+    roles = {each.role for each in matrices_of(model) if each.param.requires_grad}
+    return (
+        Role.ADAPTER in roles and not roles & {Role.BODY, Role.EXPERTS} and bool(roles & {Role.TABLE, Role.TOKEN_HEAD})
+    )
+
+
 def _is_quantized(matrix: Matrix) -> bool:
     """bitsandbytes' classes are known by name, since it need not be installed. Its codes may be stored as floats."""
     dtype = matrix.param.dtype

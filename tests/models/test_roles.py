@@ -203,11 +203,12 @@ def test_our_own_experts_are_adapters():
     assert projected(altopt.add_moe_lora(llama(), ["q_proj"]).requires_grad_()) == projected(llama())
 
 
-def test_a_head_that_peft_saves_is_a_head():
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head", "mlp"])
-    _, body, tables = altopt.galore_param_groups(peft.get_peft_model(llama(), config), rank=2, embeddings="fp32")
+@pytest.mark.parametrize("also", [[], ["mlp"]])
+def test_a_head_that_peft_saves_is_a_head(also):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head", *also])
+    _, *body, tables = altopt.galore_param_groups(peft.get_peft_model(llama(), config), rank=2, embeddings="fp32")
     assert [name.split(".")[-4] for name in tables["param_names"]] == ["embed_tokens", "lm_head"]
-    assert [name.split(".")[-2] for name in body["param_names"]] == ["gate_proj", "up_proj", "down_proj"]
+    assert [len(group["params"]) for group in body] == [3] * len(also)
 
 
 def test_the_head_is_found_inside_wrappers_and_by_its_name():
