@@ -24,7 +24,9 @@ __all__ = [
     "lora_param_groups",
     "low_rank_backward",
     "muon_param_groups",
+    "prepare",
     "remove_moe_lora",
+    "restore",
     "step_in_backward",
     "vcas",
 ]
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from altopt.low_rank import low_rank_backward
     from altopt.muon import Muon, muon_param_groups
     from altopt.optim.in_backward import step_in_backward
+    from altopt.recipes import prepare, restore
 else:
     # Each method loads on first use, so a program pays for those it names. Two need their library.
     _MODULES = ("galore", "hf", "lightning", "local", "lora", "vcas")
@@ -54,6 +57,7 @@ else:
         "low_rank": ("low_rank_backward",),
         "muon": ("Muon", "muon_param_groups"),
         "optim.in_backward": ("step_in_backward",),
+        "recipes": ("prepare", "restore"),
     }
 
     def __getattr__(name: str) -> Any:

@@ -103,6 +103,9 @@ def asked_once_for_a_graph(function: _Function) -> _Function:
     return function
 
 
+any_autocast_is_on = torch._C._is_any_autocast_enabled
+
+
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -271,7 +274,7 @@ def names_when_saved(model: Any, names: Sequence[str]) -> dict[str, str]:
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute of a transformers block that checkpoints its forward pass."""
-SCHEDULER_LAST_RATES = "_last_lr"
+SCHEDULER_LAST_RATES, INNER_SCHEDULERS = "_last_lr", "_schedulers"
 BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 TRAINER_MEMBERS = {
     "_inner_training_loop": ("batch_size",),

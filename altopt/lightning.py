@@ -1,22 +1,22 @@
-"""altopt in Lightning: optimizers that a `LightningCLI` file can name, and callbacks for the backward pass."""
+"""altopt in Lightning: `prepare`, optimizers that a `LightningCLI` file can name, and callbacks."""
 
-import contextlib
 import importlib
 import importlib.util
+import inspect
 import sys
-from collections.abc import Iterator
+from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from altopt import galore, muon
+from altopt import galore, muon, recipes
 from altopt._compat import owner_of
 from altopt.low_rank import low_rank_backward
 from altopt.optim.in_backward import step_in_backward_of_a_trainer
 from altopt.optim.loops import lightning_loop
 
-__all__ = ["GaLore", "LowRankBackward", "Muon", "StepInBackward"]
+__all__ = ["GaLore", "LowRankBackward", "Muon", "StepInBackward", "prepare"]
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -31,19 +31,40 @@ def _callback_classes() -> tuple[type, ...]:
 _Callback: Any = object if TYPE_CHECKING else type("_Callback", _callback_classes(), {})
 
 
-@contextlib.contextmanager
-def _whole_model(params: Any, optimizer: str) -> Iterator[nn.Module]:
-    """Thawed for the while: torch's optimizers take frozen parameters too, and train them once they thaw."""
+def _model_of(params: Any, caller: str) -> nn.Module:
     if (model := params if isinstance(params, nn.Module) else owner_of(params)) is None:
         raise TypeError(
-            f"altopt.lightning.{optimizer} finds its layers in the model, so it takes the model or model.parameters() "
+            f"altopt.lightning.{caller} finds its layers in the model, so it takes the model or model.parameters() "
             f"itself, not a {type(params).__name__}; for groups of your own, use altopt's optimizers directly"
         )
-    with contextlib.ExitStack() as refreeze:
-        for param in model.parameters():
-            if param.is_floating_point() and not param.requires_grad:
-                refreeze.callback(param.requires_grad_().requires_grad_, False)
-        yield model
+    return model
+
+
+def prepare(params: Any, lr: float, **options: Any) -> Optimizer:
+    """`altopt.prepare` for `configure_optimizers`, which runs again for each fit.
+
+    `params` is the model or its `parameters()`. An option that is None has its default, since a `LightningCLI` passes
+    None for each that its file leaves out.
+    """
+    model, options = _model_of(params, "prepare"), {key: value for key, value in options.items() if value is not None}
+    return recipes.prepare(recipes.restore(model), lr, **options)
+
+
+def _listing_every_option(signature: inspect.Signature) -> inspect.Signature:
+    """A `LightningCLI` takes only the arguments that it finds in a signature."""
+    own = (key for recipe in recipes.METHODS.values() for key in (*recipe.group_options, *recipe.options))
+    keys = dict.fromkeys(["method", *recipes.ADAMW_SETTINGS, *recipes.BACKWARD_PASSES, *own])
+    options = [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=Any) for key in keys if key != "lr"]
+    return signature.replace(parameters=[*list(signature.parameters.values())[:2], *options])
+
+
+vars(prepare)["__signature__"] = _listing_every_option(inspect.signature(prepare))
+
+
+def _groups(method: str, params: Any, caller: str, **options: Any) -> list[dict[str, Any]]:
+    """They have the frozen parameters too, which then train once they thaw, as under torch's optimizers."""
+    with recipes.thawed(model := _model_of(params, caller)):
+        return recipes.METHODS[method].groups(model, **options)
 
 
 class GaLore(galore.AdamW8bit):
@@ -62,9 +83,9 @@ class GaLore(galore.AdamW8bit):
         residual: bool = False,
         **options: Any,
     ) -> None:
-        projection = rank, update_proj_gap, scale, proj_type, target_modules
-        with _whole_model(params, "GaLore") as model:
-            groups = galore.galore_param_groups(model, *projection, embeddings=embeddings, residual=residual)
+        keys = {"rank": rank, "update_proj_gap": update_proj_gap, "scale": scale, "proj_type": proj_type}
+        keys |= {"target_modules": target_modules, "embeddings": embeddings, "residual": residual}
+        groups = _groups("galore_adamw_8bit", params, "GaLore", **keys)
         super().__init__(params=groups, lr=lr, **options)
 
 
@@ -79,8 +100,7 @@ class Muon(muon.Muon):
         adjust_lr_fn: str | None = "match_rms_adamw",
         **options: Any,
     ) -> None:
-        with _whole_model(params, "Muon") as model:
-            groups = muon.muon_param_groups(model, target_modules, adjust_lr_fn=adjust_lr_fn)
+        groups = _groups("muon", params, "Muon", target_modules=target_modules, adjust_lr_fn=adjust_lr_fn)
         super().__init__(params=groups, lr=lr, adjust_lr_fn=None, **options)
 
 

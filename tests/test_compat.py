@@ -84,6 +84,14 @@ def test_a_tensors_hooks_and_the_types_that_are_clipped_together():
     assert torch.Tensor in _compat.FOREACH_TYPES
 
 
+def test_autocast_and_the_schedulers_inside_another():
+    with torch.autocast("cpu"):
+        assert _compat.any_autocast_is_on()
+    assert not _compat.any_autocast_is_on()
+    inner = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+    assert list(vars(torch.optim.lr_scheduler.ChainedScheduler([inner]))[_compat.INNER_SCHEDULERS]) == [inner]
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)

@@ -5,6 +5,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from altopt.low_rank.handle import LowRankHandle, handles_in, low_rank_backward
+from altopt.models.stand_in import data_parallel_refusal
 from altopt.optim.in_backward import BackwardStepper, step_in_backward_of_a_trainer
 from altopt.optim.loops import hugging_face_loop
 
@@ -28,6 +29,10 @@ class LowRankBackward(_WhileTraining):
     """Compute only the projected gradients. The Trainer's optimizer must be one of altopt's GaLore optimizers."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
+        if args.n_gpu > 1:
+            raise ValueError(
+                f"the Trainer sees {args.n_gpu} GPUs: {data_parallel_refusal('low_rank_backward', args.n_gpu)}"
+            )
         for handle in handles_in(model):  # Of a run that was interrupted, or that ran out of memory.
             handle.remove()
         self._handle = low_rank_backward(model, optimizer)

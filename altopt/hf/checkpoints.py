@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from altopt._compat import SCHEDULER_LAST_RATES
 from altopt.foreign import load_foreign_state
 from altopt.foreign.files import optimizer_state_in
 from altopt.foreign.matching import Order
+from altopt.hf.groups import BY_GROUP, given_groups
 
 _OPTIMIZER, _SCHEDULER = "optimizer.pt", "scheduler.pt"
-_BY_GROUP = ("base_lrs", SCHEDULER_LAST_RATES, "lr_lambdas", "min_lrs", "max_lrs")
 
 
 def convert_checkpoint(
@@ -31,9 +30,10 @@ def convert_checkpoint(
         raise FileExistsError(f"{destination} exists already; convert into a new folder")
     optimizer = trainer.create_optimizer()
     schedule = torch.load(source / _SCHEDULER, map_location="cpu", weights_only=True)
-    schedule = _for_groups(schedule, len(optimizer.param_groups))
     saved = optimizer_state_in(source)
-    load_foreign_state(optimizer, saved, order=_old_order(trainer, saved["param_groups"]) if order is None else order)
+    old_groups = saved["param_groups"]
+    load_foreign_state(optimizer, saved, order=_old_order(trainer, old_groups) if order is None else order)
+    schedule = _for_groups(schedule, old_groups, optimizer.param_groups)
     # Without its optimizer's file, the Trainer would resume from a half-written folder with fresh state.
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="tmp-", dir=destination.parent) as folder:
@@ -46,18 +46,24 @@ def convert_checkpoint(
 
 
 def _old_order(trainer: Trainer, saved: list[dict[str, Any]]) -> Order:
-    """The Trainer's own two groups, if the saved ones look like them. Shapes alone may not tell them apart."""
+    """The groups that the Trainer makes, if the saved ones look like them. Shapes alone may not tell them apart."""
     decaying = set(trainer.get_decay_parameter_names(trainer.model))
     trained = [(name in decaying, param) for name, param in trainer.model.named_parameters() if param.requires_grad]
     groups = [{"params": [param for decays, param in trained if decays == wanted]} for wanted in (True, False)]
+    groups = given_groups.get(trainer.optimizer, groups)
     fits = [len(group["params"]) for group in saved] == [len(group["params"]) for group in groups]
-    return groups if fits and not saved[1].get("weight_decay") and "rank" not in saved[1] else trainer.model
+    is_galores = any("rank" in group for group in saved)
+    is_unlike = groups[-1].get("weight_decay", 0) == 0 and saved[-1].get("weight_decay")
+    return groups if fits and not is_galores and not is_unlike else trainer.model
 
 
-def _for_groups(schedule: dict[str, Any], count: int) -> dict[str, Any]:
-    """The scheduler keeps a value for each group, and the new optimizer has other groups."""
-    lists = {key: schedule[key] for key in _BY_GROUP if key in schedule}
-    for key, values in lists.items():
-        if any(value != values[0] for value in values):
-            raise ValueError(f"the checkpoint's groups are on different schedules ({key}={values}), not the Trainer's")
-    return schedule | {key: values[:1] * count for key, values in lists.items()}
+def _for_groups(schedule: dict[str, Any], old: list[dict[str, Any]], new: list[dict[str, Any]]) -> dict[str, Any]:
+    """A scheduler keeps a value for each group. Each new group has taken an old one's rates, and takes its values."""
+    rates = [(group.get("initial_lr"), group["lr"]) for group in old]
+    if strays := [group for group in new if (group.get("initial_lr"), group["lr"]) not in rates]:
+        raise ValueError(
+            f"{strays[0]['param_names'][0]!r} shares a group with weights that were on different schedules, whose "
+            f"first and last rates were {rates}; convert with a Trainer that makes the old run's groups"
+        )
+    numbers = [rates.index((group.get("initial_lr"), group["lr"])) for group in new]
+    return schedule | {key: [schedule[key][number] for number in numbers] for key in BY_GROUP if key in schedule}

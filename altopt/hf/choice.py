@@ -1,93 +1,94 @@
-"""What one of the Trainer's optimizer names asks for, with its `optim_args` and `optim_target_modules`."""
+"""What a Trainer's arguments ask for: one of its optimizer names, `optim_args`, `optim_target_modules`, a launcher."""
 
-import contextlib
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 from transformers import TrainingArguments
 from transformers.trainer_utils import check_target_module_exists
 
-from altopt.hf.recipes import RECIPES, check_launcher, check_options
 from altopt.models.kinds import unwrapped_model
 from altopt.models.targets import listed, means_all_linear
-from altopt.optim.options import check_choice, check_flag
+from altopt.optim.options import check_choice
+from altopt.optim.slots import WHAT_WORKS
+from altopt.recipes import BACKWARD_PASSES, METHODS, Choice, choose, parsed
 
 TRAINER_NAMES = {
     **{name + form: name for name in ("galore_adamw", "galore_adamw_8bit") for form in ("", "_layerwise")},
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"), "adamw_8bit"),
 }
-"""The recipe for each."""
-BACKWARD_PASSES = ("low_rank_backward", "step_in_backward")
-_WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
-
-
-class Choice(NamedTuple):
-    recipe: str
-    options: dict[str, Any]
-    backward: str | None
-    """One of `BACKWARD_PASSES`, or None for the ordinary one."""
+"""The method for each of the Trainer's own names."""
 
 
 def name_in(args: TrainingArguments) -> str:
     return getattr(args.optim, "value", args.optim)
 
 
-def chosen(name: str, options: Mapping[str, Any], args: TrainingArguments) -> Choice:
-    """`name` is a recipe's or the Trainer's."""
-    check_choice("name", name, (*RECIPES, *(each for each in TRAINER_NAMES if each not in RECIPES)))
-    options, named = dict(options), TRAINER_NAMES.get(name, name)
-    check_choice("method", recipe := options.pop("method", named), tuple(RECIPES))
-    if name.startswith("paged"):
-        options.setdefault("is_paged", True)
-    if recipe != named and "state_bits" in RECIPES[recipe].options:
-        options.setdefault("state_bits", 8 if "8bit" in name else 32)
-    asked = {key: options.pop(key) for key in BACKWARD_PASSES if key in options}
-    for key, value in asked.items():
-        check_flag(key, value)
-    check_options(recipe, options)
-    check_launcher(recipe, args)
-    backward = [key for key, value in asked.items() if value]
-    if len(backward) > 1:
-        raise ValueError("low_rank_backward cannot be combined with step_in_backward, and needs none")
-    if name.endswith("_layerwise") and not backward:
-        reads_gradients = args.max_grad_norm or args.fp16 or (args.world_size > 1 and not args.fsdp)
-        is_projected = recipe.startswith("galore") and not options.get("residual")
-        backward = [key for key in BACKWARD_PASSES[not (reads_gradients and is_projected) :] if key not in asked]
-    return Choice(recipe, options, next(iter(backward), None))
+def settings_in(args: TrainingArguments) -> dict[str, Any]:
+    """Read them as late as possible: a hyperparameter search changes `args` between runs."""
+    adam = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    return {"lr": args.learning_rate, "weight_decay": args.weight_decay, **adam}
 
 
-def chosen_by(args: TrainingArguments, model: nn.Module | None) -> Choice:
+def chosen(name: str | None, options: Mapping[str, Any], args: TrainingArguments) -> Choice:
+    """With a `name`, a method's or the Trainer's, the defaults are the classes'. Without one they are `prepare`'s."""
+    choice = choose(options) if name is None else _by_name(name, dict(options), args)
+    _check_launcher(choice.method, args)
+    return choice
+
+
+def options_in(args: TrainingArguments, model: nn.Module | None) -> dict[str, Any]:
     options = parsed(args.optim_args)
     if targets := args.optim_target_modules:
         if "target_modules" in options:
             raise ValueError("optim_args has target_modules, and optim_target_modules is set too; keep one of them")
         options["target_modules"] = [*listed(targets), *_the_trainers_targets(model, targets)]
-    return chosen(name_in(args), options, args)
-
-
-def parsed(optim_args: str | None) -> dict[str, Any]:
-    """From text such as "rank=16, scale=1, low_rank_backward=true"."""
-    options: dict[str, Any] = {}
-    for item in filter(str.strip, (optim_args or "").split(",")):
-        key, equals, value = (part.strip().strip("'\"") for part in item.partition("="))
-        if not (key and equals and value) or "=" in value:
-            raise ValueError(f"optim_args is key=value pairs with commas between them, and {item.strip()!r} is none")
-        if key in options:
-            raise ValueError(f"optim_args sets {key} twice")
-        options[key] = value if key == "target_modules" else _typed(value)
     return options
 
 
-def _typed(text: str) -> Any:
-    with contextlib.suppress(ValueError):
-        return int(number) if (number := float(text)).is_integer() else number
-    return _WORDS.get(text.lower(), text)
+def refuse_the_trainers_options(args: TrainingArguments) -> None:
+    for unread in ("optim_args", "optim_target_modules"):
+        if getattr(args, unread):
+            raise ValueError(
+                f"{unread} configures the optimizer that args.optim names, and would be ignored; pass options such as "
+                "rank=128 to altopt.hf.optimizer or attach, or call altopt.hf.install() in their place"
+            )
+
+
+def _by_name(name: str, options: dict[str, Any], args: TrainingArguments) -> Choice:
+    check_choice("name", name, (*METHODS, *(each for each in TRAINER_NAMES if each not in METHODS)))
+    named = TRAINER_NAMES.get(name, name)
+    check_choice("method", method := options.setdefault("method", named), tuple(METHODS))
+    if name.startswith("paged"):
+        options.setdefault("is_paged", True)
+    if method != named and "state_bits" in METHODS[method].options:
+        options.setdefault("state_bits", 8 if "8bit" in name else 32)
+    choice = choose(options, tuned=False)
+    if choice.backward or not name.endswith("_layerwise"):
+        return choice
+    reads_gradients = args.max_grad_norm or args.fp16 or (args.world_size > 1 and not args.fsdp)
+    needs_low_rank = reads_gradients and METHODS[method].projects and not options.get("residual")
+    return choice._replace(
+        backward=next((key for key in BACKWARD_PASSES[not needs_low_rank :] if key not in options), None)
+    )
+
+
+def _check_launcher(method: str, args: TrainingArguments) -> None:
+    if (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
+        raise ValueError(f"FSDP1 flattens the parameters; {WHAT_WORKS}. Set fsdp_config={{'version': 2}}")
+    plugin = getattr(args, "deepspeed_plugin", None)
+    if (plugin or args.deepspeed) and method != "adamw_8bit":
+        raise ValueError(f"DeepSpeed flattens the parameters, and {method!r} needs their shapes; {WHAT_WORKS}")
+    config = plugin.deepspeed_config if plugin else {}
+    if config.get("zero_optimization", {}).get("stage") == 3:
+        raise ValueError(f"DeepSpeed's ZeRO-3 takes over the parameters; {WHAT_WORKS}")
+    if "optimizer" in config:
+        raise ValueError("DeepSpeed would build its config's 'optimizer' in place of altopt's; delete that section")
 
 
 def _the_trainers_targets(model: nn.Module | None, targets: str | list[str]) -> list[str]:
-    """A pattern for exactly the layers that it would take: by any part of a name, and for "all-linear" the head too."""
+    """A pattern for exactly the layers that the Trainer takes: by any part of a name, and for "all-linear" the head."""
     if model is None:
         return []
     model = unwrapped_model(model)

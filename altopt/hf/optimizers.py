@@ -6,17 +6,19 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
-from altopt.hf.recipes import RECIPES, build, check_launcher, check_options
+from altopt.hf.choice import chosen, refuse_the_trainers_options, settings_in
 from altopt.optim.options import check_choice
+from altopt.recipes import METHODS, Placement, build
 
 _CALLBACKS = {
     "low_rank_backward": "give the Trainer callbacks=[altopt.hf.LowRankBackward()]",
     "step_in_backward": "give the Trainer callbacks=[altopt.hf.StepInBackward()]",
+    "method": "pass that name first",
 }
 
 
 def optimizer(name: str, args: TrainingArguments, **options: Any) -> tuple[type, dict[str, Any]]:
-    """The value for `Trainer(optimizer_cls_and_kwargs=...)`.
+    """The value for `Trainer(optimizer_cls_and_kwargs=...)`. Its defaults are the classes', not `prepare`'s.
 
     The rate, betas, epsilon and decay come from `args`. Norms and biases do not decay. Embeddings keep fp32 moments,
     unless `embeddings` says otherwise. `lr` is the rate of the projected or orthogonalised weights alone.
@@ -25,26 +27,16 @@ def optimizer(name: str, args: TrainingArguments, **options: Any) -> tuple[type,
         name: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
         options: Further arguments of that optimizer, and of the function that makes its groups.
     """
-    if isinstance(name, str) and name.removesuffix("_layerwise") in RECIPES.keys() - {name}:
+    if isinstance(name, str) and name.removesuffix("_layerwise") in METHODS.keys() - {name}:
         raise ValueError(f"for {name!r}, leave out '_layerwise' and {_CALLBACKS['step_in_backward']}")
-    check_choice("name", name, tuple(RECIPES))
+    check_choice("name", name, tuple(METHODS))
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be the Trainer's TrainingArguments, not {type(args).__name__}")
     for option in _CALLBACKS.keys() & options.keys():
         raise TypeError(f"{name!r} has no option {option!r}; {_CALLBACKS[option]}")
-    check_options(name, options)
-    check_launcher(name, args)
+    chosen(name, options, args)
     refuse_the_trainers_options(args)
     return _Factory, {"name": name, "args": args, **options}
-
-
-def refuse_the_trainers_options(args: TrainingArguments) -> None:
-    for unread in ("optim_args", "optim_target_modules"):
-        if getattr(args, unread):
-            raise ValueError(
-                f"{unread} configures the optimizer that args.optim names, and would be ignored; pass options such as "
-                "rank=128 to altopt.hf.optimizer or attach, or call altopt.hf.install() in their place"
-            )
 
 
 class _Factory:
@@ -54,4 +46,5 @@ class _Factory:
         decaying = set(Trainer.get_decay_parameter_names(None, model))
         # The Trainer knows norms by their names, and misses a vector that is called something else.
         spared = [param for key, param in model.named_parameters() if key not in decaying or param.ndim < 2]
-        return build(name, model, args, options, dict.fromkeys(spared, {"weight_decay": 0.0}))  # noqa: RUF024
+        placements = {param: Placement({"weight_decay": 0.0}) for param in spared}
+        return build(chosen(name, options, args), model, settings_in(args), placements)  # type: ignore[arg-type]

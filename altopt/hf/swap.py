@@ -1,109 +1,118 @@
 """Making a Trainer build altopt's optimizer where it would build its own.
 
-Both ways in replace `Trainer.get_optimizer_cls_and_kwargs`, which every subclass asks, so that the rest of a subclass's
-set-up still runs: its choice of what decays, its rates for single layers, the parameters of its loss.
+`attach` and `install` both replace `Trainer.get_optimizer_cls_and_kwargs`, which every subclass asks, so that the rest
+of a subclass's set-up still runs: its choice of what decays, its rates for single layers, the parameters of its loss.
+Both also wrap `train`, which checks that the optimizer arrived, and sets the backward pass up for as long as it runs.
 """
 
 import contextlib
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
 
-from altopt._warnings import warn
 from altopt.galore import AdamW8bit
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
-from altopt.hf.choice import BACKWARD_PASSES, TRAINER_NAMES, Choice, chosen, chosen_by, name_in
-from altopt.hf.optimizers import refuse_the_trainers_options
-from altopt.hf.recipes import build
-from altopt.models.kinds import unwrapped_model
+from altopt.hf.choice import TRAINER_NAMES, chosen, name_in, options_in, refuse_the_trainers_options, settings_in
+from altopt.hf.groups import FromGroups, as_given, given_groups, take_saved_groups
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
-from altopt.optim.slots import Group
+from altopt.recipes import BACKWARD_PASSES, Choice, choose, log_what_was_built, wants_low_rank_pass
 
-_log = logging.getLogger("altopt.hf")
 _ASK = "get_optimizer_cls_and_kwargs"
-_CALLBACKS: dict[str, Callable[[], LowRankBackward | StepInBackward]] = dict(
-    zip(BACKWARD_PASSES, (LowRankBackward, StepInBackward), strict=True)
-)
+_UNSET: Any = object()
 Chooser = Callable[[TrainingArguments, nn.Module | None], Choice]
 
 
-def install() -> "Installation":
-    """From now on, the Trainer's names for GaLore and 8-bit AdamW build altopt's optimizers, in every subclass.
+def attach(trainer: Trainer, name: str | None = None, **options: Any) -> Trainer:
+    """Make a Trainer of any class train as `altopt.prepare` would, with the same options, and return it.
 
-    `optim_args` also takes the options of `attach`, and `method=` another of its names. `handle.remove()` undoes it, as
-    does leaving `with handle:`. A second call returns the same handle.
-    """
-    Installation.current = Installation.current or Installation()
-    return Installation.current
-
-
-def attach(trainer: Trainer, name: str, **options: Any) -> Trainer:
-    """Make a Trainer of any class train with one of altopt's optimizers, and return it.
-
-    `name` and `options` are those of `altopt.hf.optimizer`, or one of the Trainer's names that `install` covers. The
-    options `low_rank_backward=True` and `step_in_backward=True` do what those callbacks do.
+    The rate, betas, epsilon and decay are those of its arguments. Given a `name`, one of `altopt.hf.optimizer`'s or of
+    the Trainer's that `install` covers, the defaults are the classes' own, and not `prepare`'s.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"attach takes a transformers Trainer first, not {type(trainer).__name__}")
     if trainer.optimizer is not None:
         raise ValueError("the Trainer has an optimizer already; attach before it trains, and give it no optimizers=")
-    refuse_the_trainers_options(trainer.args)
-    chosen(name, options, trainer.args)
+    if name is not None:
+        refuse_the_trainers_options(trainer.args)
 
-    def choose(args: TrainingArguments, _: nn.Module | None) -> Choice:
-        return chosen(name, options, args)
+    def chooser(args: TrainingArguments, model: nn.Module | None) -> Choice:
+        return chosen(name, options_in(args, model) | options, args)
 
     def ask(args: TrainingArguments, model: nn.Module | None = None) -> Any:
-        return _class_and_keywords(choose, args, trainer.model if model is None else model)
+        return _class_and_keywords(chooser, args, trainer.model if model is None else model)
 
     def with_ours(method: str, *arguments: Any, **keywords: Any) -> Any:
         with _replaced(Trainer, _ASK, staticmethod(ask)):
-            return inspect.getattr_static(type(trainer), method).__get__(trainer)(*arguments, **keywords)
+            return _of_its_class(trainer, method)(*arguments, **keywords)
 
+    def train(*arguments: Any, **keywords: Any) -> Any:
+        with _while_training(trainer, chooser):
+            return _of_its_class(trainer, "train")(*arguments, **keywords)
+
+    chooser(trainer.args, trainer.model)
     for method in (_ASK, "create_optimizer"):  # A subclass's own may ask the class, not the instance.
         setattr(trainer, method, functools.partial(with_ours, method))
-    trainer.optimizer_cls_and_kwargs = None
-    trainer.remove_callback(AltoptCallback)
-    trainer.add_callback(AltoptCallback(choose))
+    trainer.train, trainer.optimizer_cls_and_kwargs = train, None
     return trainer
+
+
+def install(**options: Any) -> "Installation":
+    """From now on, the Trainer's names for GaLore and 8-bit AdamW build altopt's optimizers, in every subclass.
+
+    Their `optim_args` also take the options of `attach`. Given any option here, such as `method=`, every Trainer trains
+    as after `attach(trainer, **options)`, whatever its `optim` is. `handle.remove()` undoes it, as does leaving
+    `with handle:`. A second call returns the same handle.
+    """
+    choose(options)
+    if options and Installation.current and Installation.current.options != options:
+        raise ValueError(f"altopt is installed already, with the options {Installation.current.options}; remove() that")
+    Installation.current = Installation.current or Installation(options)
+    return Installation.current
 
 
 class Installation:
     """What `install` returns."""
 
     current: "Installation | None" = None
-    has_built = False
-    """Whether any Trainer of this process has been given an optimizer."""
 
-    def __init__(self) -> None:
-        ask, begin = getattr(Trainer, _ASK), CallbackHandler.on_train_begin
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options, their_ask, their_train = options, getattr(Trainer, _ASK), Trainer.train
+        running: list[Trainer] = []
 
-        def ask_by_name(args: TrainingArguments, model: nn.Module | None = None) -> Any:
-            if name_in(args) in TRAINER_NAMES:
-                return _class_and_keywords(chosen_by, args, model)
-            if any(f"{key}=" in (args.optim_args or "").replace(" ", "") for key in ("method", *BACKWARD_PASSES)):
-                raise ValueError(
-                    f"optim_args={args.optim_args!r} would be ignored under optim={name_in(args)!r}; "
-                    f"set optim to one of {', '.join(TRAINER_NAMES)}"
-                )
-            return ask(args, model)
+        def chooser(args: TrainingArguments, model: nn.Module | None) -> Choice:
+            return chosen(None if options else name_in(args), options_in(args, model) | options, args)
 
-        def begin_with_ours(handler: Any, args: TrainingArguments, *arguments: Any, **keywords: Any) -> Any:
-            if name_in(args) in TRAINER_NAMES and not any(type(each) is AltoptCallback for each in handler.callbacks):
-                handler.add_callback(callback := AltoptCallback(chosen_by))
-                callback.when_done = functools.partial(_drop, handler, callback)
-            return begin(handler, args, *arguments, **keywords)
+        def ask(args: TrainingArguments, model: nn.Module | None = None) -> Any:
+            if not options and name_in(args) not in TRAINER_NAMES:
+                if any(f"{key}=" in (args.optim_args or "").replace(" ", "") for key in ("method", *BACKWARD_PASSES)):
+                    raise ValueError(
+                        f"optim_args={args.optim_args!r} would be ignored under optim={name_in(args)!r}; "
+                        f"set optim to one of {', '.join(TRAINER_NAMES)}"
+                    )
+                return their_ask(args, model)
+            if model is None and running and (options or chooser(args, None).method != "adamw_8bit"):
+                model = running[-1].model
+            return _class_and_keywords(chooser, args, model)
+
+        @functools.wraps(their_train)
+        def train(trainer: Trainer, *arguments: Any, **keywords: Any) -> Any:
+            is_attached = any(type(each) is _Start for each in trainer.callback_handler.callbacks)
+            with contextlib.ExitStack() as stack:
+                if not is_attached and (options or name_in(trainer.args) in TRAINER_NAMES):
+                    if options:
+                        stack.enter_context(_replaced(trainer, "optimizer_cls_and_kwargs", None))
+                    stack.enter_context(_while_training(trainer, chooser))
+                    running.append(trainer)
+                    stack.callback(running.pop)
+                return their_train(trainer, *arguments, **keywords)
 
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(_replaced(Trainer, _ASK, staticmethod(ask_by_name)))
-        self._undo.enter_context(_replaced(CallbackHandler, "on_train_begin", begin_with_ours))
+        self._undo.enter_context(_replaced(Trainer, _ASK, staticmethod(ask)))
+        self._undo.enter_context(_replaced(Trainer, "train", train))
 
     def remove(self) -> None:
         """The Trainer's names mean its own optimizers again. Removing twice is harmless."""
@@ -118,86 +127,76 @@ class Installation:
         self.remove()
 
 
-class AltoptCallback(TrainerCallback):
+@contextlib.contextmanager
+def _while_training(trainer: Trainer, chooser: Chooser) -> Iterator[None]:
+    """All that this sets up ends with `train`, also if that raises."""
+    start, create_scheduler = _Start(chooser), trainer.create_scheduler
+    is_subclassed = getattr(create_scheduler, "__func__", None) is not Trainer.create_scheduler
+
+    def with_the_trainers_groups(*arguments: Any, **keywords: Any) -> Any:
+        optimizer, made = unwrapped(trainer.optimizer), list[Any]()
+        if optimizer is None or optimizer not in given_groups or trainer.lr_scheduler is not None:
+            return create_scheduler(*arguments, **keywords)
+        with as_given(optimizer, made) if is_subclassed else contextlib.nullcontext():
+            result = create_scheduler(*arguments, **keywords)
+            made.append(trainer.lr_scheduler or result)
+        start.undo.enter_context(
+            optimizer.register_load_state_dict_pre_hook(
+                lambda own, saved: take_saved_groups(own, saved.get("param_groups", ()), made[0])
+            )
+        )
+        return result
+
+    with start.undo, _replaced(trainer, "create_scheduler", with_the_trainers_groups):
+        trainer.add_callback(start)
+        start.undo.callback(trainer.remove_callback, start)
+        yield
+
+
+class _Start(TrainerCallback):
     """Sees that the optimizer arrived, and sets up the backward pass that was chosen with it."""
 
-    def __init__(self, choose: Chooser) -> None:
-        self._choose = choose
+    def __init__(self, chooser: Chooser) -> None:
+        self._chooser, self.undo = chooser, contextlib.ExitStack()
         self._backward: LowRankBackward | StepInBackward | None = None
-        self.when_done: Callable[[], None] = lambda: None
+        self.undo.callback(self.on_train_end)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, optimizer: Any, **others: Any) -> None:
-        self.remove()
-        backward = self._choose(args, None).backward
-        if not isinstance(unwrapped(optimizer), RuleOptimizer):
-            kind = type(unwrapped(optimizer)).__name__
-            warn(f"the Trainer was given or built an optimizer of its own, {kind}, so it does not use altopt's")
-        elif backward:
-            self._backward = _CALLBACKS[backward]()
-            self._backward.on_train_begin(args, state, control, optimizer=optimizer, **others)
-            _log.info("%s is on", backward)
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
+        self.on_train_end()  # A search for the batch size begins again without an end.
+        choice, inner = self._chooser(args, None), unwrapped(optimizer)
+        if not isinstance(inner, RuleOptimizer) or (choice.is_tuned and inner not in given_groups):
+            raise ValueError(
+                f"altopt's {choice.method!r} was asked for, but the Trainer was given or built an optimizer "
+                f"of its own, {type(inner).__name__}. Let its create_optimizer ask {_ASK}"
+            )
+        if choice.backward == "step_in_backward" or wants_low_rank_pass(choice, model, inner):
+            self._backward = StepInBackward() if choice.backward == "step_in_backward" else LowRankBackward()
+            self._backward.on_train_begin(args, state, control, model=model, optimizer=optimizer)
+        log_what_was_built(choice, model, inner)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        self.remove()
-        self.when_done()
-
-    def remove(self) -> None:
         if self._backward:
             self._backward.remove()
-        self._backward = None
 
 
-def _drop(handler: Any, callback: AltoptCallback) -> None:
-    handler.callbacks = [
-        each for each in handler.callbacks if each is not callback
-    ]  # It is going through the old list.
+def _class_and_keywords(chooser: Chooser, args: TrainingArguments, model: nn.Module | None) -> tuple[type, Any]:
+    choice, settings = chooser(args, model), settings_in(args)
+    if model is not None:
+        return FromGroups, {"lr": settings["lr"], "choice": choice, "trained": model, "args": args}
+    if choice.method != "adamw_8bit" or choice.is_tuned:
+        raise ValueError(f"{choice.method!r} finds its layers in the model; pass that to {_ASK}")
+    return AdamW8bit, {key: settings[key] for key in ("lr", "betas", "eps")} | choice.options
+
+
+def _of_its_class(trainer: Trainer, method: str) -> Any:
+    return inspect.getattr_static(type(trainer), method).__get__(trainer)
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner)[name]
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner).get(name, _UNSET)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
-
-
-def _class_and_keywords(choose: Chooser, args: TrainingArguments, model: nn.Module | None = None) -> tuple[type, Group]:
-    choice = choose(args, model)
-    if model is not None:
-        return _FromGroups, {"lr": args.learning_rate, "choice": choice, "trained": model, "args": args}
-    if choice.recipe != "adamw_8bit":
-        raise ValueError(f"{choice.recipe!r} finds its layers in the model; pass that to {_ASK}")
-    adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    Installation.has_built = True
-    _log.info("chose AdamW8bit, for groups that the Trainer's subclass makes")
-    return AdamW8bit, adam | choice.options
-
-
-class _FromGroups(Optimizer):
-    """Calling it gives the chosen optimizer. The Trainer shows its groups only to an `Optimizer` subclass."""
-
-    def __new__(cls, params: Any, lr: float, *, choice: Choice, trained: nn.Module, args: TrainingArguments) -> Any:
-        given, own_keys = list(params), dict[Tensor, Group]()
-        for number, group in enumerate(given if given and isinstance(given[0], dict) else [{"params": given}]):
-            keys: Group = {} if lr == args.learning_rate else {"lr": lr}
-            keys |= {key: value for key, value in group.items() if key != "params"}
-            if number == 0 and keys.get("weight_decay") == args.weight_decay:
-                del keys["weight_decay"]  # As in `altopt.hf.optimizer`'s groups, so that checkpoints serve both.
-            own_keys |= {param: keys for param in group["params"] if param.requires_grad}
-        model = unwrapped_model(trained)
-        if own_keys.keys() != {param for param in model.parameters() if param.requires_grad}:
-            raise ValueError(
-                "the Trainer's groups do not hold just the model's trainable parameters; freeze those that are to be "
-                "left out, or build the optimizer yourself"
-            )
-        optimizer = build(choice.recipe, model, args, choice.options, own_keys)
-        Installation.has_built = True
-        _log.info("built %s: %s", type(optimizer).__name__, "; ".join(map(_described, optimizer.param_groups)))
-        return optimizer
-
-
-def _described(group: Group) -> str:
-    shown = ("rank", "scale", "update_proj_gap", "use_muon", "state_bits", "lr", "weight_decay")
-    return f"{len(group['params'])} tensors with " + ", ".join(f"{key}={group[key]}" for key in shown if key in group)
+        delattr(owner, name) if original is _UNSET else setattr(owner, name, original)

@@ -36,7 +36,6 @@ class ProjectedWeight:
     def _bind(self, param: Any) -> None:
         self.param, self.is_sharded = param, is_dtensor(param)
         self._rows = shard.rows(len(param)) if (shard := shard_of(param)) else None
-        self._device_type = param.device_mesh.device_type if self.is_sharded else param.device.type
         if not self.is_sharded:
             self.watch(param)
 
@@ -51,7 +50,8 @@ class ProjectedWeight:
     @property
     def device(self) -> torch.device:
         """Where the layer computes. Under FSDP2's offload the parameter itself rests on the host."""
-        return self.param.device if self.param.device.type == self._device_type else torch.device(self._device_type)
+        device = self.param.device
+        return torch.device(self.param.device_mesh.device_type) if self.is_sharded and device.type == "cpu" else device
 
     @property
     def group(self) -> Group:
@@ -81,8 +81,8 @@ class ProjectedWeight:
 
     def receive(self, gradient: Gradient) -> None:
         """Add one use's gradient. Autograd's recording must be off."""
-        if torch.is_autocast_enabled(self._device_type):
-            with torch.autocast(self._device_type, enabled=False):
+        if _compat.any_autocast_is_on() and torch.is_autocast_enabled(self.device.type):
+            with torch.autocast(self.device.type, enabled=False):
                 return self.receive(gradient)
         refuse_graph_capture()
         self._replicas.join_pass()

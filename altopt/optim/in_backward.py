@@ -112,7 +112,7 @@ class BackwardStepper:
         """Those finished since the last `step()`, and those dropped since the last that was finished."""
         self._step_is_promised = self._has_seen_a_pass = self._has_seen_a_step = False
         self._units = {position: unit for unit in _stepped_together(optimizer) for position in unit}
-        for earlier in {stepper for slot in self._slots for stepper in _steppers_on(slot.param)}:
+        for earlier in {stepper for slot in self._slots for stepper in steppers_on(slot.param)}:
             earlier.remove()
         self._hooks = [self._hook_for(slot) for slot in self._slots if slot.param.is_floating_point()]
         optimizer.stepper = self
@@ -264,7 +264,7 @@ def _stepped_together(optimizer: RuleOptimizer) -> list[tuple[int, ...]]:
     return [tuple(slot.position for slot in unit.slots) for unit in units]
 
 
-def _steppers_on(param: Tensor) -> list[BackwardStepper]:
+def steppers_on(param: Tensor) -> list[BackwardStepper]:
     hooks = _compat.gradient_hooks(param)
     owners = [getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, functools.partial)]
     return [owner for owner in owners if isinstance(owner, BackwardStepper)]

@@ -87,8 +87,7 @@ def test_it_logs_what_it_built_and_can_be_undone(tmp_path, caplog):
         callbacks = list(before.callback_handler.callbacks)
         before.train()
         assert before.callback_handler.callbacks == callbacks
-    assert "built GaLoreAdamW" in caplog.text
-    assert "14 tensors with rank=8" in caplog.text
+    assert "galore_adamw trains 19,616 weights in float32, 88.7% of them projected at rank 8" in caplog.text
     assert "step_in_backward is on" in caplog.text
     handle.remove()
     assert Trainer.get_optimizer_cls_and_kwargs(arguments(tmp_path, optim="adamw_8bit"))[0].__module__.startswith(
@@ -198,13 +197,21 @@ def test_both_ways_in_make_the_same_groups_without_decay_too(tmp_path):
     assert first.create_optimizer().state_dict() == second.create_optimizer().state_dict()
 
 
-def test_a_subclass_that_builds_its_own_optimizer_is_told(tmp_path):
+def test_a_subclass_that_builds_its_own_optimizer_is_stopped(tmp_path):
     class Stubborn(Trainer):
         def create_optimizer(self, model=None):
             self.optimizer = torch.optim.SGD(self.model.parameters())
 
-    with pytest.warns(altopt.AltoptWarning, match="of its own, SGD"):
-        altopt.hf.attach(Stubborn(llama(), arguments(tmp_path, max_steps=1), train_dataset=DATA), "muon").train()
+    def trainer(**changes):
+        return Stubborn(model, arguments(tmp_path, max_steps=1, **changes), train_dataset=DATA)
+
+    model = llama()
+    with pytest.raises(ValueError, match="of its own, SGD"):
+        altopt.hf.attach(trainer(), "muon").train()
+    for options, changes in (({}, {"optim": "adamw_8bit"}), ({"rank": 4}, {})):
+        with altopt.hf.install(**options), pytest.raises(ValueError, match="of its own, SGD"):
+            trainer(**changes).train()
+    assert torch.equal(weights(model), weights(llama()))
 
 
 def test_step_in_backward_by_hand_learns_of_the_trainers_clipping(tmp_path):

@@ -1,0 +1,119 @@
+"""The groups that a Trainer or its subclass makes, beside the finer ones that a method needs.
+
+Each of our groups lies within one of the Trainer's, its origin, and has that one's rate and other keys.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from transformers import Trainer, TrainingArguments
+
+from altopt._compat import INNER_SCHEDULERS, SCHEDULER_LAST_RATES
+from altopt.hf.choice import settings_in
+from altopt.models.kinds import unwrapped_model
+from altopt.optim.slots import Group
+from altopt.recipes import Choice, Placement, build, never_decaying
+
+BY_GROUP = ("base_lrs", SCHEDULER_LAST_RATES, "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums")
+"""The attributes in which torch's schedulers keep a value for each group."""
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", SCHEDULER_LAST_RATES, "max_lrs")
+given_groups = weakref.WeakKeyDictionary[Optimizer, list[Group]]()
+"""For each optimizer that `FromGroups` has built, the Trainer's groups, with the names of their parameters."""
+
+
+class FromGroups(Optimizer):
+    """Calling it gives the chosen optimizer. The Trainer shows its groups only to an `Optimizer` subclass."""
+
+    def __new__(cls, params: Any, *, choice: Choice, trained: nn.Module, args: TrainingArguments, **shared: Any) -> Any:
+        model, given, settings = unwrapped_model(trained), list(params), settings_in(args)
+        given = given if given and isinstance(given[0], dict) else [{"params": given}]
+        given = [group | {"params": [param for param in group["params"] if param.requires_grad]} for group in given]
+        names = {param: name for name, param in model.named_parameters() if param.requires_grad}
+        if {param for group in given for param in group["params"]} != names.keys():
+            raise ValueError(
+                "the Trainer's groups do not hold just the model's trainable parameters; freeze those that are to be "
+                "left out, or build the optimizer yourself"
+            )
+        decaying = set(Trainer.get_decay_parameter_names(None, model))
+        # The Trainer's own two groups give the same groups as `prepare` and `altopt.hf.optimizer` make.
+        is_stock = [set(group) for group in given] == [{"params", "weight_decay"}] * 2
+        is_stock = is_stock and all(names[param] in decaying for param in given[0]["params"])
+        missed = {param for param in never_decaying(model) if choice.is_tuned and names.get(param) in decaying}
+        placements: dict[Tensor, Placement] = {}
+        for number, group in enumerate(given):
+            keys = {key: value for key, value in (shared | group).items() if key != "params"}
+            for key in ("lr", "weight_decay") if number == 0 else ("lr",):
+                if keys.get(key) == settings[key]:
+                    del keys[key]
+            for param in group["params"]:
+                own = keys | {"weight_decay": 0.0} if param in missed and is_stock else keys
+                placements[param] = Placement(own, 0 if is_stock else number)
+        optimizer = build(choice, model, settings, placements)
+        given_groups[optimizer] = [
+            settings | shared | group | {"param_names": [names[param] for param in group["params"]]} for group in given
+        ]
+        return optimizer
+
+
+def origins(optimizer: Optimizer) -> list[int]:
+    """For each of its groups, the index of the Trainer's group that it came from."""
+    home = {name: number for number, group in enumerate(given_groups[optimizer]) for name in group["param_names"]}
+    return [home[group["param_names"][0]] for group in optimizer.param_groups]
+
+
+@contextlib.contextmanager
+def as_given(optimizer: Optimizer, schedulers: list[Any]) -> Iterator[None]:
+    """Show the Trainer's own groups for the while, so that a scheduler may be made with a value for each of them.
+
+    Afterwards each of our groups follows its origin's schedule, in the `schedulers` that have been listed by then.
+    """
+    ours, came_from = optimizer.param_groups, origins(optimizer)
+    optimizer.param_groups = given = [optimizer.defaults | group for group in given_groups[optimizer]]
+    before = [dict(group) for group in given]
+    try:
+        yield
+    finally:
+        optimizer.param_groups = ours
+    ratios = [group["lr"] / (before[origin]["lr"] or 1) or 1 for group, origin in zip(ours, came_from, strict=True)]
+    for group, origin, ratio in zip(ours, came_from, ratios, strict=True):
+        changed = {key: value for key, value in given[origin].items() if value is not before[origin].get(key)}
+        group |= {key: value * ratio if key in _RATES else value for key, value in changed.items()}
+    for scheduler in _with_inner_ones(schedulers):
+        for key in (key for key in BY_GROUP if len(vars(scheduler).get(key, ())) == len(given)):
+            values = [getattr(scheduler, key)[origin] for origin in came_from]
+            scaled = [value * ratio for value, ratio in zip(values, ratios, strict=True) if key in _RATES]
+            setattr(scheduler, key, scaled or values)
+
+
+def take_saved_groups(optimizer: Optimizer, saved: Sequence[Group], scheduler: Any) -> None:
+    """Group the parameters as a checkpoint does, since its scheduler has a value for each of those groups.
+
+    An earlier release merged and ordered a subclass's groups in another way.
+    """
+    live = {
+        name: (number, param) for number, group in enumerate(optimizer.param_groups) for name, param in _named(group)
+    }
+    names = [group.get("param_names", []) for group in saved]
+    if sorted(name for each in names for name in each) != sorted(live) or not all(names):
+        return
+    numbers = [live[each[0]][0] for each in names]
+    for each in _with_inner_ones([scheduler]):
+        if len(functions := vars(each).get("lr_lambdas", ())) == len(optimizer.param_groups):
+            each.lr_lambdas = [functions[number] for number in numbers]
+    if names != [group["param_names"] for group in optimizer.param_groups]:
+        members = [{"params": [live[name][1] for name in each], "param_names": list(each)} for each in names]
+        optimizer.param_groups[:] = [optimizer.param_groups[at] | own for at, own in zip(numbers, members, strict=True)]
+
+
+def _named(group: Group) -> Iterator[tuple[str, Tensor]]:
+    return zip(group["param_names"], group["params"], strict=True)
+
+
+def _with_inner_ones(schedulers: Sequence[Any]) -> Iterator[Any]:
+    for scheduler in filter(None, schedulers):
+        yield scheduler
+        yield from _with_inner_ones(vars(scheduler).get(INNER_SCHEDULERS, ()))

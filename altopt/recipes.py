@@ -1,0 +1,306 @@
+"""`prepare`, and the one table of methods, with their options and defaults, that every way in builds from."""
+
+import contextlib
+import logging
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from altopt._warnings import AltoptWarning
+from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
+from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
+from altopt.low_rank.geometry import geometry_of
+from altopt.low_rank.handle import handles_in, layers_by_weight, low_rank_backward
+from altopt.models.kinds import unwrapped_model
+from altopt.models.matrices import filled_groups
+from altopt.muon import Muon, muon_param_groups
+from altopt.optim.in_backward import step_in_backward, steppers_on
+from altopt.optim.optimizer import RuleOptimizer
+from altopt.optim.options import check_choice, check_flag
+from altopt.optim.slots import WHAT_WORKS, Group
+
+_log = logging.getLogger("altopt")
+_prepared = weakref.WeakSet[nn.Module]()
+
+
+class Recipe(NamedTuple):
+    optimizer: Callable[..., RuleOptimizer]
+    options: tuple[str, ...]
+    groups: Callable[..., list[Group]]
+    group_options: tuple[str, ...] = ()
+    tuned: Mapping[str, Any] = {}
+    """Where `prepare`'s defaults differ from those of the class and of the function for its groups."""
+    settings: tuple[str, ...] = ("weight_decay", "betas", "eps")
+    """Those of AdamW's arguments that it takes beside `lr`. A Trainer has them in its `TrainingArguments`."""
+
+    @property
+    def projects(self) -> bool:
+        return "rank" in self.group_options
+
+
+_COMMON = ("stochastic_rounding", "backend")
+_EIGHT_BIT = ("min_8bit_size", "percentile_clipping", "is_paged", *_COMMON)
+_PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type", "refresh", "residual", "residual_limiter")
+_GALORE = galore_param_groups, (*_PROJECTION, "target_modules", "embeddings", "lr")
+_TUNED_GALORE = {"rank": 64, "scale": "auto", "embeddings": "project"}
+_MUON = ("state_bits", "momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", "embeddings", *_COMMON)
+_SCALED_ADAMW = ("correct_bias", "simultaneous", "state_bits", "optimizer_reg", *_COMMON)
+_LORA, _DAMPED = (lora_param_groups, ("b_lr_ratio",)), {"optimizer_reg": 1e-2}
+METHODS = {
+    "galore_adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, *_GALORE, _TUNED_GALORE),
+    "galore_adamw": Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), *_GALORE, _TUNED_GALORE),
+    "adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, lambda model: filled_groups(model, {}, [{}])),
+    "muon": Recipe(Muon, _MUON, muon_param_groups, ("target_modules", "adjust_lr_fn", "lr")),
+    "scaled_adamw": Recipe(ScaledAdamW, _SCALED_ADAMW, *_LORA, _DAMPED | {"correct_bias": True}),
+    "scaled_sgd": Recipe(ScaledSGD, ("optimizer_reg", *_COMMON), *_LORA, _DAMPED, ("weight_decay",)),
+}
+DEFAULT_METHOD = "galore_adamw_8bit"
+ADAMW_SETTINGS = {"weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8}
+BACKWARD_PASSES = ("low_rank_backward", "step_in_backward")
+_IN_A_TRAINER = {"lr": "learning_rate", "betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}
+
+
+def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **options: Any) -> RuleOptimizer:
+    """Set `model` up for one of altopt's methods, and return its optimizer. The training loop does not change.
+
+    >>> import altopt, torch
+    >>> model = torch.nn.TransformerEncoderLayer(128, 4, 512)
+    >>> optimizer = altopt.prepare(model, lr=1e-4)
+    >>> model(torch.randn(8, 2, 128)).square().mean().backward()
+    >>> optimizer.step()
+    >>> model = altopt.restore(model)
+
+    The default method trains every weight, and forms no whole gradient of a linear layer or an embedding. Norms and
+    biases do not decay. The logger "altopt" gets one line that says what was built.
+
+    Args:
+        lr: The rate that you would give AdamW; for "scaled_sgd", that which you would give SGD.
+        method: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
+        options: `weight_decay`, `betas` and `eps`, as for AdamW; and the method's own, such as `rank` (64).
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"prepare takes the model first, not {type(model).__name__}")
+    check_choice("method", method, tuple(METHODS))
+    settings = {key: options.pop(key, ADAMW_SETTINGS[key]) for key in METHODS[method].settings}
+    model, choice = unwrapped_model(model), choose({"method": method, **options}, in_a_trainer=False)
+    spared = {param: Placement({"weight_decay": 0.0}) for param in never_decaying(model)}
+    optimizer = build(choice, model, {"lr": lr, **settings}, spared, with_frozen=True)
+    if choice.backward == "step_in_backward":
+        step_in_backward(optimizer)
+    elif wants_low_rank_pass(choice, model, optimizer):
+        low_rank_backward(model, optimizer)
+    _prepared.add(model)
+    log_what_was_built(choice, model, optimizer)
+    return optimizer
+
+
+def restore(model: nn.Module) -> nn.Module:
+    """Undo `prepare`, and return the model: a plain one again, with all that it has learned.
+
+    It also ends `low_rank_backward` and `step_in_backward`, and does nothing to a model that has none of these.
+    """
+    for handle in {*handles_in(model), *(each for param in model.parameters() for each in steppers_on(param))}:
+        handle.remove()
+    _prepared.difference_update(model.modules())
+    return model
+
+
+class Choice(NamedTuple):
+    """A method with its checked options."""
+
+    method: str
+    options: dict[str, Any]
+    backward: str | None
+    """One of `BACKWARD_PASSES`, or None for the ordinary one."""
+    is_tuned: bool
+    """Whether its defaults are `prepare`'s."""
+    defaulted: frozenset[str]
+    """The options that have `prepare`'s default, since the user did not set them."""
+
+
+def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool = True) -> Choice:
+    """Check `options`, which may name a "method". With `tuned`, those that are not set get `prepare`'s defaults."""
+    given = dict(options)
+    check_choice("method", method := given.pop("method", DEFAULT_METHOD), tuple(METHODS))
+    recipe, passes = METHODS[method], {key: given.pop(key) for key in BACKWARD_PASSES if key in given}
+    # With `prepare`'s defaults there is one rate, and `scale` says how much faster the matrices move.
+    known = [key for key in recipe.group_options + recipe.options if not (tuned and key == "lr")]
+    for key in (key for key in given if key not in known):
+        advice = f"it takes {', '.join([*known, *BACKWARD_PASSES, *recipe.settings * (not in_a_trainer)])}"
+        if in_a_trainer and key in ("lr", *ADAMW_SETTINGS):
+            advice = f"set {_IN_A_TRAINER.get(key, key)} in the TrainingArguments"
+        raise TypeError(f"{method!r} has no option {key!r}; {advice}")
+    for key, value in passes.items():
+        check_flag(key, value)
+    defaults = dict(recipe.tuned) if tuned else {}
+    if tuned and recipe.projects and not given.get("residual") and not passes.get("step_in_backward"):
+        defaults["low_rank_backward"] = True
+    chosen = defaults | given | passes
+    if len(backward := [key for key in BACKWARD_PASSES if chosen.pop(key, False)]) > 1:
+        raise ValueError("low_rank_backward cannot be combined with step_in_backward, and needs none")
+    if passes.get("low_rank_backward") and not recipe.projects:
+        raise ValueError(f"{method!r} projects nothing, so it cannot take low_rank_backward")
+    return Choice(method, chosen, next(iter(backward), None), tuned, frozenset(defaults.keys() - {*given, *passes}))
+
+
+def parsed(text: str | None) -> dict[str, Any]:
+    """Options from text such as "rank=16, target_modules=q_proj,v_proj, ns_coefficients=(2, -1.5, 0.5)"."""
+    options: dict[str, Any] = {}
+    for item in filter(None, (part.strip(", \t\n") for part in re.split(r""",(?=[\s'"]*\w+[\s'"]*=)""", text or ""))):
+        key, equals, value = (part.strip().strip("'\"") for part in item.partition("="))
+        is_list = key in ("target_modules", "ns_coefficients", "betas")
+        if not (key and equals and value) or (not is_list and re.search("[=,]", value)):
+            raise ValueError(f"options are key=value pairs with commas between them, and {item!r} is none")
+        if key in options:
+            raise ValueError(f"the options set {key} twice")
+        if key == "target_modules":  # Brackets hold a list, unless they belong to a regular expression.
+            options[key] = re.sub(r"""[\[\]'"]""", "", value) if re.fullmatch(r"""\[[\w\s.,'"-]*\]""", value) else value
+        else:
+            options[key] = tuple(map(_typed, re.findall(r"[^\s,;()\[\]]+", value))) if is_list else _typed(value)
+    return options
+
+
+def _typed(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return int(number) if (number := float(text)).is_integer() else number
+    words = {"true": True, "yes": True, "false": False, "no": False, "none": None, "null": None}
+    return words.get(text.lower(), text.removeprefix("torch."))
+
+
+class Placement(NamedTuple):
+    """What a caller asks for one parameter."""
+
+    keys: Group
+    """Group keys of its own, such as no decay."""
+    origin: int = 0
+    """Parameters of different origins never share a group."""
+
+
+def never_decaying(model: nn.Module) -> set[Tensor]:
+    """Vectors, and the norms and biases that have more dimensions."""
+    return {
+        param
+        for module in model.modules()
+        for name, param in module.named_parameters(recurse=False)
+        if param.ndim < 2 or "bias" in name or re.search(r"(Layer|RMS)Norm", type(module).__name__)
+    }
+
+
+def build(
+    choice: Choice,
+    model: nn.Module,
+    settings: Mapping[str, Any],
+    placements: Mapping[Tensor, Placement],
+    *,
+    with_frozen: bool = False,
+) -> RuleOptimizer:
+    """The optimizer, given `lr` and AdamW's other `settings`. This changes nothing in the model.
+
+    `with_frozen` adds groups for the frozen parameters, which then train once they thaw, as under torch's optimizers.
+    """
+    if not _prepared.isdisjoint(model.modules()):
+        raise ValueError("the model has been prepared already; call altopt.restore(model) first")
+    # Accelerate's launcher can switch FSDP1 on without a Trainer's arguments knowing.
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+        raise ValueError(f"FSDP1 flattens the parameters; {WHAT_WORKS}")
+    recipe, options, model = METHODS[choice.method], dict(choice.options), unwrapped_model(model)
+    keeps_fp32 = recipe.optimizer is AdamW8bit and options.get("embeddings") is None
+    group_options = {key: options.pop(key) for key in recipe.group_options if key in options}
+    groups = recipe.groups(model, **group_options)
+    frozen = _frozen_groups(recipe, model, group_options, groups) if with_frozen else []
+    options |= {key: settings[key] for key in ("lr", *recipe.settings)}
+    if recipe.optimizer is Muon:
+        check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))
+        keeps_fp32, adam = embeddings != "8bit", {key: options.pop(key) for key in ("betas", "eps")}
+        for group in groups + frozen:
+            group |= {} if group["use_muon"] else adam
+    placements = dict(placements)
+    for table in (each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)):
+        keys, origin = placements.get(table, Placement({}))
+        placements[table] = Placement(keys | {"state_bits": 32} if keeps_fp32 else keys, origin)
+    with warnings.catch_warnings():
+        if "rank" in choice.defaulted:
+            warnings.filterwarnings("ignore", "rank .* is above the short side", AltoptWarning)
+        parts = [*_split(groups, placements, settings["lr"]), *_split(frozen, placements, settings["lr"])]
+        return recipe.optimizer(parts, **options)
+
+
+def _frozen_groups(recipe: Recipe, model: nn.Module, options: Mapping[str, Any], groups: list[Group]) -> list[Group]:
+    """The groups that the parameters which are in none of `groups` would be in if they trained."""
+    left_out = set[Tensor](model.parameters()).difference(*(group["params"] for group in groups))
+    if not left_out:
+        return []
+    with thawed(model):  # Beside adapters, whatever else thaws is a plain parameter.
+        every = (
+            filled_groups(model, {}, [{}]) if recipe.groups is lora_param_groups else recipe.groups(model, **options)
+        )
+    return [part for group in every if (part := _with_only(group, left_out))["params"]]
+
+
+def _split(groups: list[Group], placements: Mapping[Tensor, Placement], lr: float) -> list[Group]:
+    """The groups, divided by placement. The largest part of each origin comes first, at that origin's index."""
+    parts: list[tuple[int, Group]] = []
+    for group in groups:
+        alike: dict[str, tuple[Placement, set[Tensor]]] = {}
+        for param in group["params"]:
+            own = placements.get(param, Placement({}))
+            alike.setdefault(repr(own), (own, set()))[1].add(param)
+        for (keys, origin), members in alike.values():
+            parts.append((origin, part := _with_only(group, members) | keys))
+            if "lr" in group and "lr" in keys and lr:  # The matrices keep their multiple of the rate.
+                part["lr"] = group["lr"] * (keys["lr"] / lr)
+    if len({origin for origin, _ in parts}) < 2:
+        return [part for _, part in parts]
+    by_size = sorted(parts, key=lambda each: (each[0], sum(param.numel() for param in each[1]["params"])))
+    leading = list(dict(by_size).values())
+    return leading + [part for _, part in parts if not any(part is each for each in leading)]
+
+
+def _with_only(group: Group, wanted: set[Tensor]) -> Group:
+    members = {
+        name: param for name, param in zip(group["param_names"], group["params"], strict=True) if param in wanted
+    }
+    return group | {"params": list(members.values()), "param_names": list(members)}
+
+
+@contextlib.contextmanager
+def thawed(model: nn.Module) -> Iterator[None]:
+    """Let every float parameter train for the while."""
+    with contextlib.ExitStack() as refreeze:
+        for param in model.parameters():
+            if param.is_floating_point() and not param.requires_grad:
+                refreeze.callback(param.requires_grad_().requires_grad_, False)
+        yield
+
+
+def wants_low_rank_pass(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> bool:
+    """Unless the user asked for it, the pass stays off for a model that has no layer that it would cover."""
+    if choice.backward != "low_rank_backward" or choice.backward not in choice.defaulted:
+        return choice.backward == "low_rank_backward"
+    layers = layers_by_weight(model)
+    return any(geometry_of(slot) and slot.param.requires_grad and slot.param in layers for slot in optimizer.slots())
+
+
+def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> None:
+    slots = [slot for slot in optimizer.slots() if slot.param.requires_grad]
+    projected = [slot.param for slot in slots if geometry_of(slot)]
+    total, covered = sum(map(Tensor.numel, (slot.param for slot in slots))), set[Tensor]()
+    for handle in handles_in(model):
+        covered |= handle.params
+    dtypes = " and ".join(sorted({str(slot.param.dtype).removeprefix("torch.") for slot in slots}))
+    line = f"{choice.method} trains {total:,} weights in {dtypes}"
+    if projected:
+        line += f", {sum(map(Tensor.numel, projected)) / total:.1%} of them projected at rank "
+        line += "/".join(map(str, sorted({slot.group["rank"] for slot in slots if "rank" in slot.group})))
+    whole = [slot for slot in slots if slot.param not in covered]
+    if optimizer.stepper is not None:
+        line += "; step_in_backward is on, so each gradient is freed as it comes"
+    elif whole:
+        megabytes, largest = sum(slot.param.nbytes for slot in whole) / 1e6, max(whole, key=lambda s: s.param.numel())
+        line += "; low_rank_backward is on" * bool(covered)
+        line += f"; {len(whole)} tensors keep whole gradients, {megabytes:.3g} MB in all, the largest {largest.name}"
+    _log.info("%s", line)
