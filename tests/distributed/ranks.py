@@ -26,12 +26,14 @@ def run_ranks(world, function, *args, **kwargs):
     return _run("gloo", world, function, args, kwargs)
 
 
-def run_gpu_ranks(function, *args, **kwargs):
+def run_gpu_ranks(function, *args, cpu_too=False, **kwargs):
     """The same on two ranks of NCCL, each with its own GPU as the current device. Mark the test `gpu(needs=2)`.
 
+    With `cpu_too`, gloo takes the CPU's tensors, which NCCL refuses.
     On the fake GPU it also checks that both ranks had their collectives in one order, as NCCL needs.
     """
-    results, orders = zip(*_run("nccl", 2, _with_collectives, (function, args, kwargs), {}), strict=True)
+    backend = "cpu:gloo,cuda:nccl" if cpu_too else "nccl"
+    results, orders = zip(*_run(backend, 2, _with_collectives, (function, args, kwargs), {}), strict=True)
     assert orders[0] == orders[1], f"the ranks' collectives differ:\n{orders[0]}\n{orders[1]}"
     return list(results)
 
@@ -47,7 +49,7 @@ def _with_collectives(function, args, kwargs):
 
 def _run(backend, world, function, args, kwargs):
     assert world <= _MOST_RANKS
-    workers = [_worker(backend, rank) for rank in range(world)]
+    workers = [_worker("nccl" in backend, rank) for rank in range(world)]
     with tempfile.TemporaryDirectory() as folder:
         for rank, (_, pipe) in enumerate(workers):
             call = (backend, rank, world, f"{folder}/store", function, args, kwargs)
@@ -72,11 +74,11 @@ _started = []
 
 
 @functools.cache
-def _worker(backend, _rank):
+def _worker(has_gpus, _rank):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if backend == "gloo" else {}):
+    with mock.patch.dict(os.environ, {} if has_gpus else {"CUDA_VISIBLE_DEVICES": ""}):
         process.start()
     theirs.close()
     _started.append(process)
@@ -109,7 +111,7 @@ def _call(backend, rank, world, store, function, args, kwargs):
     environment = dict(os.environ)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world), "LOCAL_WORLD_SIZE": str(world)}
     timeout = datetime.timedelta(seconds=_TIMEOUT_S)
-    if backend == "nccl":
+    if "nccl" in backend:
         torch.cuda.set_device(rank)
     dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=world, timeout=timeout)
     torch.manual_seed(0)

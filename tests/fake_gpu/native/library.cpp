@@ -1,6 +1,8 @@
 // Registers the fake devices with a CPU build of torch, and gives Python its handles on them.
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/_softmax.h>
 #include <torch/library.h>
 
 #include "operators.h"
@@ -33,6 +35,17 @@ Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, optional<c1
                                            c10::dtype_or_default(dtype));
 }
 
+// On CUDA, torch would ask one kernel to widen fp16 and take the softmax, which the CPU's cannot.
+template <auto kernel>
+Tensor widened_first(const Tensor& input, int64_t dim, optional<c10::ScalarType> dtype) {
+  return kernel(input.to(dtype.value_or(input.scalar_type())), dim, /*half_to_float=*/false);
+}
+
+TORCH_LIBRARY_IMPL(aten, AutogradCUDA, library) {
+  library.impl("softmax.int", widened_first<at::_softmax>);
+  library.impl("log_softmax.int", widened_first<at::_log_softmax>);
+}
+
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   c10::SetAllocator(c10::kCUDA, &device_allocator);
   std::set<std::string> done;
@@ -43,6 +56,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   implement("aten::empty_strided", TORCH_FN(empty_strided));
   implement("aten::copy_", TORCH_FN(copy));
   implement("aten::_foreach_copy_", TORCH_FN(copy_each));
+  implement("aten::softmax.int", TORCH_FN(widened_first<at::_softmax>));
+  implement("aten::log_softmax.int", TORCH_FN(widened_first<at::_log_softmax>));
   implement("aten::record_stream", [](Tensor&, Stream) {});
 
   // The operators that are left out here are made of others, on a real GPU too.
@@ -68,7 +83,7 @@ TORCH_LIBRARY(fake_gpu, library) {
   library.def("set_device_count", [](int64_t count) { device_count = count; });
   library.def("bytes", [](int64_t device) { return usage[resolved(device)].bytes.load(); });
   library.def("peak_bytes", [](int64_t device) { return usage[resolved(device)].peak.load(); });
-  library.def("reset_peak", [](int64_t device) { usage[resolved(device)].peak = usage[resolved(device)].bytes.load(); });
+  library.def("reset_peak", [](int64_t device) { usage[resolved(device)].reset_peak(); });
   library.def("set_default_generator", [](at::Generator generator) {
     default_generators[generator.device().index()] = generator.get<at::CPUGeneratorImpl>();
   });

@@ -12,6 +12,8 @@ inline thread_local c10::DeviceIndex current_device = 0;
 
 struct Usage {
   std::atomic<int64_t> bytes = 0, peak = 0;
+
+  void reset_peak() { peak = bytes.load(); }
 };
 inline Usage usage[kMostDevices];
 

@@ -98,12 +98,13 @@ struct Placement {
         return tensor;
       });
     }
-    TORCH_CHECK(!generator || generator->device().is_cuda(), "Expected a 'cuda' device type for generator but found 'cpu'");
+    TORCH_CHECK(!generator || generator->device().is_cuda(),
+                "Expected a 'cuda' device type for generator but found 'cpu'");
   }
 
   void meet(const std::string& name, Device other) {
-    TORCH_CHECK(!device || device == other, name, ": Expected all tensors to be on the same device, but found ", *device,
-                " and ", other);
+    TORCH_CHECK(!device || device == other, name, ": Expected all tensors to be on the same device, but found ",
+                *device, " and ", other);
     device = other;
   }
 };
