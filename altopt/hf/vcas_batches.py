@@ -3,7 +3,7 @@
 import copy
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,11 +49,10 @@ class ProbeBatches:
                     "data; pass a second stream as probe_dataset"
                 ) from error
 
-    def follow(self, sampler: Iterable[int]) -> None:
+    def follow(self, sampler: Any) -> None:
         """Use batches as `sampler` forms them: rows of padding are free to drop, so probes must have no more."""
-        with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(seeded_generator("order", self.seed).get_state())
-            self._groups = torch.tensor(list(sampler)).split(self.batch_size)
+        sampler.generator = seeded_generator("order", self.seed)
+        self._groups = torch.tensor(list(sampler)).split(self.batch_size)
 
     def take(self, probe: int, count: int) -> Iterator[Any]:
         """Lazily, so that random transforms run inside the probe, which restores the global generators."""
@@ -63,9 +62,7 @@ class ProbeBatches:
                 batches = [self._groups[each].tolist() for each in _distinct(len(self._groups), count, generator)]
             else:
                 examples = _distinct(len(self.dataset), count * self.batch_size, generator)
-                batches = [
-                    examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)
-                ]
+                batches = torch.tensor(examples).view(count, -1).tolist()
             yield from DataLoader(self.dataset, batch_sampler=batches, collate_fn=self.collator)
             return
         for index in range(count):

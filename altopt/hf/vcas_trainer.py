@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from altopt._warnings import warn
 from altopt.hf.vcas_batches import ProbeBatches
-from altopt.vcas.processor import VcasModelProcessor
+from altopt.models.stand_in import data_parallel_refusal
 from altopt.vcas.scheme import VcasSampleScheme
 
 SCHEME_FILE = "vcas_scheme.pt"
@@ -46,8 +46,10 @@ class VcasTrainer(Trainer):
                 raise ValueError("tokenizer is another name for processing_class: pass only one of them")
             kwargs["processing_class"] = tokenizer
         super().__init__(model, *args, **kwargs)
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.n_gpu > 1:
-            raise ValueError("VcasTrainer runs on one device or under DDP, not under FSDP, DeepSpeed or DataParallel")
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise ValueError("VcasTrainer runs in one process or under DDP, not under FSDP or DeepSpeed")
+        if self.args.n_gpu > 1:
+            raise ValueError(data_parallel_refusal("VcasTrainer", self.args.n_gpu))
         self.sample_scheme = sample_scheme or VcasSampleScheme(adaptive=probe_dataset is None, seed=self.args.seed)
         if self.sample_scheme.adaptive and probe_dataset is not None:
             raise ValueError("an adaptive scheme takes no probes, so probe_dataset would be ignored")
@@ -82,17 +84,16 @@ class VcasTrainer(Trainer):
         return self.accelerator.scaler.get_scale() if self.accelerator.scaler else 1.0
 
     def _apply_scheme(self) -> None:
-        scheme = self.sample_scheme
-        blocks = scheme.installation.blocks if scheme.installation else []
-        if blocks and blocks[0].module in set(self.model.modules()):
+        """`model_init` makes a new model for each run, and the scheme moves to it."""
+        scheme, former = self.sample_scheme, self.sample_scheme.installation
+        if former and not set(former.layers()).isdisjoint(self.model.modules()):
             return
-        if blocks and self.model_init is None:
+        if former and self.model_init is None:
             raise ValueError("sample_scheme is applied to another model than the one to train")
-        block_class = tuple({type(block.module) for block in blocks}) or None
-        fixed = (scheme.act_ratio_sched, scheme.w_ratio_list) if blocks and scheme.fixed else None
-        checkpoint = any(block.checkpoints for block in blocks)
+        fixed = (scheme.act_ratio_sched, scheme.w_ratio_list) if former and scheme.fixed else None
+        block_class, checkpoint = (former.block_class, former.checkpoints) if former else (None, False)
         scheme.remove()
-        VcasModelProcessor(self.model, block_class, scheme, checkpoint=checkpoint).process()
+        scheme.install(self.model, block_class, checkpoint=checkpoint)
         if fixed:
             scheme.set_ratios(*fixed)
 

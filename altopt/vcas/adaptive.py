@@ -1,8 +1,9 @@
 """From a controller's curves to ratios, to the blocks in which those pay, and to the logs."""
 
 import functools
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from altopt.vcas import curves, payoff
 from altopt.vcas.arguments import VcasSampleArguments
@@ -16,7 +17,8 @@ class Outlook:
     """What follows from one state of the curves. Its ratios are those in effect: 1 where sampling does not pay."""
 
     def __init__(self, table: Tensor, installed: Installation, args: VcasSampleArguments) -> None:
-        self.device, self._installed, blocks = installed.device, installed, len(installed.blocks)
+        self.device, self._layers_of_blocks, (blocks, _) = installed.device, installed.layers_of_blocks, installed.sizes
+        self._shapes = list(map(_shape_of, installed.layers()))
         self._of_blocks, self._of_layers = table[:blocks], table[blocks:]
         # One ratio serves all blocks, so samples are dropped once, at the top, and the budget is spent once.
         needed = curves.least_ratios(self._of_blocks[self._of_blocks[:, curves.COUNT] > 0], args.act_var_tau)
@@ -39,10 +41,9 @@ class Outlook:
 
     @functools.cached_property
     def least_tokens_to_measure(self) -> list[float]:
-        """For each block: below it, not even the best case would pay."""
+        """For each block, the number of tokens below which not even the best case would pay."""
         best_cases = (
-            [self._layer(number, 1, _BEST_CASE, _BEST_CASE) for number in numbers]
-            for numbers in self._installed.layers_of_blocks
+            [self._layer(number, 1, _BEST_CASE, _BEST_CASE) for number in numbers] for numbers in self._layers_of_blocks
         )
         return [
             min(payoff.verdict(layers, keep, self.device).least_tokens for keep in (1, _BEST_CASE))
@@ -51,7 +52,7 @@ class Outlook:
 
     @property
     def paying(self) -> list[payoff.Verdict]:
-        """Of the blocks that are sampled in a batch of the usual size."""
+        """The verdicts of the blocks that are sampled in a batch of the usual size."""
         return [each for each, tokens in zip(self.verdicts, self._tokens, strict=True) if tokens >= each.least_tokens]
 
     @property
@@ -73,10 +74,15 @@ class Outlook:
         return float(own.sum()), float(samples * own.sum()), float(rows @ own)
 
     def _layer(self, number: int, rows_per_token: float, live: float, ratio: float) -> payoff.Layer:
-        layer = self._installed.layers[number]
-        weight = layer.module.weight
-        inputs, outputs = weight.shape if layer.transposed else reversed(weight.shape)
-        return payoff.Layer(number, inputs, outputs, weight.requires_grad, rows_per_token, live, ratio)
+        return payoff.Layer(number, *self._shapes[number], rows_per_token, live, ratio)
+
+
+def _shape_of(layer: Any) -> tuple[int, int, bool]:
+    """Its inputs, its outputs, and whether it trains."""
+    if layer is None:
+        return 0, 0, False
+    inputs, outputs = reversed(layer.weight.shape) if isinstance(layer, nn.Linear) else layer.weight.shape
+    return inputs, outputs, layer.weight.requires_grad
 
 
 def _if_useful(ratio: float) -> float:

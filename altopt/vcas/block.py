@@ -1,8 +1,7 @@
 """A block at whose output samples are dropped from the backward pass."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,33 +19,32 @@ from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
 from altopt.vcas.plan import Plan, Planner
-from altopt.vcas.recompute import Findings, Recomputation, random_state
+from altopt.vcas.recompute import Findings, Recomputation
+from altopt.vcas.stand_in import VcasStandIn
 
 _CHECKPOINT = functools.partial(checkpoint, use_reentrant=False)
 _SMALLEST_COMPACT = 1 << 17
 """Values in a block's input. Below it, a `Compact` gradient's Python costs more than it spares outside the layers."""
 
 
-class BlockForward:
-    """Stands in for a block's `forward`."""
+class BlockForward(VcasStandIn):
+    __slots__ = ("_latest", "_pinned", "batch_norms", "checkpoints", "findings", "index", "path", "planner", "rests")
 
     def __init__(
-        self, module: nn.Module, name: str, index: int, planner: Planner, findings: Findings, checkpoints: bool
+        self, module: nn.Module, path: str, index: int, planner: Planner, findings: Findings, checkpoints: bool
     ) -> None:
-        self.module, self.name, self.index, self.checkpoints = module, name, index, checkpoints
-        self.planner, self.findings = planner, findings
-        self.previous = vars(module).get("forward")
-        self.batch_norms = batch_norms(module, name)
+        super().__init__(module)
+        self.path, self.index, self.checkpoints = path, index, checkpoints
+        self.planner, self.findings, self.batch_norms = planner, findings, batch_norms(module, path)
         self._pinned: Plan | None = None
         self._latest: Plan | None = None
         self.rests = False
         """Whether it is running with nothing for its layers to do. Asking only this keeps small layers fast."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.previous or functools.partial(type(self.module).forward, self.module)
-        if self._pinned:
-            return forward(*args, **kwargs)
-        return self.sampled(_CHECKPOINT if self.checkpoints else None, forward, *args, **kwargs)
+        if self._pinned or not self.is_on:
+            return self.own(*args, **kwargs)
+        return self.sampled(_CHECKPOINT if self.checkpoints else None, self.own, *args, **kwargs)
 
     def sampled(self, checkpointing: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, under the function `checkpointing` if there is one, with a sampled backward pass."""
@@ -64,8 +62,6 @@ class BlockForward:
 
     def plan(self, tokens: int = 0) -> Plan:
         """A recomputation that the caller's own checkpoint starts follows the latest forward pass."""
-        if self._pinned:
-            return self._pinned
         if self._latest and backward_is_running() and not self.planner.cal_var:
             return self._latest
         return self.planner.plan_of_block(self.index, tokens)
@@ -80,7 +76,7 @@ class BlockForward:
 
     def recomputes_all(self, reason: str) -> None:
         """Say, once for each reason, why checkpointing recomputes the dropped samples too."""
-        self.findings.log_once(f"VCAS recomputes the whole batch in %s and blocks like it: {reason}", self.name)
+        self.findings.log_once(f"VCAS recomputes the whole batch in %s and blocks like it: {reason}", self.path)
 
     def _yields_to_the_compiler(self) -> bool:
         """An eager block may be slower than a compiled one, whatever sampling saves."""
@@ -88,14 +84,12 @@ class BlockForward:
 
     @asked_once_for_a_graph
     def _says_so(self) -> bool:
-        self.findings.log_once(
-            "VCAS leaves %s, and blocks like it, exact, so that torch.compile can have them", self.name
-        )
+        self.findings.log_once("VCAS leaves %s, and blocks like it, exact for torch.compile", self.path)
         return True
 
     def _sampled(self, checkpointing: Any, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = _first_tensor(args, kwargs)
-        plan = self.plan(0 if given is None else given.shape[:-1].numel())
+        plan = self._pinned or self.plan(0 if given is None else given.shape[:-1].numel())
         checkpoints_itself = vars(self.module).get("gradient_checkpointing")
         if not (plan.row_ratios or plan.probe or checkpointing or checkpoints_itself):
             return self._rest(plan, forward, args, kwargs)
@@ -117,44 +111,40 @@ class BlockForward:
         recomputations: list[Recomputation] = []
         if checkpointing:
             output = self._checkpoint(plan, recomputations, checkpointing, functools.partial(forward, **kwargs), *args)
-        elif checkpoints_itself:
-            with self._taking_over_checkpoints(plan, recomputations):
+        elif checkpoints_itself and (own := vars(self.module).get(CHECKPOINT_FUNCTION)):
+            try:  # A transformers block hands its forward pass to this function, which the model gave it.
+                vars(self.module)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, plan, recomputations, own)
                 output = self.run(plan, forward, *args, **kwargs)
+            finally:
+                vars(self.module)[CHECKPOINT_FUNCTION] = own
         else:
             output = self.run(plan, forward, *args, **kwargs)
         # Samples that stay as zeros need no second draw: it would only bound the work, which zeros do by themselves.
-        draws = compact or (plan.keep < 1 and plan.drops) or plan.probe or plan.measures
-        needs_a_hook = plan.controller and plan.controller.needs_a_hook(self.index)
-        if not (draws or needs_a_hook):
-            return output
-
+        if not (compact or (plan.keep < 1 and plan.drops) or plan.probe or plan.measures):
+            return self._watched(plan, output)
         hidden = self._hidden_states(output)
         if not hidden.requires_grad or not hidden.numel():
-            return output
-        if not draws:
-            assert plan.controller is not None
-            plan.controller.watch(hidden)
             return output
         sampled = recomputations[0].attach(hidden) if len(recomputations) == 1 else None
         if sampled is None:
             compact = compact and hidden.grad_fn is not None and graph.fence(hidden.grad_fn, start)
             sampled = _DropSamples.apply(hidden, self.index, plan, compact)
-        if plan.controller and needs_a_hook:
-            plan.controller.watch(sampled)
         if isinstance(output, Tensor):
-            return sampled
-        return getattr(type(output), "_make", type(output))([sampled, *output[1:]])
+            return self._watched(plan, sampled)
+        return self._watched(plan, getattr(type(output), "_make", type(output))([sampled, *output[1:]]))
 
     def _rest(self, plan: Plan, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._latest = self._pinned = plan
         self.rests = True
         try:
-            output = forward(*args, **kwargs)
+            return self._watched(plan, forward(*args, **kwargs))
         finally:
             self._pinned, self.rests = None, False
-        if plan.controller and torch.is_grad_enabled() and plan.controller.needs_a_hook(self.index):  # noqa: SIM102
-            if (hidden := self._hidden_states(output)).requires_grad:
-                plan.controller.watch(hidden)
+
+    def _watched(self, plan: Plan, output: Any) -> Any:
+        """Return `output`, having arranged that the controller learns of its backward pass."""
+        if plan.controller and torch.is_grad_enabled() and plan.controller.needs_a_hook(self.index):
+            plan.controller.watch(self._hidden_states(output))
         return output
 
     def _hidden_states(self, output: Any) -> Tensor:
@@ -162,24 +152,10 @@ class BlockForward:
         if not isinstance(hidden, Tensor) or hidden.dim() < 2 or hidden.is_nested:
             found = f"a tensor with {hidden.dim()} axes" if isinstance(hidden, Tensor) else f"a {type(hidden).__name__}"
             raise TypeError(
-                f"{self.name} returned {found}; a block must return a dense tensor of shape (samples, ..., features), "
+                f"{self.path} returned {found}; a block must return a dense tensor of shape (samples, ..., features), "
                 "or a tuple that starts with one"
             )
         return hidden
-
-    @contextlib.contextmanager
-    def _taking_over_checkpoints(self, plan: Plan, recomputations: list[Recomputation]) -> Iterator[None]:
-        """A transformers block hands its forward pass to a function that the model gave it."""
-        attributes, name = vars(self.module), CHECKPOINT_FUNCTION
-        if name not in attributes:
-            yield
-            return
-        own = attributes[name]
-        attributes[name] = functools.partial(self._checkpoint, plan, recomputations, own)
-        try:
-            yield
-        finally:
-            attributes[name] = own
 
     def _checkpoint(
         self, plan: Plan, recomputations: list[Recomputation], own: Any, function: Any, /, *args: Any, **kwargs: Any
@@ -196,17 +172,14 @@ class BlockForward:
             return own(planned, *args, **kwargs)
 
         recomputation = Recomputation(self, plan, function, args)
-        before = random_state(recomputation.device)
         output = own(planned, *args, **kwargs)
-        if not torch.equal(before, random_state(recomputation.device)):
-            self.recomputes_all("its dropout masks depend on each sample's place in the batch")
-        elif recomputation.may_return(self._hidden_states(output)):
+        if recomputation.may_return(self._hidden_states(output)):
             recomputations.append(recomputation)
         return output
 
 
 def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """It is taken for the hidden states, only to judge the block's size."""
+    """A guess at the hidden states, which serves only to judge the block's size."""
     for each in args or kwargs.values():
         if isinstance(each, Tensor) and each.dim() > 1 and not each.is_nested:
             return each

@@ -4,16 +4,18 @@ Time is counted in backward passes. The curves of a measured pass are averaged o
 at the end of the next one. So the host never waits for the device, ranks agree, and a resumed run repeats.
 """
 
+import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from altopt._compat import never_traced
+from altopt._compat import never_traced, queue_for_end_of_backward
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.vcas import curves
+from altopt.vcas.peers import is_distributed
 
 _SMOOTHING = 0.7
 _PAUSES = (2, 1, 3, 2, 4, 1, 2)
@@ -22,46 +24,52 @@ _LONGER_PAUSE = 28  # Where sampling does not pay, measuring is all that it cost
 
 
 class Reader(NamedTuple):
-    """What a controller needs of its scheme."""
+    """Weak references to the methods of a controller's scheme."""
 
-    follow: Callable[[], bool]
-    """Takes up new curves, and says whether sampling pays anywhere."""
-    place: Callable[[], tuple[torch.device, "dist.ProcessGroup | None"]]
+    follow: Callable[[], Any]
+    """That method takes up new curves, and says whether sampling pays anywhere."""
+    place: Callable[[], Any]
+    """That one returns the curves' device, and the function that adds them up over the processes."""
 
 
 class Controller:
-    def __init__(self, blocks: int, layers: int, reader: Reader) -> None:
+    def __init__(self, blocks: int, layers: int) -> None:
         self.table = torch.zeros(blocks + layers, curves.COLUMNS, dtype=torch.float32, device="cpu")
         """Smoothed, with a row for each block's samples and then one for each layer's token rows."""
-        self._blocks, self._reader, self._wait, self._readings = blocks, reader, 0, 0
+        self._blocks, self._wait, self._readings = blocks, 0, 0
         self._sent: Tensor | None = None
         self._arrived: torch.Event | None = None
         self._draws: list[tuple[int, Tensor, float, int]] = []
         self._pass_is_running: Callable[[], bool] = bool
         self._last_block, self._is_watching = blocks, False
 
+    def report_to(self, follow: Callable[[], bool], place: Callable[[], Any]) -> None:
+        self._reader = Reader(weakref.WeakMethod(follow), weakref.WeakMethod(place))
+
     @property
     def measures(self) -> bool:
         return self._wait == 0 and self._sent is None
 
     def needs_a_hook(self, block: int) -> bool:
-        """Ask for each block as it runs. One hook serves a forward pass, unless a missed pass would part the ranks."""
+        """Each block asks as it runs. One hook serves a forward pass, unless missing a pass would part the ranks."""
         self._is_watching &= block > self._last_block
         self._last_block = block
         return not self._is_watching
 
     def watch(self, hidden: Tensor) -> None:
-        self._is_watching = not (dist.is_available() and dist.is_initialized())
-        hidden.register_hook(self._join_pass)
+        if hidden.requires_grad:
+            self._is_watching = not is_distributed()
+            hidden.register_hook(self._join_pass)
 
     def add_samples(self, block: int, norms: Tensor, tokens: int) -> None:
         """A batch of one says nothing of how samples differ, nor does a second call, which sees them thinned."""
         self._join_pass()
         if len(norms) > 1 and all(draw[0] != block for draw in self._draws):
-            self._add(block, norms, len(norms), tokens)
+            self._draws.append((block, norms, len(norms), tokens))
 
     def add_rows(self, layer: int, scores: Tensor, rows: float, tokens: int) -> None:
-        self._add(self._blocks + layer, scores, rows, tokens)
+        self._join_pass()
+        self._draws.append((self._blocks + layer, scores, rows, tokens))
 
     def state_dict(self) -> dict[str, Any]:
         self._await_table()
@@ -83,30 +91,30 @@ class Controller:
 
     def __getstate__(self) -> dict[str, Any]:
         self._await_table()
-        return vars(self) | {"_pass_is_running": bool, "_draws": []}
-
-    def _add(self, row: int, scores: Tensor, size: float, tokens: int) -> None:
-        self._join_pass()
-        self._draws.append((row, scores, size, tokens))
+        return vars(self) | {"_pass_is_running": bool, "_draws": [], "_reader": None}
 
     @never_traced
     def _join_pass(self, _: Any = None) -> None:
         if not self._pass_is_running():
-            self._draws, self._pass_is_running = [], call_when_backward_ends(self._end_pass)
+            # Queued a second time, it runs after DDP has waited for its own messages, which a hook may send late.
+            last_of_all = functools.partial(queue_for_end_of_backward, self._end_pass)
+            self._draws, self._pass_is_running = [], call_when_backward_ends(last_of_all)
 
     @never_traced
     @torch.no_grad()
     def _end_pass(self) -> None:
+        follow, place = (method() for method in self._reader)
+        if follow is None:  # The model was freed before its backward pass.
+            return
         if self._sent is not None:
-            self._read(self._sent)
+            self._read(self._sent, follow)
         elif self._wait:
             self._wait -= 1
         else:
-            self._send()
+            self._send(*place())
         self._draws, self._is_watching = [], False
 
-    def _send(self) -> None:
-        device, group = self._reader.place()
+    def _send(self, device: torch.device, add_up: Callable[[Tensor], int]) -> None:
         table, alike = torch.zeros_like(self.table, device=device), dict[Any, list[Any]]()
         for draw in self._draws:
             alike.setdefault((draw[1].shape, draw[1].device), []).append(draw)
@@ -114,21 +122,20 @@ class Controller:
             rows, scores, *sizes = zip(*draws, strict=True)
             found = curves.curves_of(torch.stack(scores), *_uploaded(sizes, home)).to(device)
             table.index_put_((_uploaded(rows, device).long(),), found, accumulate=True)
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(table, group=group)
+        add_up(table)
         self._sent = table.to("cpu", non_blocking=True)
         if not table.is_cpu:
             self._arrived = torch.Event(device)
             self._arrived.record(torch.accelerator.current_stream(device))
 
-    def _read(self, sent: Tensor) -> None:
+    def _read(self, sent: Tensor, follow: Callable[[], bool]) -> None:
         self._await_table()
         self._sent, self._wait = None, _PAUSES[self._readings % len(_PAUSES)]
         if sent[:, curves.COUNT].any():
             means = (sent / sent[:, curves.COUNT, None]).nan_to_num(torch.nan, torch.nan)
             smoothed = torch.where(self.table[:, curves.COUNT, None] > 0, means.lerp(self.table, _SMOOTHING), means)
             self.table = torch.where(means.isfinite().all(dim=1, keepdim=True), smoothed, self.table)
-            self._wait += 0 if self._reader.follow() else _LONGER_PAUSE
+            self._wait += 0 if follow() else _LONGER_PAUSE
         self._readings += 1
 
     def _await_table(self) -> None:

@@ -28,6 +28,13 @@ def find_blocks(model: nn.Module, block_class: BlockClass | None) -> dict[str, n
     return {name: block for block, name in names.items()}
 
 
+def callers_of(model: nn.Module, path: str) -> list[nn.Module]:
+    """The modules around a block, from the model inwards, apart from the containers that are never called."""
+    names = path.split(".")
+    inner = (model.get_submodule(".".join(names[:depth])) for depth in range(1, len(names)))
+    return [model, *(each for each in inner if not isinstance(each, nn.ModuleList | nn.ModuleDict))]
+
+
 def linear_layers(block: nn.Module) -> list[nn.Module]:
     """Those whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its projection."""
     uncalled = {each.out_proj for each in block.modules() if isinstance(each, nn.MultiheadAttention)}

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,19 +17,24 @@ from altopt.vcas.graph import walk
 _PLAIN_STATE = (int, float, Tensor, type(None))
 
 
+def torch_generators(devices: Iterable[torch.device]) -> dict[torch.device | None, Tensor]:
+    """The states of the global generators: the host's under None, and each device's. Reading them does not wait."""
+    others = (each for each in devices if each.type not in ("cpu", "meta"))
+    return {None: torch.get_rng_state()} | {each: torch.get_device_module(each).get_rng_state(each) for each in others}
+
+
 @contextlib.contextmanager
 def same_random_numbers(model: nn.Module) -> Iterator[None]:
     """Afterwards the global generators of Python, NumPy and torch are where they were."""
-    devices = {each.device for each in model.parameters() if not each.is_cpu}
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    on_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+    python, numpy = random.getstate(), np.random.get_state()
+    states = torch_generators({each.device for each in model.parameters()})
     try:
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        for device, state in on_devices.items():
+        torch.set_rng_state(states.pop(None))
+        for device, state in states.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
 

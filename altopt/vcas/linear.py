@@ -5,16 +5,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from altopt._compat import never_traced, saved_tensors_have_hooks
+from altopt._compat import UNSAFE_VIEW, never_traced, saved_tensors_have_hooks
 from altopt.kernels.backends import Backend
 from altopt.kernels.precision import widest_float
 from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import Rows
 from altopt.kernels.tensors import PLAIN_TYPES
-from altopt.vcas.compact import Compact
+from altopt.vcas.compact import Compact, dense
 from altopt.vcas.graph import refuse_double_backward
 from altopt.vcas.plan import Plan
 from altopt.vcas.sampler import as_matrix, on_host
+from altopt.vcas.stand_in import VcasStandIn
 
 _SMALLEST_TO_PACK = 1 << 16  # Multiplications in a product. A smaller one is over before its rows could be packed.
 
@@ -27,29 +28,32 @@ class Owner(Protocol):
     def plan_of_layer(self) -> Plan | None: ...
 
 
-class LinearForward:
+class LinearForward(VcasStandIn):
     """Stands in for the `forward` of an `nn.Linear`, or of a `Conv1D`, whose weight is the transpose."""
 
-    previous, installed_by = None, "VCAS"
+    __slots__ = ("index", "owner", "size", "transposed")
 
     def __init__(self, module: Any, index: int, owner: Owner) -> None:
-        self.module, self.index, self.owner = module, index, owner
+        super().__init__(module)
+        self.index, self.owner = index, owner
         self.transposed, self.size = not isinstance(module, nn.Linear), module.weight.numel()
 
     def __call__(self, input: Tensor) -> Tensor:
-        module = self.module
-        if self.owner.rests and not saved_tensors_have_hooks():
-            return type(module).forward(module, input)
+        if (self.owner.rests and not saved_tensors_have_hooks()) or not self.is_on:
+            return self.own(input)
         plan = self.owner.plan_of_layer() if torch.is_grad_enabled() else None
         # A recomputation under another plan must save the same tensors, so there even an exact pass is ours.
         if plan is None or (plan.is_exact(self.index) and (plan.replayed or not saved_tensors_have_hooks())):
-            return type(module).forward(module, input)
-        operands = input, (weight := module.weight), module.bias
+            return self.own(input)
+        operands = input, (weight := self.module.weight), self.module.bias
         if type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or input.is_nested or not input.numel():
-            return type(module).forward(module, input)  # Sharded or quantized: only torch's own product reads those.
+            return self.own(input)  # Sharded or quantized: only torch's own product reads those.
         if not input.is_cpu or torch.is_autocast_enabled("cpu"):
             operands = _autocast(input.device.type, operands)
-        return VcasLinear.apply(*operands, plan.anchor if plan.probe and weight.requires_grad else None, self, plan)
+        # torch's own layer saves the input as a matrix. Where that is a copy, the caller may change the input in place.
+        x = operands[0]
+        saved = x if x.is_contiguous() or not weight.requires_grad else x.reshape(-1, x.shape[-1])
+        return VcasLinear.apply(*operands, saved, plan.anchor if weight.requires_grad else None, self, plan)
 
 
 def _autocast(device_type: str, operands: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -63,11 +67,11 @@ def _autocast(device_type: str, operands: tuple[Any, ...]) -> tuple[Any, ...]:
 class VcasLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, anchor: Any, layer: LinearForward, plan: Plan
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, saved: Tensor, anchor: Any, layer: LinearForward, plan: Plan
     ) -> Tensor:
         ctx.layer, ctx.plan = layer, plan
         needed = ctx.needs_input_grad
-        ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
+        ctx.save_for_backward(saved if needed[1] else None, weight if needed[0] else None)
         if layer.transposed:
             output = torch.addmm(bias, x.view(-1, x.shape[-1]), weight).view(*x.shape[:-1], -1)
         else:
@@ -81,16 +85,13 @@ class VcasLinear(torch.autograd.Function):
         if torch.is_grad_enabled() and not plan.is_exact(layer.index):
             refuse_double_backward()
         x, weight = ctx.saved_tensors
-        selection = None
-        if isinstance(grad, Compact):
-            if grad.dim() > 1:
-                selection, grad = grad.selection, grad.kept
-            else:
-                grad = grad.selection.scatter(grad.kept)
+        selection, grad = (
+            (grad.selection, grad.kept) if isinstance(grad, Compact) and grad.ndim > 1 else (None, dense(grad))
+        )
         rows, inputs = as_matrix(grad), None
         if x is not None:
             x = as_matrix(x)
-            inputs = Rows(x, selection.rows(x.shape[0]) if selection else None)
+            inputs = Rows(x, selection.rows(len(x), x.device) if selection else None)
 
         live = input_grad = weight_grad = None
         if plan.scans(layer.index) and not plan.probe and on_host(backend := plan.sampler.backend(rows), rows):
@@ -99,18 +100,15 @@ class VcasLinear(torch.autograd.Function):
             weight_grad = _weight_grad(layer, plan, rows, inputs, (selection or plan).survivors)
         elif plan.measures:
             _report(layer, plan, sampling.row_norms(plan.sampler.backend(rows), Rows(rows)))
-        if weight is not None and live is None and grad.is_contiguous():
-            input_grad = grad.matmul(weight.T if layer.transposed else weight)
-        elif weight is not None:
+        if weight is not None:
             input_grad = rows.mm(weight.T if layer.transposed else weight)
             if live is not None:
-                input_grad = input_grad.new_zeros(grad.shape[:-1].numel(), input_grad.shape[1]).index_copy_(
-                    0, live, input_grad
-                )
-            input_grad = input_grad.view(*grad.shape[:-1], -1)
+                whole = input_grad.new_zeros(grad.shape[:-1].numel(), input_grad.shape[1])
+                input_grad = whole.index_copy_(0, live, input_grad)
+            input_grad = UNSAFE_VIEW(input_grad, [*grad.shape[:-1], -1])  # Autograd will not add to a view in place.
         if selection and input_grad is not None:
             input_grad = Compact(input_grad, selection)
-        return input_grad, weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
+        return input_grad, weight_grad, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None, None, None
 
 
 def _thinned_on_host(

@@ -21,9 +21,9 @@ class Plan(NamedTuple):
     """For every linear layer of the model; empty in an exact pass."""
     probe: Probe | None = None
     controller: Controller | None = None
-    """Is told of the backward pass."""
+    """It is told of the backward pass."""
     measures: bool = False
-    """Whether it is given the scores too."""
+    """Whether the controller is given the scores too."""
     busy: Container[int] | None = None
     """The layers that look at their rows, if not all that have something to drop."""
     tokens: int = 0
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
         return max(1, self.keep * samples) if self.drops else slots_for(self.keep * samples)
 
     def sample_norms(self, block: int, grad: Tensor) -> Tensor:
-        """Whoever measures this pass is told of them."""
+        """The norm of each sample's gradient, which is also reported to whatever measures this pass."""
         norms = self.sampler.sample_norms(grad)
         if self.probe and not self.row_ratios:
             self.probe.record_block(block, norms)
@@ -77,6 +77,8 @@ class Planner(Protocol):
 
     @property
     def adaptive(self) -> bool: ...
+
+    def controller_of_pass(self) -> Controller | None: ...
 
     def plan_of_block(self, block: int, tokens: int) -> Plan: ...
 

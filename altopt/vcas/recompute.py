@@ -11,10 +11,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
-from altopt._compat import never_traced, next_sequence_number, tree_flatten, tree_unflatten, with_parameters
+from altopt import _compat
 from altopt.vcas import graph
+from altopt.vcas.isolation import torch_generators
 from altopt.vcas.plan import Plan
 from altopt.vcas.selection import Selection
 
@@ -38,35 +39,33 @@ class Findings:
 class Block(Protocol):
     """What a recomputation needs of the block that makes it."""
 
-    module: nn.Module
     index: int
     findings: Findings
+
+    @property
+    def module(self) -> nn.Module: ...
 
     def run(self, plan: Plan, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
 
     def recomputes_all(self, reason: str) -> None: ...
 
 
-def random_state(device: torch.device) -> Tensor:
-    """The state of the generators that dropout on `device` may use. Reading it does not wait for the device."""
-    state = torch.get_rng_state()
-    return state if device.type == "cpu" else torch.cat([state, torch.get_device_module(device).get_rng_state(device)])
-
-
 class Recomputation:
-    """One call of a block, made just before it runs."""
+    """One call of a block. It is built just before the block runs."""
 
     def __init__(self, block: Block, plan: Plan, function: Any, args: tuple[Any, ...]) -> None:
-        self.block, self.plan, self.start = block, plan, next_sequence_number()
+        self.block, self.plan, self.start = block, plan, _compat.next_sequence_number()
         kwargs = {}
         if isinstance(function, functools.partial):
             function, kwargs = functools.partial(function.func, *function.args), function.keywords
         self.function = function
-        leaves, self.structure = tree_flatten((args, kwargs))
+        leaves, self.structure = _compat.tree_flatten((args, kwargs))
         self.tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.constants = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
-        kind = self.device.type
+        self.versions = list(map(_compat.version_of, self.tensors))
+        self.devices = {each.device for each in (*self.tensors, *block.module.parameters())}
+        self.generators = torch_generators(self.devices)
+        self.kind = kind = self.tensors[0].device.type if self.tensors else "cpu"
         self.autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
         self.parameters: dict[str, Tensor] = {}
         self.needed: tuple[bool, ...] = ()  # Which of the tensors, and then the parameters, need a gradient.
@@ -76,21 +75,29 @@ class Recomputation:
         """Whether `hidden` is a function of the arguments and the block's parameters alone."""
         if hidden.grad_fn is None or not hidden.numel():
             return False
-        if not all(leaf is Tensor or isinstance(leaf, _CONSTANTS) for leaf in self.constants):
-            self.block.recomputes_all("it takes an object, such as a cache, that cannot be split by sample")
+        if reason := self._obstacle(hidden.grad_fn):
+            self.block.recomputes_all(reason)
             return False
+        self.output = hidden
+        return True
+
+    def _obstacle(self, root: Node) -> str | None:
+        if not all(map(torch.equal, self.generators.values(), torch_generators(self.devices).values())):
+            return "its dropout masks depend on each sample's place in the batch"
+        if not all(leaf is Tensor or isinstance(leaf, _CONSTANTS) for leaf in self.constants):
+            return "it takes an object, such as a cache, that cannot be split by sample"
+        if self.versions != list(map(_compat.version_of, self.tensors)):
+            return "it changes an argument in place"
         inside = functools.partial(graph.made_since, start=self.start)
-        sources = {node for node in graph.walk(hidden.grad_fn, inside) if not inside(node)}
+        sources = {node for node in graph.walk(root, inside) if not inside(node)}
         for name, parameter in self.block.module.named_parameters():
             if parameter.requires_grad and (node := get_gradient_edge(parameter).node) in sources:
                 self.parameters[name] = parameter
                 sources.remove(node)
         given = [each for each in (*self.tensors, self.plan.anchor) if each is not None and each.requires_grad]
         if sources - {get_gradient_edge(each).node for each in given}:
-            self.block.recomputes_all("it reads a trainable tensor that is neither its argument nor its parameter")
-            return False
-        self.output = hidden
-        return True
+            return "it reads a trainable tensor that is neither its argument nor its parameter"
+        return None
 
     def attach(self, hidden: Tensor) -> Tensor | None:
         """`hidden` with the new backward pass, or None if it is not what the checkpointed function returned."""
@@ -147,11 +154,13 @@ class Recomputation:
         # New leaves for the parameters too, so that their hooks run once, when the gradients are handed on.
         leaves = [each.detach().requires_grad_(needed) for each, needed in zip(saved, self.needed, strict=True)]
         remaining = iter(leaves)
-        args, kwargs = tree_unflatten([next(remaining) if c is Tensor else c for c in self.constants], self.structure)
+        args, kwargs = _compat.tree_unflatten(
+            [next(remaining) if c is Tensor else c for c in self.constants], self.structure
+        )
         with (
             torch.enable_grad(),
-            torch.autocast(self.device.type, **self.autocast, cache_enabled=False),  # type: ignore[arg-type]
-            with_parameters(self.block.module, dict(zip(self.parameters, remaining, strict=True)), True),
+            torch.autocast(self.kind, **self.autocast, cache_enabled=False),  # type: ignore[arg-type]
+            _compat.with_parameters(self.block.module, dict(zip(self.parameters, remaining, strict=True)), True),
         ):
             output = self.block.run(plan, self.function, *args, **kwargs)
         return output if isinstance(output, Tensor) else output[0], leaves
@@ -177,7 +186,7 @@ class _Recompute(torch.autograd.Function):
         return result[0]
 
     @staticmethod
-    @never_traced
+    @_compat.never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
         fingerprint, *saved = ctx.saved_tensors

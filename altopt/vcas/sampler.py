@@ -11,6 +11,7 @@ from altopt._warnings import warn
 from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.sampling import spec as sampling
 from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
+from altopt.vcas.peers import is_distributed
 from altopt.vcas.selection import Selection
 
 _RANK_STRIDE = 0x9E3779B1  # Replicas share a generator state, so that one checkpoint serves all, yet draw differently.
@@ -64,6 +65,7 @@ class Sampler:
         """Where the count costs nothing to read, unused slots are cut off, so that nothing is spent on them."""
         if scores.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would replay one random number for ever, and so bias VCAS's gradient")
+        survivors = survivors and (survivors[0].to(scores.device), survivors[1])  # A block may span two devices.
         draw = sampling.draw(backend, scores, target, self.offset(), factors=factors, survivors=survivors)
         if not on_host(backend, scores):
             return draw
@@ -72,7 +74,7 @@ class Sampler:
 
     def offset(self) -> int:
         """The random bits of one draw."""
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        rank = dist.get_rank() if is_distributed() else 0
         return (self._bits.random_(0, CERTAIN, generator=self.generator).tolist() + rank * _RANK_STRIDE) % CERTAIN
 
 

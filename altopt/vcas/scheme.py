@@ -1,5 +1,6 @@
 """The ratios of one model, and their adaptation to a variance budget."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,10 +16,11 @@ from altopt.optim.options import check_flag
 from altopt.vcas import ratios
 from altopt.vcas.adaptive import Outlook
 from altopt.vcas.arguments import VcasSampleArguments
-from altopt.vcas.controller import Controller, Reader
+from altopt.vcas.controller import Controller
 from altopt.vcas.discovery import BlockClass
 from altopt.vcas.installation import Installation
 from altopt.vcas.isolation import backward_to, same_random_numbers, scratch_state
+from altopt.vcas.peers import Peers
 from altopt.vcas.plan import Plan
 from altopt.vcas.probe import Probe
 from altopt.vcas.sampler import Sampler, seeded_generator
@@ -32,24 +34,14 @@ class VcasSampleScheme:
 
     `act_ratio_sched` has the ratio of samples for each block, from the input up, and `w_ratio_list` the ratio of token
     rows for each linear layer in them. While `sample` is false, passes are exact; while `cal_var` is true, they are
-    measured. The draws come from `generator`, whose `seed` defaults to torch's. With several processes, probes are
-    averaged over `process_group` (default: all of them), so every one of them must probe. An `adaptive` scheme needs no
-    probe, and averages what it measures likewise, so all must run as many backward passes.
+    measured. The draws come from `generator`, whose `seed` defaults to torch's. An `adaptive` scheme needs no probe.
+    What is measured is averaged over `process_group` (default: all processes), so every one of them must probe.
     """
 
-    s: float
-    """The share of the samples' gradient norms that the kept ones are to hold."""
-    fixed: bool
     sample: bool
     cal_var: bool
-    _sampler: Sampler
     _probe: Probe | None
     _variances: Tensor | None
-    _probes: int
-    _flops_ratio_sum: float
-    _has_said_so: bool
-    _controller: Controller | None
-    _outlook: Outlook | None
 
     def __init__(
         self,
@@ -66,14 +58,25 @@ class VcasSampleScheme:
         check_flag("adaptive", adaptive)
         self.args = args or VcasSampleArguments()
         self.args.check()
-        self.process_group = process_group
+        self.process_group, self._peers = process_group, Peers()
         self.act_ratio_sched: list[float] = []
         self.w_ratio_list: list[float] = []
         self._seed = torch.initial_seed() if seed is None else int(seed)
-        self._backend = backend
-        self._is_adaptive = adaptive
+        self._backend, self._is_adaptive = backend, adaptive
         self.installation: Installation | None = None
         self._restart()
+
+    def _restart(self) -> None:
+        self.s = 1.0
+        """The share of the samples' gradient norms that the kept ones are to hold."""
+        self.fixed, self._has_said_so, self._probes, self._flops_ratio_sum = False, False, 0, 0.0
+        self._sampler = Sampler(self._backend, seeded_generator("vcas", self._seed))
+        self._outlook: Outlook | None = None
+        self._controller: Controller | None = None
+        if self.adaptive and self.installation:
+            self._controller = Controller(*self.installation.sizes)
+            self._controller.report_to(self._follow_curves, self._place)
+        self.reset()
 
     @property
     def generator(self) -> torch.Generator:
@@ -85,13 +88,10 @@ class VcasSampleScheme:
 
     def install(self, model: nn.Module, block_class: BlockClass | None, *, checkpoint: bool) -> None:
         """What `VcasModelProcessor` does."""
-        if self.installation is not None and self.installation.model is not model:
+        if self.installation is not None and self.installation.model() is not model:
             raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
-        self.installation = Installation(model, block_class, self, checkpoint=checkpoint, head=self.adaptive)
-        self.act_ratio_sched, self.w_ratio_list = (
-            [1.0] * len(self.installation.blocks),
-            [1.0] * len(self.installation.layers),
-        )
+        self.installation = Installation(model, block_class, self, checkpoint)
+        self.act_ratio_sched, self.w_ratio_list = ([1.0] * size for size in self.installation.sizes)
         self._restart()
 
     def set_ratios(
@@ -102,10 +102,10 @@ class VcasSampleScheme:
         fixed: bool = True,
     ) -> None:
         """Each is one number, or one for each block or layer. Ratios that are `fixed` do not adapt by themselves."""
-        installed = self._installed()
+        blocks, layers = self._installed().sizes
         act, weight = self.act_ratio_sched if act is None else act, self.w_ratio_list if weight is None else weight
-        act = ratios.checked_ratios("act", act, len(installed.blocks), rising=True)
-        self.w_ratio_list = ratios.checked_ratios("weight", weight, len(installed.layers))
+        act = ratios.checked_ratios("act", act, blocks, rising=True)
+        self.w_ratio_list = ratios.checked_ratios("weight", weight, layers)
         self.act_ratio_sched, self.fixed = act, fixed
 
     def adapt(
@@ -115,9 +115,9 @@ class VcasSampleScheme:
 
         Under fp16, pass the `GradScaler`'s scale as `loss_scale`. An adaptive scheme's ratios are only measured.
         """
-        model, m, sample = self._installed().model, self.args.cal_var_m, self.sample
+        model, m, sample = self._installed().whole(), self.args.cal_var_m, self.sample
         self.args.check()
-        if not any(layer.module.weight.requires_grad for layer in self._installed().layers):
+        if not any(self._installed().trained()):
             raise ValueError("a probe measures the blocks' linear weights, and all of them are frozen; use set_ratios")
         if not 0 < loss_scale < float("inf"):
             raise ValueError(f"loss_scale must be positive and finite, not {loss_scale!r}")
@@ -141,14 +141,14 @@ class VcasSampleScheme:
         return {"steps": max(0, self._probes - 1) * self.args.cal_var_freq} | self._logs(sgd_var, act_var, w_var)
 
     def logs(self, *, loss_scale: float = 1.0) -> dict[str, float]:
-        """An adaptive scheme's, with the keys of `adapt` but `steps`. The variances are its own estimates."""
+        """An adaptive scheme's logs, with the keys of `adapt` but `steps`. The variances are its own estimates."""
         if not self.adaptive:
             raise RuntimeError("only an adaptive scheme has logs between probes; use those that adapt() returns")
         return self._logs(*(each / loss_scale**2 for each in self._present_outlook().variances()))
 
     def calculate(self) -> None:
         """Work out each layer's variances from the passes run since `cal_var` was set."""
-        self._variances = self._mean_over_ranks(self._open_probe().variances(len(self._installed().layers)))
+        self._variances = self._mean_over_ranks(self._open_probe().variances(len(self.w_ratio_list)))
 
     def update(self) -> tuple[float, float, float]:
         """Move `s` and the ratios by what `calculate` found. Returns `sgd_var`, `act_var` and `w_var`."""
@@ -205,67 +205,72 @@ class VcasSampleScheme:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The state of a scheme that probed makes this one such a scheme."""
         installed = self._installed()
-        keys = self.state_dict().keys() - {"controller"}
-        state = checked_state(state_dict, keys, len(installed.blocks), len(installed.layers))
+        state = checked_state(state_dict, self.state_dict().keys() - {"controller"}, *installed.sizes)
         if self._controller and "controller" in state:
             self._controller.load_state_dict(state["controller"])
-        elif self._controller:
-            installed.findings.log_once(
-                "%s that probed: from here on, only probes move the ratios", "VCAS resumes a run"
-            )
+        elif self._controller or "controller" in state:
+            kind = "probed" if self._controller else "was adaptive"
+            installed.findings.log_once("VCAS resumes a run that %s: from here on, only probes move the ratios", kind)
             self._controller, self._is_adaptive = None, False
-        elif "controller" in state:
-            installed.findings.log_once(
-                "%s that was adaptive: it goes on from its ratios, by probes", "VCAS resumes a run"
-            )
         self.s, self.act_ratio_sched, self.w_ratio_list = state["s"], state["act_ratio_sched"], state["w_ratio_list"]
         self.fixed, self._probes, self._flops_ratio_sum = state["fixed"], state["probes"], state["flops_ratio_sum"]
         self._seed, self._sampler.generator, self._outlook = state["seed"], state["generator"], None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model is plain, so a copy of its scheme applies itself to that again."""
+        installed = self.installation
+        recipe = installed and (installed.model(), installed.block_class, installed.checkpoints)
+        return vars(self) | {"installation": None, "_peers": None, "_outlook": None, "recipe": recipe}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model, block_class, checkpoint = state.pop("recipe", None) or (None, None, False)
+        vars(self).update(state, _peers=Peers(), _outlook=None)
+        if self._controller:
+            self._controller.report_to(self._follow_curves, self._place)
+        if model is not None and vars(model):  # A model that holds its own scheme is still empty, and stays plain.
+            self.installation = Installation(model, block_class, self, checkpoint)
+
+    def controller_of_pass(self) -> Controller | None:
+        """The controller, if the forward pass that is running is one that it counts."""
+        counts = self._peers.share_this_pass() and self.sample and not (self.cal_var or self.fixed)
+        return self._controller if counts else None
+
     def plan_of_block(self, block: int, tokens: int) -> Plan:
-        probe = self._open_probe() if self.cal_var else None
-        sampler = probe.sampler if probe else self._sampler
+        probe, controller = self._open_probe() if self.cal_var else None, self.controller_of_pass()
+        sampler, measures, busy = probe.sampler if probe else self._sampler, False, None
         if not self.sample:
             return Plan(sampler, probe=probe)
-        controller, measures, busy = None if probe or self.fixed else self._controller, False, None
-        if controller:
+        if self._controller and not (probe or self.fixed):
             outlook = self._outlook if block and self._outlook else self._present_outlook()
+            installed, verdict = self._installed(), outlook.verdicts[block]
             is_large = tokens >= outlook.least_tokens_to_measure[block]
-            measures, verdict = is_large and controller.measures, outlook.verdicts[block]
+            measures = is_large and controller is not None and controller.measures
             if not measures and tokens < verdict.least_tokens:
                 if not self._has_said_so and tokens and torch.is_grad_enabled() and (outlook.is_known or not is_large):
                     self._has_said_so = True
-                    self._installed().findings.log_once(_RUNS_EXACTLY, self._installed().blocks[block].name)
-                return self._resting
-            busy = self._installed().layers_of_blocks[block] if measures else verdict.busy
+                    installed.findings.log_once(
+                        _RUNS_EXACTLY, next(b.path for b in installed.blocks if b.index == block)
+                    )
+                return Plan(sampler, controller=controller)
+            busy = installed.layers_of_blocks[block] if measures else verdict.busy
         keep, above, *_ = *self.act_ratio_sched[block : block + 2], 1.0
         if not 0 < keep <= 1:
             raise ValueError(f"act_ratio_sched[{block}] must be in (0, 1], not {keep!r}")
         return Plan(sampler, keep, keep != above, tuple(self.w_ratio_list), probe, controller, measures, busy, tokens)
 
     def plan_of_head(self) -> Plan | None:
-        """It is never sampled. On a CPU it skips the rows that have no label."""
+        """The head is never sampled. On a CPU it skips the rows that have no label."""
         if torch.compiler.is_compiling() or self.cal_var or self.fixed or not (self.sample and self.adaptive):
             return None
         return Plan(self._sampler, busy=(0,)) if self._installed().device.type == "cpu" else None
-
-    def _restart(self) -> None:
-        self.s, self.fixed, self._probes, self._flops_ratio_sum = 1.0, False, 0, 0.0
-        self._sampler = Sampler(self._backend, seeded_generator("vcas", self._seed))
-        self._controller, self._outlook, self._has_said_so = None, None, False
-        if self.adaptive and self.installation:
-            sizes = len(self.installation.blocks), len(self.installation.layers)
-            self._controller = Controller(*sizes, Reader(self._follow_curves, self._place))
-        self._resting = Plan(self._sampler, controller=self._controller)
-        self.reset()
 
     def _installed(self) -> Installation:
         if self.installation is None:
             raise RuntimeError("the scheme is not applied to a model: use altopt.vcas.apply or VcasModelProcessor")
         return self.installation
 
-    def _place(self) -> tuple[torch.device, dist.ProcessGroup | None]:
-        return self._installed().device, self.process_group
+    def _place(self) -> tuple[torch.device, Callable[[Tensor], int]]:
+        return self._installed().device, functools.partial(self._peers.add_up, group=self.process_group)
 
     def _present_outlook(self) -> Outlook:
         if self._outlook is None or self._outlook.device != self._installed().device:
@@ -304,14 +309,11 @@ class VcasSampleScheme:
     def _flops_ratio(self) -> float:
         if self.adaptive:
             return self._present_outlook().flops_ratio
-        installed = self._installed()
-        trained = [layer.module.weight.requires_grad for layer in installed.layers]
-        rows = [[self.w_ratio_list[layer] for layer in block if trained[layer]] for block in installed.layers_of_blocks]
+        trained, blocks = self._installed().trained(), self._installed().layers_of_blocks
+        rows = [[self.w_ratio_list[layer] for layer in block if trained[layer]] for block in blocks]
         return ratios.flops_ratio(self.args, self.act_ratio_sched, rows)
 
     def _mean_over_ranks(self, table: Tensor) -> Tensor:
-        if not (dist.is_available() and dist.is_initialized()):
-            return table
-        total = table.to(self._installed().device)
-        dist.all_reduce(total, group=self.process_group)
-        return total.cpu() / dist.get_world_size(self.process_group)
+        device, add_up = self._place()
+        ranks = add_up(total := table.to(device))
+        return total.cpu() / ranks

@@ -11,30 +11,30 @@ class Selection:
         self.chosen, self.size, self.kept = chosen, size, len(chosen)
         # The fraction of the slots in use, where only the device knows it. The others have a gradient of zero.
         self.survivors = None if drawn is None else (drawn, self.kept)
-        self._rows: dict[int, Tensor] = {1: chosen}
+        self._rows = {(1, chosen.device): chosen}
 
-    def rows(self, total: int) -> Tensor:
+    def rows(self, total: int, device: torch.device) -> Tensor:
         """Which of `total` rows, laid out sample by sample, belong to the kept ones."""
         each = total // self.size
-        if each not in self._rows:
-            within = torch.arange(each, device=self.chosen.device)
-            self._rows[each] = within.add(self.chosen[:, None], alpha=each).flatten()
-        return self._rows[each]
+        if (key := (each, device)) not in self._rows:
+            within = torch.arange(each, device=device)
+            self._rows[key] = within.add(self.chosen.to(device)[:, None], alpha=each).flatten()
+        return self._rows[key]
 
     def gather(self, tensor: Tensor) -> Tensor:
         """The kept part, in the same memory order and still broadcast where it was: attention kernels need both."""
         total, strides = tensor.shape[0], tensor.stride()
         if tensor.is_contiguous():
-            return tensor.index_select(0, self.rows(total))
+            return tensor.index_select(0, self.rows(total, tensor.device))
         height = total // self.size * self.kept
         if strides[0] == 0:
             return tensor[:height]
         order = [0, *sorted(range(1, tensor.dim()), key=lambda axis: -strides[axis])]
         stored = tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
-        kept = stored.permute(order).index_select(0, self.rows(total))
+        kept = stored.permute(order).index_select(0, self.rows(total, tensor.device))
         return kept.permute([order.index(axis) for axis in range(len(order))]).expand(height, *tensor.shape[1:])
 
     def scatter(self, kept: Tensor) -> Tensor:
         """The whole batch, with zeros for the dropped samples."""
         total = kept.shape[0] // self.kept * self.size
-        return kept.new_zeros(total, *kept.shape[1:]).index_copy_(0, self.rows(total), kept)
+        return kept.new_zeros(total, *kept.shape[1:]).index_copy_(0, self.rows(total, kept.device), kept)

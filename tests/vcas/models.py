@@ -1,5 +1,7 @@
 """Tiny models of each family, each with a loss on one fixed batch."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -16,6 +18,15 @@ class Block(nn.Module):
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
 
+class Around(Block):
+    """Checkpoints around `forward`, as the blocks of transformers 5.17 do."""
+
+    gradient_checkpointing = True
+
+    def __call__(self, *args, **kwargs):
+        return self._gradient_checkpointing_func(functools.partial(super().__call__, **kwargs), *args)
+
+
 class Stack(nn.Module):
     """Calls each block through `call`."""
 
@@ -29,6 +40,11 @@ class Stack(nn.Module):
         for block in self.blocks:
             x = self.call(block, x)
         return self.head(x)
+
+
+class WithWideHead(Stack):
+    def get_output_embeddings(self):
+        return self.wide
 
 
 def features(samples=SAMPLES, tokens=TOKENS):

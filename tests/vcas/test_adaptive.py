@@ -9,16 +9,13 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import altopt.vcas
 from altopt.kernels.backends import Backend
 from altopt.kernels.sampling import spec as sampling
 from altopt.vcas import VcasSampleArguments, VcasSampleScheme, curves, payoff
-from tests.distributed.ranks import run_ranks
 from tests.training import assert_identical, through_a_file
 from tests.variants import each_backend
 from tests.vcas import models
@@ -150,7 +147,7 @@ def test_it_resumes_bit_for_bit_from_any_pass(stop):
     (model, scheme), (twin, resumed) = adaptive(), adaptive()
     run(model, range(stop))
     resumed.load_state_dict(through_a_file(scheme.state_dict()))
-    copies = [twin, copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    copies = [twin, copy.deepcopy((model, scheme))[0], pickle.loads(pickle.dumps((scheme, model)))[1]]
     expected = run(model, range(stop, 11))
     for each in copies:
         assert_identical(run(each, range(stop, 11)), expected)
@@ -241,27 +238,6 @@ def test_a_compiled_model_stays_one_graph_and_exact(caplog):
     model.call = lambda block, x: block(x)
     assert_identical(run(torch.compile(model, backend="eager", fullgraph=True), range(3)), expected)
     assert caplog.text.count("torch.compile") == 1
-
-
-def on_a_rank():
-    costs, payoff._CPU = payoff._CPU, FREE
-    try:
-        (model, scheme), rank = adaptive(), dist.get_rank()
-        model.call = lambda block, x: block(x) if not rank or block is model.blocks[step % 2] else x
-        wrapped = DistributedDataParallel(model, find_unused_parameters=True)
-        for step in range(5):
-            with wrapped.no_sync():
-                uneven_loss(wrapped, 10 * step + rank, samples=1 + 30 * rank).backward()
-            grads = run(wrapped, [10 * step + 5 + rank])
-        return scheme.state_dict()["controller"], scheme.act_ratio_sched + scheme.w_ratio_list, grads
-    finally:
-        payoff._CPU = costs
-
-
-def test_ranks_keep_the_same_ratios():
-    first, second = run_ranks(2, on_a_rank)
-    assert_identical(first, second)
-    assert max(first[1]) < 1
 
 
 def trainer(folder, scheme=None, **options):

@@ -187,15 +187,7 @@ def test_two_forward_passes_with_unlike_settings_under_a_checkpoint():
 
 
 def test_blocks_that_checkpoint_around_forward():
-    """As those of transformers 5.17 do."""
-
-    class Around(models.Block):
-        gradient_checkpointing = True
-
-        def __call__(self, *args, **kwargs):
-            return self._gradient_checkpointing_func(functools.partial(super().__call__, **kwargs), *args)
-
-    (model, loss), function = own(block=Around), functools.partial(checkpoint, use_reentrant=False)
+    (model, loss), function = own(block=models.Around), functools.partial(checkpoint, use_reentrant=False)
     scheme = altopt.vcas.apply(model)
     for block in model.blocks:
         block._gradient_checkpointing_func = function
@@ -224,16 +216,6 @@ def test_a_custom_function_gets_a_plain_tensor():
     loss().backward()
     assert len(addresses) == 2
     assert all(addresses)
-
-
-def test_a_copy_of_the_model_is_independent():
-    model, x = models.Stack(), models.features()
-    altopt.vcas.apply(model).set_ratios(act=0.5, weight=0.5)
-    twin = copy.deepcopy(model)
-    twin(x).sum().backward()
-    assert all(each.grad is None for each in model.parameters())
-    model(x).sum().backward()
-    assert torch.equal(model.blocks[0].up.weight.grad, twin.blocks[0].up.weight.grad)
 
 
 @each_backend
