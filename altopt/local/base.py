@@ -1,7 +1,6 @@
 """What Forward-Forward and Synthetic Gradients share: the frame of a step, devices and saved state."""
 
 import functools
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 
 from altopt.local.config import Config
 from altopt.local.language import NextToken
-from altopt.local.pieces import Block, evaluating, in_turn
+from altopt.local.pieces import Block, evaluating, in_turn, writable
 from altopt.local.runtime import Runtime
 from altopt.local.splitting import split_model
 from altopt.local.stage import Stage
@@ -40,7 +39,7 @@ class LocalMethod(Generic[Settings]):
         self._config = config
         self._pieces, self._task = split_model(model)
         self._device = self._pieces.device
-        self._runtime = Runtime()
+        self._runtime = Runtime(model)
         self._stages: list[Stage] = []
         self._own: nn.Module = nn.Module()
         """Weights and buffers that belong to the method, not to the model."""
@@ -58,13 +57,12 @@ class LocalMethod(Generic[Settings]):
 
     def set_accelerator(self, accelerator: Any) -> None:
         """Take on an Accelerator's device, mixed precision and processes. All start from the first one's weights."""
-        self._runtime = Runtime(accelerator)
+        self._runtime = Runtime(self.model, accelerator)
         if accelerator is not None:
             self.model.to(accelerator.device)
         self._follow_model()
         self._restore_loss_scale()
-        modules = nn.ModuleList([self.model, self._own])
-        self._runtime.share(itertools.chain(modules.parameters(), modules.buffers()))
+        self._runtime.share(nn.ModuleList([self.model, self._own]))
 
     def step(self, batch: Mapping[str, Tensor] | Tensor, labels: Tensor | None = None) -> float:
         """Train on a classifier's inputs, or on a language model's `input_ids` and optional `attention_mask`.
@@ -72,6 +70,7 @@ class LocalMethod(Generic[Settings]):
         A language model's labels are shifted here. The label -100 is ignored.
         """
         refuse_graph_capture()
+        self._runtime.refuse_join()
         with self._runtime.autocast():
             checked = self._task.read(batch, labels)
         self._follow_model()
@@ -106,7 +105,7 @@ class LocalMethod(Generic[Settings]):
     def _start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
         """The first stage's input, and each stage as a function of the hidden states."""
         hidden, blocks = self._pieces.start(inputs, mask)
-        return hidden, [functools.partial(in_turn, stage) for stage in self._by_stage(self._as_run(blocks))]
+        return hidden, [functools.partial(in_turn, (writable, *each)) for each in self._by_stage(self._as_run(blocks))]
 
     def _as_run(self, blocks: list[Block]) -> list[Block]:
         return blocks
@@ -132,7 +131,7 @@ class LocalMethod(Generic[Settings]):
         return {
             "format_version": FORMAT_VERSION,
             "method": self._name,
-            "config": {key: self._config[key] for key in self._matching_keys},
+            "config": {key: getattr(self._config, key) for key in self._matching_keys},
             "steps": self.steps,
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "tensors": dict(self._own.state_dict()),
@@ -141,15 +140,7 @@ class LocalMethod(Generic[Settings]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take in the whole state, or raise `ValueError` and change nothing."""
-        self._check_labels(state)
-        check_integer("the saved number of steps", state["steps"], 0)
-        _check_tensors(state["tensors"], self._own.state_dict())
-        _check_loss_scale(state["loss_scale"])
-        if not isinstance(state["optimizers"], list | tuple) or len(state["optimizers"]) != len(self._stages):
-            blocks = len(self._pieces.blocks)
-            raise ValueError(
-                f"the state is for another number of blocks than the model's {blocks}, or blocks_per_stage"
-            )
+        _check_state(state, self.state_dict(), len(self._pieces.blocks))
         for stage, saved in zip(self._stages, state["optimizers"], strict=True):
             stage.new_optimizer().load_state_dict(saved)  # A rehearsal, so that a late refusal changes no early block.
         for stage, saved in zip(self._stages, state["optimizers"], strict=True):
@@ -159,17 +150,6 @@ class LocalMethod(Generic[Settings]):
         self._loaded_scale = state["loss_scale"]
         self._restore_loss_scale()
 
-    def _check_labels(self, state: Any) -> None:
-        if not isinstance(state, Mapping) or "format_version" not in state or "method" not in state:
-            raise ValueError("this is not the state dict of ForwardForward or SyntheticGradients")
-        check_format_version(state["format_version"], FORMAT_VERSION)
-        if state["method"] != self._name:
-            raise ValueError(f"the state is for {state['method']}, not {self._name}")
-        if missing := {"config", "steps", "optimizers", "tensors", "loss_scale"} - set(state):
-            raise ValueError(f"the state lacks {', '.join(sorted(missing))}")
-        if state["config"] != (needed := {key: self._config[key] for key in self._matching_keys}):
-            raise ValueError(f"the state was saved with {state['config']}, and this method has {needed}")
-
     def _restore_loss_scale(self) -> None:
         """The state may be loaded before or after `set_accelerator`."""
         if self._loaded_scale is not None and self._runtime.scaler:
@@ -177,19 +157,26 @@ class LocalMethod(Generic[Settings]):
             self._loaded_scale = None
 
 
-def _check_tensors(saved: Any, live: Mapping[str, Tensor]) -> None:
-    if not isinstance(saved, Mapping) or set(saved) != set(live):
-        raise ValueError("the state has the synthesizers of another number of blocks, or blocks_per_stage")
-    for name, tensor in saved.items():
-        if not isinstance(tensor, Tensor) or tensor.shape != live[name].shape or not tensor.isfinite().all():
-            raise ValueError(f"the saved {name} is not a finite tensor of shape {tuple(live[name].shape)}")
-
-
-def _check_loss_scale(saved: Any) -> None:
-    match saved:
-        case None:
-            pass
+def _check_state(state: Any, live: Mapping[str, Any], blocks: int) -> None:
+    if not isinstance(state, Mapping) or "format_version" not in state or "method" not in state:
+        raise ValueError("this is not the state dict of ForwardForward or SyntheticGradients")
+    check_format_version(state["format_version"], FORMAT_VERSION)
+    if state["method"] != live["method"]:
+        raise ValueError(f"the state is for {state['method']}, not {live['method']}")
+    if missing := live.keys() - set(state):
+        raise ValueError(f"the state lacks {', '.join(sorted(missing))}")
+    if state["config"] != live["config"]:
+        raise ValueError(f"the state was saved with {state['config']}, and this method has {live['config']}")
+    check_integer("the saved number of steps", state["steps"], 0)
+    tensors, optimizers = state["tensors"], state["optimizers"]
+    has_our_stages = isinstance(optimizers, list | tuple) and len(optimizers) == len(live["optimizers"])
+    if not (has_our_stages and isinstance(tensors, Mapping) and tensors.keys() == live["tensors"].keys()):
+        raise ValueError(f"the state is for another number of blocks than the model's {blocks}, or blocks_per_stage")
+    for name, own in live["tensors"].items():
+        if not isinstance(saved := tensors[name], Tensor) or saved.shape != own.shape or not saved.isfinite().all():
+            raise ValueError(f"the saved {name} is not a finite tensor of shape {tuple(own.shape)}")
+    match state["loss_scale"]:
         case (float(value), int(good_steps)) if 0 < value < torch.inf and good_steps >= 0:
             pass
-        case _:
-            raise ValueError(f"the saved loss scale is {saved!r}, not a positive number and a count")
+        case other if other is not None:
+            raise ValueError(f"the saved loss scale is {other!r}, not a positive number and a count")

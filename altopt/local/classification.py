@@ -28,9 +28,7 @@ class Classification(Task):
         inputs, _ = self.read_inputs(batch)
         check_integers("labels", labels)
         if labels.shape != inputs.shape[:1]:
-            raise ValueError(
-                f"labels must have the shape ({len(inputs)},), one for each input, not {tuple(labels.shape)}"
-            )
+            raise ValueError(f"labels must have the shape ({len(inputs)},), one per input, not {tuple(labels.shape)}")
         check_labels(labels, self._pieces.classes, "classes")
         if len(inputs) == 1:
             self._try_one_sample(inputs)
@@ -53,11 +51,7 @@ class Classification(Task):
     def with_labels(self, inputs: Tensor, labels: Tensor | None) -> Tensor:
         """`inputs` are the first block's. A label is as large as its sample's largest value. None is the mean label."""
         classes, flat = self._pieces.classes, inputs.flatten(1)
-        codes = (
-            torch.full((len(inputs), classes), 1 / classes, device=flat.device)
-            if labels is None
-            else self._one_hot(labels)
-        )
+        codes = torch.full((1, classes), 1 / classes, device=flat.device) if labels is None else self._one_hot(labels)
         peaks = flat.abs().amax(1, keepdim=True)
         codes = (codes * torch.where(peaks > 0, peaks, 1)).to(inputs.dtype)
         if isinstance(self._pieces.first_product, nn.Linear):
@@ -65,7 +59,7 @@ class Classification(Task):
         return inputs + (codes @ _patterns(classes, inputs.shape[1:]).to(codes)).view(inputs.shape)
 
     def wrong_labels(self, labels: Tensor, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """Drawn by their probabilities under `logits`, since little is learned from a label that is plainly wrong."""
+        """They are drawn by their probabilities under `logits`, since a plainly wrong label teaches little."""
         noise = torch.empty_like(logits, dtype=torch.float32).exponential_(generator=generator)
         return (logits.nan_to_num() - noise.log()).scatter_(1, labels[:, None], -torch.inf).argmax(1)
 
@@ -92,7 +86,7 @@ class Classification(Task):
                 self.check(first, outputs)
 
     def _try_one_sample(self, inputs: Tensor) -> None:
-        """Batch norm may refuse it, but only in training."""
+        """Batch norm may refuse a batch of one, but only in training."""
         model = self._pieces.model
         if norms := [each for each in model.modules() if isinstance(each, BatchNorm) and each.training]:
             with evaluating(model), running_statistics_kept(norms):

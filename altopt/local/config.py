@@ -2,131 +2,94 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from altopt.kernels.backends import BACKENDS
-from altopt.optim.options import check_choice, check_flag, check_integer, check_number, misspelt_keys
-
-Parser = Callable[[str, Any], Any]
-"""Given a setting's name and the user's value; returns the value to use, or raises `ValueError`."""
+from altopt.optim.options import check_choice, check_integer, check_number, misspelt_keys
 
 
-def number(name: str, value: Any) -> float:
-    value = _from_text(value)
-    check_number(name, value)
+def _number(name: str, value: Any) -> float:
+    check_number(name, value := _from_text(value))
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
-    if (parsed := number(name, value)) == 0:
+def _positive(name: str, value: Any) -> float:
+    if (parsed := _number(name, value)) == 0:
         raise ValueError(f"{name} must be above 0, not {value!r}")
     return parsed
 
 
-def count(name: str, value: Any, least: int = 0) -> int:
-    value = _from_text(value)
-    if isinstance(value, float) and value.is_integer():
+def _count(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value := _from_text(value), float) and value.is_integer():
         value = int(value)
     check_integer(name, value, least)
     return int(value)
 
 
-def flag(name: str, value: Any) -> bool:
-    check_flag(name, value)
-    return bool(value)
-
-
-def one_of(*choices: str) -> Parser:
-    def parse(name: str, value: Any) -> str:
-        check_choice(name, value, choices)
-        return value
-
-    return parse
-
-
-def either(special: str | None, otherwise: Parser) -> Parser:
-    def parse(name: str, value: Any) -> Any:
-        return special if value == special else otherwise(f"{name}, unless it is {special!r},", value)
-
-    return parse
-
-
 def _from_text(value: Any) -> Any:
     """Text that is no number is left for the caller's check to refuse."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return float(value)
+    with contextlib.suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
     return value
 
 
-def _setting(default: Any, parse: Parser) -> Any:
-    return dataclasses.field(default=default, metadata={"parse": parse})
+def _setting(default: Any, parse: Callable[[str, Any], Any] | None, *literals: Any) -> Any:
+    """A field whose value is one of `literals`, or else what `parse` makes of the field's name and that value."""
+    return dataclasses.field(default=default, metadata={"parse": parse, "literals": literals})
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Config(Mapping[str, Any]):
-    """The settings that both methods have. It can be read as a mapping too."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """The settings that both methods have."""
 
-    blocks_per_stage: int = _setting(1, lambda name, value: count(name, value, least=1))
-    optimizer: str = _setting("adamw", one_of("adamw", "adamw_8bit"))
-    backend: str = _setting("auto", one_of("auto", *BACKENDS))
-    weight_decay: float = _setting(0.01, number)
-    max_grad_norm: float | None = _setting(1.0, either(None, positive))
-    seed: int = _setting(0, count)
+    blocks_per_stage: int = _setting(1, lambda name, value: _count(name, value, least=1))
+    optimizer: str = _setting("adamw", None, "adamw", "adamw_8bit")
+    backend: str = _setting("auto", None, "auto", *BACKENDS)
+    weight_decay: float = _setting(0.01, _number)
+    max_grad_norm: float | None = _setting(1.0, _positive, None)
+    seed: int = _setting(0, _count)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, field.metadata["parse"](field.name, self[field.name]))
+            value, parse, literals = getattr(self, field.name), field.metadata["parse"], field.metadata["literals"]
+            if parse is None:
+                check_choice(field.name, value, literals)
+            elif value not in literals:
+                name = f"{field.name}, unless it is {literals[0]!r}," if literals else field.name
+                object.__setattr__(self, field.name, parse(name, value))
 
     @classmethod
-    def _of(cls, config: Mapping[str, Any] | None) -> Self:
-        config, keys = {} if config is None else config, [field.name for field in dataclasses.fields(cls)]
+    def _of(cls, config: Self | Mapping[str, Any] | None) -> Self:
+        if config is None or isinstance(config, cls):
+            return config or cls()
         if not isinstance(config, Mapping):
             raise TypeError(f"the config must be a mapping or a {cls.__name__}, not {type(config).__name__}")
-        for name in config:
-            if name not in keys:
-                meant = misspelt_keys([name], keys).get(name)
-                hint = f"did you mean {meant!r}?" if meant else f"the keys are {', '.join(keys)}"
-                raise ValueError(f"unknown config key {name!r}; {hint}")
+        keys = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in config if name not in keys]:
+            meant = misspelt_keys(unknown, keys).get(unknown[0])
+            hint = f"did you mean {meant!r}?" if meant else f"the keys are {', '.join(keys)}"
+            raise ValueError(f"unknown config key {unknown[0]!r}; {hint}")
         return cls(**config)
 
-    def __getitem__(self, key: str) -> Any:
-        return vars(self)[key]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(vars(self))
-
-    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self, **other}
-
-    def __ror__(self, other: Mapping[str, Any]) -> dict[str, Any]:
-        return {**other, **self}
-
-    def copy(self) -> dict[str, Any]:
-        return dict(self)
-
-    def __len__(self) -> int:
-        return len(vars(self))
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardForwardConfig(Config):
-    """docs/local.md explains each. `head_learning_rate` is by default `learning_rate`."""
+    """docs/local.md explains each setting. `head_learning_rate` is by default `learning_rate`."""
 
-    threshold: float | str = _setting(2.0, either("auto", positive))
-    learning_rate: float = _setting(1e-4, number)
-    head_learning_rate: float | None = _setting(None, either(None, number))
-    centered: bool = _setting(False, flag)
-    predict_by: str = _setting("goodness", one_of("goodness", "head"))
+    threshold: float | str = _setting(2.0, _positive, "auto")
+    learning_rate: float = _setting(1e-4, _number)
+    head_learning_rate: float | None = _setting(None, _number, None)
+    centered: bool = _setting(False, None, True, False)
+    predict_by: str = _setting("goodness", None, "goodness", "head")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class SyntheticGradientsConfig(Config):
-    """docs/local.md explains each. The default `prediction_rate_scale` depends on the synthesizer and the task."""
+    """docs/local.md explains each setting. The default `prediction_rate_scale` depends on synthesizer and task."""
 
-    main_learning_rate: float = _setting(1e-5, number)
-    synth_learning_rate: float = _setting(1e-4, number)
-    synthesizer: str = _setting("mlp", one_of("mlp", "label", "head"))
-    warmup_steps: int = _setting(0, count)
-    prediction_rate_scale: float | None = _setting(None, either(None, number))
+    main_learning_rate: float = _setting(1e-5, _number)
+    synth_learning_rate: float = _setting(1e-4, _number)
+    synthesizer: str = _setting("mlp", None, "mlp", "label", "head")
+    warmup_steps: int = _setting(0, _count)
+    prediction_rate_scale: float | None = _setting(None, _number, None)

@@ -38,16 +38,13 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
 
     _name = "ForwardForward"
 
-    def __init__(self, model: nn.Module, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: nn.Module, config: ForwardForwardConfig | Mapping[str, Any] | None = None) -> None:
         parsed = ForwardForwardConfig._of(config)
         head_rate = parsed.learning_rate if parsed.head_learning_rate is None else parsed.head_learning_rate
         super().__init__(model, dataclasses.replace(parsed, head_learning_rate=head_rate))
         pieces = self._pieces
         *stages, head = divide_parameters(model, [*self._by_stage(pieces.blocks), pieces.head])
-        self._stages = [
-            *(Stage(named, parsed.learning_rate, parsed) for named in stages),
-            Stage(head, head_rate, parsed),
-        ]
+        self._stages = [Stage(each, parsed.learning_rate, parsed) for each in stages] + [Stage(head, head_rate, parsed)]
         if not any(param.requires_grad for stage in self._stages for param in stage.params):
             raise ValueError("only the embeddings require a gradient, and Forward-Forward keeps those fixed")
         self._threshold_checked = parsed.threshold == "auto"
@@ -128,7 +125,7 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
         return figures, hidden
 
     def _generator(self) -> torch.Generator:
-        """Keyed by the step, so that a resumed run shuffles alike and the global generator is left alone."""
+        """Its seed depends on the step, so that a resumed run shuffles alike without the global generator."""
         key = np.random.SeedSequence([self._config.seed, self._runtime.rank, self.steps])
         return torch.Generator(self._device).manual_seed(int(key.generate_state(1)[0]))
 
@@ -174,7 +171,7 @@ def _goodness(hidden: Tensor) -> Tensor:
 
 
 def _centered(grad: Tensor, weights: Tensor) -> Tensor:
-    """Less its mean over the real tokens, positive and negative.
+    """The gradient less its mean over the real tokens, positive and negative.
 
     The mean asks for one vector to be added to every token. That is a block's quickest way to steady its goodness,
     and the vector then grows until it drowns the tokens.

@@ -41,9 +41,7 @@ class NextToken(Task):
         pieces, ids, mask = self._pieces, batch["input_ids"], batch.get("attention_mask")
         check_integers("input_ids", ids)
         if ids.ndim != 2 or not ids.numel():
-            raise ValueError(
-                f"input_ids must have the shape (rows, tokens), with a row or more, not {tuple(ids.shape)}"
-            )
+            raise ValueError(f"input_ids must have the shape (rows, tokens), a row or more, not {tuple(ids.shape)}")
         if (length := ids.shape[1]) > pieces.max_length:
             raise ValueError(f"a sequence of {length} tokens is too long: the model takes {pieces.max_length}")
         check_range("input_ids", ids, pieces.input_vocabulary, "vocabulary")

@@ -13,6 +13,7 @@ from altopt._compat import BatchNorm
 
 Block = Callable[[Tensor], Tensor]
 NANO_PARTS = ("wte", "wpe", "drop", "h", "ln_f")
+PROBE_LENGTH = 8
 
 
 class Pieces:
@@ -56,9 +57,14 @@ class Pieces:
         """A view of that block's output whose last axis is the channels."""
         return output
 
+    def differ(self, found: Tensor, expected: Tensor) -> bool:
+        """Whether two sets of logits differ by more than rounding."""
+        tolerance = 1e-4 if self.output_layer.weight.dtype == torch.float32 else 2e-2
+        return not (found - expected).norm() <= tolerance * expected.norm()
+
 
 class NanoGPT(Pieces):
-    """Its own `forward` is never called, and it need have none."""
+    """Training never calls the model's own `forward`, and it need have none."""
 
     def __init__(self, model: Any) -> None:
         body = model if hasattr(model, "wte") else model.transformer
@@ -71,11 +77,25 @@ class NanoGPT(Pieces):
         self.input_vocabulary, self.max_length = len(table_of(body.wte, "wte")), len(table_of(body.wpe, "wpe"))
         self.classes, width = table_of(model.lm_head, "lm_head").shape
         self.widths = [width] * len(self.blocks)
+        with evaluating(model):
+            self._check_against_its_forward()
 
     def start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
         tokens, positions, drop = self.inputs
         hidden = drop(tokens(inputs) + positions(torch.arange(inputs.shape[1], device=inputs.device)))
         return hidden, [functools.partial(run_block, block, block) for block in self.blocks]
+
+    def _check_against_its_forward(self) -> None:
+        ids = torch.arange(int(min(PROBE_LENGTH, self.max_length)), device=self.device)[None] % self.input_vocabulary
+        try:
+            own = first_of(type(self.model).forward(self.model, ids))
+        except (NotImplementedError, TypeError):  # It has no `forward` that takes tokens alone.
+            return
+        if isinstance(own, Tensor) and own.ndim == 3 and own.shape[-1] == self.classes:
+            hidden, blocks = self.start(ids, None)
+            ours = self.logits(in_turn(blocks, hidden))
+            if self.differ(ours[:, -1].log_softmax(1), own[:, -1].log_softmax(1)):  # nanoGPT gives only the last.
+                raise refusal(self.model, "run one after the other, they do not give its own logits")
 
 
 def in_turn(calls: Sequence[Block], hidden: Tensor) -> Tensor:
@@ -84,10 +104,23 @@ def in_turn(calls: Sequence[Block], hidden: Tensor) -> Tensor:
     return hidden
 
 
+def writable(hidden: Tensor) -> Tensor:
+    """What comes next may work in place, which autograd refuses on a leaf, and which would spoil a kept output."""
+    return hidden.clone() if hidden.requires_grad else hidden
+
+
+def first_of(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def refusal(model: nn.Module, reason: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} cannot be cut into blocks: {reason}")
+
+
 def run_block(block: nn.Module, call: Block, hidden: Tensor) -> Tensor:
-    """For a language model's blocks."""
+    """Run a decoder's block. Reentrant checkpointing gives its weights a gradient only if its input has one."""
     if not hidden.requires_grad and torch.is_grad_enabled() and any(p.requires_grad for p in block.parameters()):
-        hidden = hidden.detach().requires_grad_()  # Or reentrant checkpointing would give the weights no gradient.
+        hidden = writable(hidden.detach().requires_grad_())
     output = call(hidden)
     if not isinstance(output, Tensor) or output.shape != hidden.shape:
         raise ValueError(f"a block must return one tensor of its input's shape, and {type(block).__name__} does not")
@@ -118,7 +151,7 @@ def running_statistics_kept(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Without gradients, dropout or changes to running statistics."""
+    """The model runs without gradients, dropout or changes to its running statistics."""
     training = [module for module in model.modules() if module.training]
     try:
         for module in training:

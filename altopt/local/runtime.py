@@ -1,31 +1,39 @@
-"""What an Accelerator adds to a step: mixed precision, and replicas in other processes."""
+"""What an Accelerator or DDP adds to a step: mixed precision, and replicas in other processes."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from altopt._compat import SCALER_GOOD_STEPS
-from altopt.optim.collectives import with_all_at_once
+from altopt._compat import SCALER_GOOD_STEPS, is_joining
+from altopt.optim.collectives import sum_whole
 
 
 class Runtime:
-    """Without an accelerator: one process, in the model's own precision."""
+    """With neither of them, a step runs in one process, in the model's own precision."""
 
-    def __init__(self, accelerator: Any = None) -> None:
-        self.rank, self.world = 0, 1
+    _ddp: Any = None
+
+    def __init__(self, model: nn.Module, accelerator: Any = None) -> None:
         self.autocast: Any = contextlib.nullcontext
         self.scaler: torch.amp.GradScaler | None = None
-        self._accelerator, self._has_unscaled = accelerator, False
         if accelerator is not None:
             _check(accelerator)
-            self.rank, self.world = accelerator.process_index, accelerator.num_processes
             self.autocast = accelerator.autocast
-            if accelerator.scaler is not None and accelerator.scaler.is_enabled():
-                self.scaler = accelerator.scaler
+            self.scaler = accelerator.scaler if accelerator.scaler and accelerator.scaler.is_enabled() else None
+        # DDP's `forward` is never called, so it averages nothing by itself.
+        self._ddp = next((m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)), None)
+        self._group, self._has_unscaled = self._ddp and self._ddp.process_group, False
+        has_peers = self._ddp or (accelerator and accelerator.num_processes > 1)
+        self.rank, self.world = (dist.get_rank(self._group), dist.get_world_size(self._group)) if has_peers else (0, 1)
+
+    def refuse_join(self) -> None:
+        if self._ddp and is_joining(self._ddp):
+            raise ValueError("local learning cannot run under DDP's join(): give every process as many batches")
 
     @property
     def loss_scale(self) -> tuple[float, int] | None:
@@ -56,7 +64,7 @@ class Runtime:
             optimizer.step()
             return
         with contextlib.ExitStack() as undo:
-            for param in (param for param in params if param.dtype is torch.float16):  # It unscales none in fp16.
+            for param in (param for param in params if param.dtype is torch.float16):  # The scaler refuses fp16 ones.
                 grad, param.grad = param.grad, None
                 undo.callback(setattr, param, "grad_dtype", param.grad_dtype)
                 undo.callback(setattr, param, "grad", None)
@@ -75,15 +83,13 @@ class Runtime:
     def average(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its mean over the processes, in one exchange."""
         if self.world > 1 and tensors:
-            with_all_at_once(tensors, lambda flat: self._accelerator.reduce(flat, "mean"))
+            sum_whole(self._group, tensors, self.world)
 
-    def share(self, tensors: Iterable[Tensor]) -> None:
-        """Give every process the first one's values."""
-        if self.world > 1:
-            from accelerate.utils import broadcast
-
-            for tensor in tensors:
-                tensor.detach().copy_(broadcast(tensor.detach().contiguous()))
+    def share(self, module: nn.Module) -> None:
+        """Give every process the first one's weights and buffers."""
+        for tensor in (*module.parameters(), *module.buffers()) if self.world > 1 else ():
+            dist.broadcast(dense := tensor.detach().contiguous(), group=self._group, group_src=0)
+            tensor.detach().copy_(dense)
 
 
 def _check(accelerator: Any) -> None:

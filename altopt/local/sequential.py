@@ -1,12 +1,11 @@
 """The pieces of an `nn.Sequential` classifier."""
 
-import functools
 from typing import Any
 
 from torch import Tensor, nn
 
 from altopt._compat import Convolution
-from altopt.local.pieces import Block, Pieces, in_turn
+from altopt.local.pieces import Block, Pieces, in_turn, writable
 
 
 class SequentialPieces(Pieces):
@@ -35,10 +34,10 @@ class SequentialPieces(Pieces):
         self.first_product = _products(self.blocks[0])[0]
 
     def start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
-        return in_turn(self.inputs, inputs), [functools.partial(_on_a_copy, block) for block in self.blocks]
+        return in_turn(self.inputs, inputs), list(self.blocks)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return _on_a_copy(self.head[0], hidden)
+        return self.head[0](writable(hidden))
 
     def as_rows(self, block: int, output: Tensor) -> Tensor:
         width = self.widths[block]
@@ -47,11 +46,6 @@ class SequentialPieces(Pieces):
         if self._channels_first[block]:  # Pooling and flattening keep them first.
             return output.reshape(len(output), width, -1).mT
         return output.reshape(len(output), -1, width)
-
-
-def _on_a_copy(module: nn.Module, hidden: Tensor) -> Tensor:
-    """It may begin with an operation in place, which autograd refuses on a leaf."""
-    return module(hidden.clone() if hidden.requires_grad else hidden)
 
 
 def _products(module: nn.Module) -> list[Any]:

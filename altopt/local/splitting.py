@@ -7,11 +7,12 @@ from torch import nn
 from altopt.kernels.tensors import DTYPE_CODES
 from altopt.local.classification import Classification
 from altopt.local.language import NextToken
-from altopt.local.pieces import NANO_PARTS, NanoGPT, Pieces
+from altopt.local.pieces import NANO_PARTS, NanoGPT, Pieces, refusal
 from altopt.local.sequential import SequentialPieces
 from altopt.local.task import Task
 from altopt.local.traced import TracedPieces
 from altopt.models.kinds import is_pretrained_model, unwrapped_model
+from altopt.models.stand_in import data_parallel_refusal
 from altopt.optim.shards import is_dtensor
 
 
@@ -29,10 +30,8 @@ def split_model(model: Any) -> tuple[Pieces, Task]:
     elif isinstance(model, nn.Sequential) and type(model).forward is nn.Sequential.forward:
         pieces = SequentialPieces(model)
     else:
-        raise ValueError(
-            f"{type(model).__name__} cannot be cut into blocks; local learning takes a plain nn.Sequential, "
-            f"a Hugging Face causal LM, or a nanoGPT-like module with {', '.join(NANO_PARTS)} and lm_head"
-        )
+        nano = f"a nanoGPT-like module with {', '.join(NANO_PARTS)} and lm_head"
+        raise refusal(model, f"local learning takes a plain nn.Sequential, a Hugging Face causal LM, or {nano}")
     inside = set(nn.ModuleList([*pieces.inputs, *pieces.blocks, *pieces.head]).parameters())
     for name, param in model.named_parameters():
         if param.requires_grad and param not in inside:
@@ -50,7 +49,10 @@ def _check_parameters(model: nn.Module) -> None:
     device = next(model.parameters()).device
     for name, param in model.named_parameters():
         if is_dtensor(param) or param.device != device:
-            raise ValueError(f"{name} is sharded or on another device; local learning needs the model on one device")
+            raise ValueError(
+                f"{name} is sharded or on another device; local learning needs the whole model on one. Load it without "
+                "a device_map; to use several GPUs, start the program with torchrun and call set_accelerator"
+            )
         if param.requires_grad and param.dtype not in DTYPE_CODES:
             raise ValueError(f"{name} is {param.dtype}; altopt trains float32, bfloat16 and float16")
 
@@ -58,6 +60,10 @@ def _check_parameters(model: nn.Module) -> None:
 def _unwrapped(model: Any) -> Any:
     """The module inside DDP, `torch.compile` and PEFT, whose adapters sit inside the blocks."""
     model = unwrapped_model(model)
+    if isinstance(model, nn.DataParallel):
+        if len(model.device_ids) > 1:
+            raise ValueError(data_parallel_refusal("local learning", len(model.device_ids)))
+        return _unwrapped(model.module)
     if hasattr(model, "get_base_model"):
         if model.active_peft_config.is_prompt_learning:
             raise ValueError("PEFT's prompt learning changes the model's input, which local learning cannot follow")

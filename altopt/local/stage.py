@@ -26,19 +26,13 @@ def divide_parameters(model: nn.Module, stages: Sequence[Sequence[nn.Module]]) -
 class Stage:
     def __init__(self, named: Named, lr: float, config: Config) -> None:
         self._named, self._lr, self._config = named, lr, config
-        self._max_norm = config.max_grad_norm
         self.params = [param for _, param in named]
         self.optimizer = self.new_optimizer()
 
     def new_optimizer(self) -> AdamW:
-        config = self._config
-        return AdamW(
-            [{"params": self._named}],
-            self._lr,
-            weight_decay=config.weight_decay,
-            state_bits=8 if config.optimizer == "adamw_8bit" else 32,
-            backend=config.backend,
-        )
+        config, groups = self._config, [{"params": self._named}]
+        bits = 8 if config.optimizer == "adamw_8bit" else 32
+        return AdamW(groups, self._lr, weight_decay=config.weight_decay, state_bits=bits, backend=config.backend)
 
     def step(self, runtime: Runtime, rate_scale: float = 1.0) -> None:
         """Average, clip, apply and free the gradients."""
@@ -65,10 +59,10 @@ class Stage:
         return [param.grad for param in self.params if param.grad is not None]
 
     def _clip(self) -> None:
-        """In fp32, where `clip_grad_norm_` would overflow fp16. What is not finite stays so, to be skipped."""
-        if self._max_norm is None or not (grads := self._gradients()):
+        """The norm is taken in fp32, since `clip_grad_norm_` would overflow fp16. What is not finite stays so."""
+        if (most := self._config.max_grad_norm) is None or not (grads := self._gradients()):
             return
         norm = torch.linalg.vector_norm(torch.stack(norm_of_each(grads, 2, dtype=torch.float32)))
-        if norm.is_cpu and norm.numpy() <= self._max_norm:  # On a CPU, looking costs less than multiplying by 1.
+        if norm.is_cpu and norm.numpy() <= most:  # On a CPU, looking costs less than multiplying by 1.
             return
-        multiply_each(grads, (self._max_norm / norm).clamp_(max=1.0))
+        multiply_each(grads, (most / norm).clamp_(max=1.0))

@@ -62,10 +62,10 @@ class _Rows(NamedTuple):
     reached: Tensor
     """1 where a true gradient can be other than zero."""
     mean_weights: Tensor
-    """For centring. They are zero if there is one row, of which nothing would be left."""
+    """The weights of the mean for centring. They are zero if there is one row, of which nothing would be left."""
     error_weights: Tensor
     unit_norm: Tensor
-    """Of all the rows, if their entries have a mean square of 1."""
+    """The norm of all the rows, if their entries have a mean square of 1."""
     label_codes: Tensor | None
 
 
@@ -117,11 +117,8 @@ class Synthesis:
     def fit(self, prediction: Prediction, hidden: Tensor) -> None:
         """Give a synthesizer the gradient of its mean squared error, against what `backward` left at `hidden`."""
         target = self._rows(prediction.block, self._runtime.gradient_at(hidden))
-        predicted, about, norm = (
-            prediction.in_rows.flatten(),
-            self._about(target.shape),
-            torch.linalg.vector_norm(target),
-        )
+        predicted, about = prediction.in_rows.flatten(), self._about(target.shape)
+        norm = torch.linalg.vector_norm(target)
         both_norms = (norm * torch.linalg.vector_norm(predicted)).clamp_(min=_TINY)
         self.cosines.append(torch.dot(predicted, target.flatten()) / both_norms)
         self.target_norms.append(norm)
@@ -148,7 +145,7 @@ class Synthesis:
 
 
 def _without_drift(learned: Tensor, direction: Tensor, mean_weights: Tensor) -> Tensor:
-    """Centred over the batch and the channels, and orthogonal to the output.
+    """The prediction, centred over the batch and the channels, and made orthogonal to the output.
 
     A true gradient is close to zero in these directions, so a small steady error there is all that Adam sees. It
     follows the error at full speed, and the activations grow until they drown the input.

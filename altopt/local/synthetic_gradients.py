@@ -33,7 +33,7 @@ class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
     _matching_keys = ("synthesizer",)
     _own: Synthesizers
 
-    def __init__(self, model: nn.Module, config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, model: nn.Module, config: SyntheticGradientsConfig | Mapping[str, Any] | None = None) -> None:
         super().__init__(model, parsed := SyntheticGradientsConfig._of(config))
         pieces, task, kind = self._pieces, self._task, parsed.synthesizer
         default = (_CLASSIFIER_RATE_SCALES if isinstance(task, Classification) else _RATE_SCALES)[kind]
@@ -46,6 +46,7 @@ class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
         self._own = Synthesizers(kind, blocks, pieces, task, parsed.seed).to(pieces.device)
         if pieces.output_layer.weight.dtype == torch.bfloat16:  # Products in fp32 would cost more than the block's own.
             self.synthesizers.bfloat16()
+        self._runtime.share(self._own)
         if above:
             unclipped = dataclasses.replace(parsed, max_grad_norm=None)
             self._stages.append(Stage(list(self._own.named_parameters()), parsed.synth_learning_rate, unclipped))

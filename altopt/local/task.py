@@ -11,7 +11,7 @@ IGNORED = -100
 
 
 class Batch(NamedTuple):
-    """On the model's device."""
+    """A step's input, on the model's device."""
 
     inputs: Tensor
     mask: Tensor | None
@@ -22,13 +22,13 @@ class Batch(NamedTuple):
     """How many targets are not ignored."""
 
     def by_target(self, hidden: Tensor) -> Tensor:
-        """With one entry along the first axis for each target."""
+        """The hidden states with one entry along the first axis for each target."""
         return hidden.flatten(0, self.targets.ndim - 1)
 
 
 class Task:
     label_width: int
-    """Of `label_codes`."""
+    """The width of `label_codes`."""
 
     def read(self, batch: Any, labels: Any) -> Batch:
         raise NotImplementedError

@@ -16,9 +16,8 @@ from torch import Tensor, nn
 
 from altopt._compat import FORWARD_BEFORE_ACCELERATE, tree_flatten
 from altopt._warnings import warn
-from altopt.local.pieces import Block, Pieces, evaluating, in_turn, run_block, table_of
-
-_PROBE_LENGTH = 8
+from altopt.local.pieces import PROBE_LENGTH, Block, Pieces, evaluating, first_of, in_turn, refusal, run_block, table_of
+from altopt.models.kinds import output_embeddings
 
 
 class _Call(NamedTuple):
@@ -38,8 +37,8 @@ class _Call(NamedTuple):
 
     def on(self, hidden: Tensor) -> Tensor:
         if self.args:
-            return _hidden_in(self.module(hidden, *self.args[1:], **self.kwargs))
-        return _hidden_in(self.module(**self.kwargs | {"hidden_states": hidden}))
+            return first_of(self.module(hidden, *self.args[1:], **self.kwargs))
+        return first_of(self.module(**self.kwargs | {"hidden_states": hidden}))
 
 
 class _LastBlockReached(BaseException):
@@ -61,11 +60,12 @@ class _StandIn(nn.Module):
 class TracedPieces(Pieces):
     def __init__(self, model: Any) -> None:
         config, name = model.config.get_text_config(), type(model).__name__
-        if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+        if model.config.is_encoder_decoder or (output_layer := output_embeddings(model)) is None:
             raise ValueError(f"{name} is not a causal language model with a head; load it with AutoModelForCausalLM")
-        self.model, self.max_length = model, getattr(config, "max_position_embeddings", None) or math.inf
+        limit = getattr(config, "max_position_embeddings", None) or 0  # XLNet says -1 for no limit.
+        self.model, self.max_length = model, limit if limit > 0 else math.inf
         self.input_vocabulary = len(table := table_of(model.get_input_embeddings(), "the token embedding"))
-        length = int(min(_PROBE_LENGTH, self.max_length))
+        length = int(min(PROBE_LENGTH, self.max_length))
         ids = (3 + torch.arange(2 * length, device=table.device).view(2, length)) % self.input_vocabulary
         mask = torch.ones_like(ids, dtype=torch.bool)
         mask[1, -1] = False
@@ -79,9 +79,9 @@ class TracedPieces(Pieces):
             at = [index for index, call in enumerate(calls) if call.module in members]
             parts = calls[: at[0]], [calls[index] for index in at], calls[at[-1] + 1 :]
             inputs, blocks, head = ([call.module for call in part] for part in parts)
-            super().__init__(model, inputs, blocks, head, model.get_output_embeddings())
+            super().__init__(model, inputs, blocks, head, output_layer)
             self._lengths = [len(call.output) if isinstance(call.output, tuple | list) else 0 for call in parts[1]]
-            """Of the tuple that each block returns; 0 for a bare tensor."""
+            """The length of the tuple that each block returns, or 0 for a bare tensor."""
             self._head_is_a_chain = _is_a_chain(calls[at[-1] :], logits)
             self._check(parts[1], ids, mask, logits)
 
@@ -94,17 +94,15 @@ class TracedPieces(Pieces):
         with contextlib.suppress(_LastBlockReached):
             self._without_blocks(inputs, mask, calls, None)
         if len(calls) != len(self.blocks):
-            raise self._refusal("it skips blocks in training; switch its layer drop off")
+            raise refusal(self.model, "it skips blocks in training; switch its layer drop off")
         if any(each.requires_grad for call in calls for each in call.other_tensors()):
-            raise self._refusal("its blocks take a second input that needs a gradient")
+            raise refusal(self.model, "its blocks take a second input that needs a gradient")
         return calls
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head_is_a_chain:
             return in_turn(self.head, hidden)
-        ids = torch.ones(
-            len(hidden), 1, dtype=torch.long, device=hidden.device
-        )  # As rows of one token they need no mask.
+        ids = hidden.new_ones(len(hidden), 1, dtype=torch.long)  # Rows of one token need no mask.
         return self._without_blocks(ids, None, [], hidden[:, None])[:, 0]
 
     def _forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
@@ -133,41 +131,42 @@ class TracedPieces(Pieces):
 
     def _trace(self, ids: Tensor, mask: Tensor) -> tuple[list[_Call], Tensor]:
         """The outermost calls that hold no block, and the logits. The blocks are the largest list that is called."""
-        with _calls_in(self.model) as every:
-            logits = self._forward(ids, mask)
+        try:
+            with _calls_in(self.model) as every:
+                logits = self._forward(ids, mask)
+        except RuntimeError as error:
+            raise refusal(self.model, f"its own forward pass fails on a padded batch ({error})") from error
         called = {call.module for _, call in every}
         lists = [each for each in self.model.modules() if isinstance(each, nn.ModuleList) and called & set(each)]
         if not lists:
-            raise self._refusal("its forward pass goes through no nn.ModuleList")
+            raise refusal(self.model, "its forward pass goes through no nn.ModuleList")
         self._list = max(lists, key=lambda each: sum(param.numel() for param in each.parameters()))
         around = {each for each in self.model.modules() if any(inner is self._list for inner in each.modules())}
         return [call for callers, call in every if call.module not in around and around.issuperset(callers)], logits
 
     def _check(self, blocks: list[_Call], ids: Tensor, mask: Tensor, logits: Tensor) -> None:
+        other_ends = torch.cat([ids[:, :-1], (ids[:, -1:] + 1) % self.input_vocabulary], dim=1)
+        if self.differ(self._forward(other_ends, mask)[0, :-1], logits[0, :-1]):
+            raise ValueError(f"{type(self.model).__name__} is not causal: each token sees the next, which is its label")
         if not all(isinstance(call.hidden, Tensor) and call.hidden.shape[:-1] == ids.shape for call in blocks):
-            raise self._refusal("its blocks do not take hidden states of the shape (rows, tokens, width) first")
+            raise refusal(self.model, "its blocks do not take hidden states of the shape (rows, tokens, width) first")
         self.widths, self.classes = [call.hidden.shape[-1] for call in blocks], logits.shape[-1]
         try:
             calls = self._block_calls(ids, mask)
             given = [len(call.other_tensors()) for call in calls]
             ours = self.logits(in_turn([call.on for call in calls], calls[0].hidden).flatten(0, 1)).view(logits.shape)
         except (AttributeError, IndexError, RuntimeError, TypeError) as error:
-            raise self._refusal(f"they do not run apart ({error})") from error
-        tolerance = 1e-4 if self.output_layer.weight.dtype == torch.float32 else 2e-2
-        if not (ours - logits)[mask].norm() <= tolerance * logits[mask].norm():
-            raise self._refusal("run one after the other, they do not give its own logits")
+            raise refusal(self.model, f"they do not run apart ({error})") from error
+        if self.differ(ours[mask], logits[mask]):
+            raise refusal(self.model, "run one after the other, they do not give its own logits")
         if given != [len(call.other_tensors()) for call in calls]:
-            raise self._refusal("they hand each other tensors beside the hidden states, such as shared keys and values")
-        ids = torch.cat([ids[:, :-1], (ids[:, -1:] + 1) % self.input_vocabulary], dim=1)
-        if not (self._forward(ids, mask) - logits)[0, :-1].norm() <= tolerance * logits[0, :-1].norm():
-            raise ValueError(f"{type(self.model).__name__} is not causal: each token sees the next, which is its label")
-
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(f"{type(self.model).__name__} cannot be cut into blocks: {reason}")
+            raise refusal(
+                self.model, "they hand each other tensors beside the hidden states, such as shared keys and values"
+            )
 
 
 def _forward_of(model: Any) -> Callable[..., Any]:
-    """Without Accelerate's autocast; and that of transformers, if a subclass's takes fewer arguments."""
+    """The model's `forward` without Accelerate's autocast, or its base class's if it takes too few arguments."""
     if _takes_our_options(type(model).forward):
         return vars(model).get(FORWARD_BEFORE_ACCELERATE, model)
     base: Any = next(each for each in type(model).__mro__ if each.__module__.startswith("transformers."))
@@ -180,13 +179,9 @@ def _takes_our_options(forward: Callable[..., Any]) -> bool:
     return "use_cache" in own or any(each.kind is each.VAR_KEYWORD for each in own.values())
 
 
-def _hidden_in(output: Any) -> Any:
-    return output[0] if isinstance(output, tuple | list) else output
-
-
 def _is_a_chain(calls: list[_Call], logits: Tensor) -> bool:
     """Whether each call takes just what the one before gave, and nothing scales or caps the logits."""
-    given = [_hidden_in(call.output) for call in calls]
+    given = [first_of(call.output) for call in calls]
     taken = [*(call.args[0] if len(call.args) == 1 and not call.kwargs else None for call in calls[1:]), logits]
     pairs = zip(given, taken, strict=True)
     if not all(torch.is_tensor(a) and torch.is_tensor(b) and a.data_ptr() == b.data_ptr() for a, b in pairs):
@@ -196,7 +191,7 @@ def _is_a_chain(calls: list[_Call], logits: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _calls_in(model: nn.Module) -> Iterator[list[tuple[list[nn.Module], _Call]]]:
-    """Fills with each call of a module as it ends, and the modules that it came from."""
+    """Yields a list that gets each call of a module as it ends, with the modules that it came from."""
     calls: list[tuple[list[nn.Module], _Call]] = []
     running: list[nn.Module] = []
 

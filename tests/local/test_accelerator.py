@@ -6,6 +6,7 @@ import pytest
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, GradientState
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.distributed.ranks import run_ranks
 from tests.local.models import (
@@ -158,3 +159,19 @@ def gradients_from_half_a_batch():
 def test_two_replicas_step_on_the_gradient_of_the_whole_batch():
     for halves in run_ranks(2, gradients_from_half_a_batch):
         torch.testing.assert_close(halves, model_gradients(counting()))
+
+
+def train_under_ddp_alone():
+    rank, results = torch.distributed.get_rank(), {}
+    for kind in METHODS:
+        method = make(kind, DistributedDataParallel(nano(tied=True)), seed=rank)
+        for step in range(3):
+            method.step(counting(2 * step + rank))
+        results[kind] = weights(method.model), method.state_dict()
+    with pytest.raises(ValueError, match=r"cannot run under DDP's join\(\)"), method.model.join():
+        method.step(counting())
+    return results
+
+
+def test_replicas_under_ddp_stay_equal_without_an_accelerator_and_join_is_refused():
+    assert_same_state(*run_ranks(2, train_under_ddp_alone))

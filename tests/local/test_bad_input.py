@@ -31,9 +31,13 @@ def assert_finite(method):
 
 def test_the_defaults():
     forward_forward, synthetic = altopt.ForwardForward(nano()).config, altopt.SyntheticGradients(nano(), {}).config
-    assert [forward_forward[key] for key in ("threshold", "learning_rate", "head_learning_rate")] == [2.0, 1e-4, 1e-4]
+    assert [getattr(forward_forward, key) for key in ("threshold", "learning_rate", "head_learning_rate")] == [
+        2.0,
+        1e-4,
+        1e-4,
+    ]
     keys = ("main_learning_rate", "synth_learning_rate", "synthesizer", "warmup_steps")
-    assert [synthetic[key] for key in keys] == [1e-5, 1e-4, "mlp", 0]
+    assert [getattr(synthetic, key) for key in keys] == [1e-5, 1e-4, "mlp", 0]
 
 
 def test_numbers_may_be_strings_and_reach_the_optimizers():
@@ -41,11 +45,11 @@ def test_numbers_may_be_strings_and_reach_the_optimizers():
     method = altopt.ForwardForward(nano(2), config)
     groups = [optimizer.param_groups[0] for optimizer in method.optimizers]
     assert [(group["lr"], group["weight_decay"]) for group in groups] == [(1e-3, 0.5), (1e-3, 0.5), (2e-3, 0.5)]
-    assert method.config["threshold"] == 2.5
+    assert method.config.threshold == 2.5
     config = {"main_learning_rate": "1e-3", "synth_learning_rate": "3e-3", "warmup_steps": "1e2"}
     method = altopt.SyntheticGradients(nano(2), config)
     assert [optimizer.param_groups[0]["lr"] for optimizer in method.optimizers] == [1e-3, 1e-3, 1e-3, 3e-3]
-    assert method.config["warmup_steps"] == 100
+    assert method.config.warmup_steps == 100
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,24 @@ def with_a_scale_between_blocks():
     return model
 
 
+def with_a_scale_in_its_forward():
+    model = nano()
+
+    class Scaled(type(model)):
+        def forward(self, input_ids, targets=None):
+            return 2 * super().forward(input_ids)[:, -1:], None
+
+    model.__class__ = Scaled
+    return model
+
+
+def xlnet(**options):
+    from transformers import XLNetConfig, XLNetLMHeadModel
+
+    sizes = {"vocab_size": 23, "d_model": 16, "n_layer": 2, "n_head": 2, "d_inner": 24}
+    return XLNetLMHeadModel(XLNetConfig(initializer_range=0.2, **sizes, **options))
+
+
 def prompt_tuned():
     import peft
 
@@ -149,6 +167,9 @@ def prompt_tuned():
         (lambda: with_part("ln_f", nn.LayerNorm(16).double()), "ln_f.weight is torch.float64"),
         (lambda: with_part("wte", nn.Embedding(23, 16, sparse=True)), "wte has sparse gradients"),
         (lambda: hugging_face("bert"), "is not causal"),
+        (xlnet, "XLNetLMHeadModel is not causal"),
+        (lambda: xlnet(attn_type="uni"), "cannot be cut into blocks: its own forward pass fails on a padded batch"),
+        (with_a_scale_in_its_forward, "do not give its own logits"),
         (prompt_tuned, "prompt learning"),
     ],
 )

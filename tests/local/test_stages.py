@@ -68,12 +68,12 @@ def test_chunks_of_logits_give_the_same_gradients_and_each_token_is_read_once_a_
     assert (max(sizes), sum(sizes)) == (5, padded()["input_ids"].numel() * (2 if kind == "head" else 1))
 
 
-def test_settings_are_dataclasses_that_read_as_mappings():
+def test_settings_are_dataclasses():
     config = SyntheticGradientsConfig(main_learning_rate="1e-3", blocks_per_stage="2")
     method = altopt.SyntheticGradients(nano(), dataclasses.replace(config, synthesizer="head"))
-    assert (method.config.main_learning_rate, method.config["prediction_rate_scale"]) == (1e-3, 1)
-    assert altopt.SyntheticGradients(nano(), method.config | {}).config == method.config
+    assert (method.config.main_learning_rate, method.config.prediction_rate_scale) == (1e-3, 1)
+    assert altopt.SyntheticGradients(nano(), dataclasses.asdict(method.config)).config == method.config
     with pytest.raises(ValueError, match="blocks_per_stage must be an integer, at least 1"):
         ForwardForwardConfig(blocks_per_stage=0)
-    with pytest.raises(ValueError, match="unknown config key 'main_learning_rate'"):
+    with pytest.raises(TypeError, match="a ForwardForwardConfig, not SyntheticGradientsConfig"):
         altopt.ForwardForward(nano(), config)
