@@ -3,8 +3,9 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from altopt.kernels.native.libraries import BackendUnavailableError
 from altopt.kernels.operation import all_operations
 
 _CPU = torch.device("cpu")
-_CPU_BUILDS = ("avx512", "avx2", "portable")
 _ISA_VARIABLE = "ALTOPT_CPU_ISA"
 
 
@@ -35,7 +35,7 @@ def check(_options: argparse.Namespace) -> int:
     gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name(gpu) if gpu else 'no GPU'}")
     print("Each backend runs small workloads; the figure is its relative distance from plain PyTorch's result.\n")
-    candidates = [_Candidate("cpp", _CPU, name) for name in _CPU_BUILDS]
+    candidates = [_Candidate("cpp", _CPU, name) for name in ("avx512", "avx2", "portable")]
     candidates += [_Candidate(name, gpu or _CPU) for name in ("triton", "cuda")]
     wrong, width = [], max(len(each.name) for each in CHECKS)
     for candidate in candidates:
@@ -96,10 +96,13 @@ def _outcome(check: Check, candidate: _Candidate) -> tuple[bool, str]:
     try:
         with _instruction_set(candidate.instruction_set):
             results = _run(check, candidate.backend, candidate.device)
-        distance = _distance(results, expected)
+        if (shapes := [got.shape for got in results]) != [wanted.shape for wanted in expected]:
+            raise ValueError(f"the results have the wrong shapes, {shapes}")
     except Exception as error:  # noqa: BLE001  A backend that fails in any way is the finding.
         return False, f"FAILED: {type(error).__name__}: {first_line(error)}"
-    if distance <= check.tolerance:
+    pairs = zip(results, expected, strict=True)
+    distance = torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-300) for got, wanted in pairs]).max()
+    if distance <= check.tolerance:  # A NaN fails this too.
         return True, f"{distance:.0e}"
     return False, f"{distance:.0e}  WRONG: the limit is {check.tolerance:.0e}"
 
@@ -109,24 +112,9 @@ def _run(check: Check, backend: str, device: torch.device) -> list[Tensor]:
     return [result.detach().to(_CPU, torch.float64) for result in check.run(backend, device)]
 
 
-def _distance(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """NaN if any result is."""
-    if (shapes := [got.shape for got in results]) != [wanted.shape for wanted in expected]:
-        raise ValueError(f"the results have the wrong shapes, {shapes}")
-    pairs = zip(results, expected, strict=True)
-    return torch.stack([(got - wanted).norm() / wanted.norm().clamp(min=1e-300) for got, wanted in pairs]).max().item()
-
-
 @contextlib.contextmanager
 def _instruction_set(name: str | None) -> Iterator[None]:
-    before = os.environ.get(_ISA_VARIABLE)
-    if name:
-        os.environ[_ISA_VARIABLE] = name
-    select_backend.cache_clear()
-    try:
-        yield
-    finally:
-        os.environ.pop(_ISA_VARIABLE, None)
-        if before is not None:
-            os.environ[_ISA_VARIABLE] = before
+    with mock.patch.dict(os.environ, {_ISA_VARIABLE: name} if name else {}), contextlib.ExitStack() as afterwards:
         select_backend.cache_clear()
+        afterwards.callback(select_backend.cache_clear)
+        yield

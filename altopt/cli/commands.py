@@ -1,6 +1,7 @@
 """The commands' options."""
 
 import argparse
+import contextlib
 import math
 import re
 from functools import partial
@@ -9,7 +10,7 @@ from typing import NoReturn
 
 from altopt.cli.check import check
 from altopt.cli.compare import compare
-from altopt.cli.methods import FAMILIES
+from altopt.cli.methods import FAMILIES, SHORT_LIST, USUAL
 from altopt.cli.plan import plan
 from altopt.cli.run import SUMMARY
 from altopt.cli.task import DTYPES
@@ -37,7 +38,8 @@ def parser() -> argparse.ArgumentParser:
     add("--data", type=Path, metavar="FILE", help="text, or JSONL as TRL takes it (default: Python's reference)")
     add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 or utf-16 (default: UTF-8)")
     add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
-    add("--lr", type=_rate, metavar="RATE", help="the peak learning rate of every method (default: each its own)")
+    rates = "every row's peak rate (default: AdamW's 4e-3, or 1e-4 for --model; local and lora have their own)"
+    add("--lr", type=_rate, metavar="RATE", help=rates)
     add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
     lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU; for JSONL up to 1024)"
     add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
@@ -63,7 +65,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _add_job_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: each its own)")
+    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: 64 and 8, at most width / 4)")
     add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
     add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")
@@ -90,20 +92,16 @@ def _seed(word: str) -> int:
 
 
 def _rate(word: str) -> float:
-    refusal = argparse.ArgumentTypeError(f"must be a number above 0, such as 2e-4, not {word!r}")
-    try:
-        rate = float(word)
-    except ValueError:
-        raise refusal from None
-    if not 0 < rate < math.inf:
-        raise refusal
-    return rate
+    with contextlib.suppress(ValueError):
+        if 0 < float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, such as 2e-4, not {word!r}")
 
 
 def _method_list() -> str:
     lines = ["methods, by family (* runs only when named; with --model, so do all but those marked +):"]
     for family, methods in FAMILIES.items():
         for index, method in enumerate(methods):
-            name = method.name + "*" * ("built-in" not in method.lists) + "+" * ("pretrained" in method.lists)
+            name = method.name + "*" * (method.name not in USUAL) + "+" * (method.name in SHORT_LIST)
             lines.append(f"  {'' if index else family:8}{name:22}{method.summary}")
     return "\n".join(lines)

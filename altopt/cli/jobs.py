@@ -19,33 +19,32 @@ from altopt.cli.method import Method
 from altopt.cli.task import Task
 from altopt.cli.training import Result, train
 
-_OUT_OF_MEMORY = "out of memory"
+
+def run_job(method: Method, task: Task) -> Result:
+    return (_on_gpu if task.device.type == "cuda" else _in_new_process)(method, task)
 
 
-def run_job(method: Method, task: Task, *, curve: bool) -> Result:
-    return (_on_gpu if task.device.type == "cuda" else _in_new_process)(method, task, curve)
-
-
-def _on_gpu(method: Method, task: Task, curve: bool) -> Result:
+def _on_gpu(method: Method, task: Task) -> Result:
     gc.collect()  # Hooks can keep the last job's model alive in a cycle.
     try:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(task.device)
-        result = _train_unless_out_of_memory(method, task, curve)
+        result = _train_unless_out_of_memory(method, task)
     except Exception as error:  # noqa: BLE001  As when a job's process fails, the rows of the others must survive.
         traceback.print_exc()
         return Result(method, error=f"it failed: {first_line(error)}")
-    result.peak_bytes = torch.cuda.max_memory_allocated(task.device)
-    return result
+    return result._replace(peak_bytes=torch.cuda.max_memory_allocated(task.device))
 
 
-def _in_new_process(method: Method, task: Task, curve: bool) -> Result:
+def _in_new_process(method: Method, task: Task) -> Result:
     """A CPU has no allocator to ask, and the system answers a shortage by killing the process."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    context.set_forkserver_preload(_imports(task))  # Each job is forked from one process that has done only these.
+    # Each job is forked from one process that has made the slow imports. torch's optimizers bring in `_dynamo`.
+    hugging_face = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "peft"]
+    context.set_forkserver_preload([__name__, DYNAMO, *hugging_face * task.pretrained])
     receiver, sender = context.Pipe(duplex=False)
     # Pickled here, since multiprocessing would put the tensors in shared memory, of which a container has little.
-    job = pickle.dumps((method, task, curve))
+    job = pickle.dumps((method, task))
     process = context.Process(target=_measure, args=(job, torch.get_num_threads(), sender), daemon=True)
     process.start()
     sender.close()
@@ -54,17 +53,11 @@ def _in_new_process(method: Method, task: Task, curve: bool) -> Result:
     except EOFError:
         process.join()
         if process.exitcode == -9:
-            return Result(method, error=f"{_OUT_OF_MEMORY}, it seems: the system killed its process")
+            return Result(method, error="out of memory, it seems: the system killed its process")
         return Result(method, error=f"its process failed with exit status {process.exitcode}")
     finally:
         process.terminate()
         process.join()
-
-
-def _imports(task: Task) -> list[str]:
-    """All that is slow to import. torch's optimizers bring in `_dynamo` when the first is made."""
-    hugging_face = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "peft"]
-    return [__name__, DYNAMO, *(hugging_face if task.pretrained else [])]
 
 
 def _measure(job: bytes, threads: int, sender: Connection) -> None:
@@ -74,8 +67,7 @@ def _measure(job: bytes, threads: int, sender: Connection) -> None:
     arguments = pickle.loads(job)
     before = _resident_peak()
     result = _train_unless_out_of_memory(*arguments)
-    result.peak_bytes = _resident_peak() - before or None
-    sender.send_bytes(pickle.dumps(result))
+    sender.send_bytes(pickle.dumps(result._replace(peak_bytes=_resident_peak() - before or None)))
 
 
 def _resident_peak() -> int:
@@ -87,12 +79,12 @@ def _resident_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _train_unless_out_of_memory(method: Method, task: Task, curve: bool) -> Result:
+def _train_unless_out_of_memory(method: Method, task: Task) -> Result:
     try:
-        return train(method, task, curve=curve)
+        return train(method, task)
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator and the CUDA libraries raise a plain RuntimeError.
         signs = ("DefaultCPUAllocator", "bad_alloc", "out of memory", "ALLOC_FAILED")
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in first_line(error) for sign in signs):
-            return Result(method, error=_OUT_OF_MEMORY)
+            return Result(method, error="out of memory")
         raise

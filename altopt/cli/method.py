@@ -1,10 +1,10 @@
 """What a row of `altopt compare` and `altopt plan` is."""
 
 import enum
-import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,8 +14,6 @@ from torch.optim import Optimizer
 
 import altopt
 from altopt.cli.corpus import Batch, scored_in, summed_loss
-
-_MAX_GRAD_NORM = 1.0
 
 
 class Section(enum.Enum):
@@ -27,8 +25,6 @@ class Section(enum.Enum):
 
 
 class Setup(NamedTuple):
-    """The settings of one job."""
-
     lr: float
     rank: int | None = None
     pretrained: bool = True
@@ -43,7 +39,7 @@ class Training(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Snippet:
     """Lines of Python that make `optimizer` for `model`. `compare` runs the very text that `plan` prints."""
 
     template: str
@@ -62,11 +58,10 @@ class Recipe:
         return (adapters + self.template).format(lr=setup.lr, rank=setup.rank)
 
     def __call__(self, model: nn.Module, setup: Setup) -> Training:
-        lines, names = self.lines(setup), dict[str, Any](altopt=altopt, torch=torch, model=model)
-        if "peft." in lines:
-            if not find_spec("peft"):
-                raise ValueError("it needs peft: pip install 'altopt[hf]'")
-            names["peft"] = importlib.import_module("peft")
+        uses_peft = "peft." in (lines := self.lines(setup))
+        if uses_peft and not find_spec("peft"):
+            raise ValueError("it needs peft: pip install 'altopt[hf]'")
+        names: dict = {"altopt": altopt, "torch": torch, "peft": uses_peft and import_module("peft"), "model": model}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT puts this right by itself, for GPT-2's layers.
             exec(lines, names)
@@ -75,15 +70,14 @@ class Recipe:
             """The Hugging Face Trainer takes the same step by default: every scored token weighs the same."""
             for batch in batches:
                 (summed_loss(model, batch.ids, batch.labels) / scored_in(batches)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), _MAX_GRAD_NORM)
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
             names["optimizer"].step()
             names["optimizer"].zero_grad()
 
         return Training(step, [names["optimizer"]])
 
 
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """It is pickled for the process that trains it, so it holds no lambda."""
 
     name: str
@@ -91,17 +85,13 @@ class Method:
     """What it is, for a newcomer, in at most 42 characters."""
     prepare: Callable[[nn.Module, Setup], Training]
     """A `ValueError` or `TypeError` from it is shown as the reason why the method cannot train this model."""
-    lists: str = "built-in"
-    """Where it runs without being named: `compare` on the "built-in" or a "pretrained" model, and "plan"."""
     section: Section = Section.FULL
     rates: tuple[float, float] = (4e-3, 1e-4)
     """The default peak rates for the built-in model and for a pretrained one. These two are AdamW's."""
-    rank: int | Callable[[int], int] | None = None
-    """The default rank, or a function that gives it from the model's width. None for a method without one."""
-    highest_rank: int | None = None
+    rank: int | None = None
+    """The default rank, but at most a quarter of the model's width. None for a method without one."""
 
     def setup(self, options: Any, width: int) -> Setup:
         """The user's options, with this method's defaults for those that were not given."""
-        rank, pretrained = self.rank(width) if callable(self.rank) else self.rank, options.model is not None
-        lr = options.lr or self.rates[pretrained]
-        return Setup(lr, rank and (options.rank or rank), pretrained, options.accumulate, options.checkpointing)
+        rank, pretrained = self.rank and (options.rank or min(self.rank, max(1, width // 4))), bool(options.model)
+        return Setup(options.lr or self.rates[pretrained], rank, pretrained, options.accumulate, options.checkpointing)

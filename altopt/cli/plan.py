@@ -3,17 +3,17 @@
 import argparse
 import logging
 import textwrap
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tqdm import tqdm
 
 from altopt._compat import DataDependentError
 from altopt.cli.errors import UsageError, first_line, require_extra
-from altopt.cli.method import Method, Recipe, Setup
-from altopt.cli.methods import METHODS
+from altopt.cli.method import Method, Setup, Snippet
+from altopt.cli.methods import METHODS, PLANNED
 from altopt.cli.report import WIDTH, manner
-from altopt.cli.task import DTYPES, checkpointing_method, positions_of
+from altopt.cli.task import DTYPES, checkpointing_method, longest_row
 from altopt.cli.tracing import Job, Needs, TooManyOperationsError, trace
 
 _READS_VALUES = "the model's code depends on the values of its tensors"
@@ -23,11 +23,9 @@ _log = logging.getLogger(__name__)
 def plan(options: argparse.Namespace) -> int:
     require_extra("transformers", "hf", "altopt plan")
     config, device = _config(options), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    job, width = (
-        Job(config, (options.batch, options.length), DTYPES[options.dtype], device),
-        config.get_text_config().hidden_size,
-    )
-    setups = {method: method.setup(options, width) for method in METHODS if "plan" in method.lists}
+    job = Job(config, (options.batch, options.length), DTYPES[options.dtype], device, {})
+    width = config.get_text_config().hidden_size
+    setups = {method: method.setup(options, width) for method in METHODS if method.name in PLANNED}
     results: dict[Method, Needs | str] = {}
     for method, setup in tqdm(setups.items(), "tracing", leave=False, unit="set-up", disable=None):
         results[method] = needs = _needs(method, setup, job)
@@ -57,7 +55,7 @@ def _config(options: argparse.Namespace) -> Any:
         config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
     except Exception as error:  # Each file format and the hub have errors of their own.
         raise UsageError(f"cannot load the configuration of {options.model!r}: {first_line(error)}") from error
-    positions_of(config.get_text_config(), options)
+    longest_row(config.get_text_config(), options)
     if not hasattr(config.get_text_config(), "hidden_size"):
         raise UsageError(f"{options.model!r} is not a causal language model")
     config.use_cache = config.get_text_config().use_cache = False
@@ -93,6 +91,7 @@ def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argp
     parts[0] += f"\nLoad the model with from_pretrained(..., dtype={dtype}), and then use the lines of one set-up."
     before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
-        assert isinstance(method.prepare, Recipe)
-        parts.append(f"# {method.name}: {method.summary}\n{before}{method.prepare.lines(setups[method])}")
+        parts.append(
+            f"# {method.name}: {method.summary}\n{before}{cast(Snippet, method.prepare).lines(setups[method])}"
+        )
     return "\n\n".join(parts)

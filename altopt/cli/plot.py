@@ -33,7 +33,7 @@ def draw(finished: Sequence[Result], pretrained: str | None) -> Figure:
             _, seconds, losses = zip(*result.curve, strict=True)
             curves.plot(seconds, losses, **style)
             megabytes = float("nan") if result.peak_bytes is None else result.peak_bytes / 1e6
-            memory.plot(megabytes, result.loss, label=result.method.name, **style)
+            memory.plot(megabytes, losses[-1], label=result.method.name, **style)
         curves.set(xlabel="training time (s)", ylabel=f"held-out loss per {'token' if pretrained else 'byte'}")
         curves.set_title(title, loc="left", parse_math=False)
         memory.set(xlabel="peak memory (MB)", ylabel="final held-out loss")

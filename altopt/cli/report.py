@@ -17,6 +17,7 @@ _HEADINGS = (
     ("", "", "held-out", "time", "peak", "step", "optimizer", "state", ""),
     ("method", "", "loss", "s", "MB", "ms", "ms", "MB", "backend"),
 )
+_DIGITS = {"held_out_loss": 3, "seconds": 1, "peak_bytes": 0, "step_ms": 1, "optimizer_ms": 2, "state_bytes": 2}
 _ALIGNMENT = "<<>>>>>><"
 _LEGEND = (
     "Loss is cross-entropy per scored {} on unseen text; lower is better. Time is that of all the steps, and peak is "
@@ -32,7 +33,7 @@ def settings(task: Task) -> dict[str, object]:
     return {
         "model": task.options.model or "a small transformer",
         "pretrained": task.pretrained,
-        "weights": task.size,
+        "weights": task.weight_count,
         "data": task.source,
         "token": "token" if task.pretrained else "byte",
         "steps": steps,
@@ -59,7 +60,7 @@ def introduction(task: Task) -> str:
         "{batch_size} x {sequence_length} {token}s{manner}, on {device}."
     )
     verb = "Fine-tuning" if task.pretrained else "Training"
-    filled = words.format(verb=verb, millions=task.size / 1e6, manner=manner(task.options), **settings(task))
+    filled = words.format(verb=verb, millions=task.weight_count / 1e6, manner=manner(task.options), **settings(task))
     return textwrap.fill(filled, WIDTH)
 
 
@@ -92,18 +93,16 @@ def as_json(task: Task, results: Sequence[Result]) -> str:
 
 
 def progress(result: Result) -> str:
-    if result.error:
-        return f"{result.method.name}: skipped: {result.error}"
-    rank = f" and rank {result.rank}" if result.rank else ""
-    return f"{result.method.name}: held-out loss {result.loss:.3f}, at rate {result.lr:g}{rank}"
+    rank = " and rank {rank}" * bool(result.figures.get("rank"))
+    outcome = "skipped: {error}" if result.error else "held-out loss {held_out_loss:.3f}, at rate {lr:g}" + rank
+    return f"{result.method.name}: {outcome.format(error=result.error, **result.figures)}"
 
 
 def _cells(result: Result) -> tuple[str, ...]:
-    peak, state = (None if size is None else size / 1e6 for size in (result.peak_bytes, result.state_bytes))
-    job = ((result.loss, 3), (result.seconds, 1), (peak, 0))
-    numbers = (*job, (result.step_ms, 1), (result.optimizer_ms, 2), (state, 2))
-    shown = ("-" if number is None else f"{number:.{digits}f}" for number, digits in numbers)
-    return result.method.name, result.method.summary, *shown, result.backend or "-"
+    figures = {**result.figures, "peak_bytes": result.peak_bytes}
+    scaled = ((figures[name], 1e6 if name.endswith("bytes") else 1, digits) for name, digits in _DIGITS.items())
+    shown = ("-" if number is None else f"{number / unit:.{digits}f}" for number, unit, digits in scaled)
+    return result.method.name, result.method.summary, *shown, figures["backend"] or "-"
 
 
 def _record(result: Result) -> dict[str, object]:
@@ -111,6 +110,4 @@ def _record(result: Result) -> dict[str, object]:
     if result.error:
         return record | {"error": result.error}
     curve = [point._asdict() | ({} if math.isfinite(point.loss) else {"loss": None}) for point in result.curve]
-    names = ("lr", "rank", "seconds", "peak_bytes", "step_ms", "optimizer_ms", "state_bytes", "backend")
-    figures = {name: getattr(result, name) for name in names}
-    return record | {"held_out_loss": curve[-1]["loss"], **figures, "curve": curve}
+    return record | dict(result.figures, held_out_loss=curve[-1]["loss"], peak_bytes=result.peak_bytes, curve=curve)

@@ -12,44 +12,49 @@ import re
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 from altopt.cli.errors import UsageError, require_extra
 
 SUMMARY = "run a program whose Trainers then use altopt's optimizers"
-_USAGE = "altopt run (SCRIPT | -m MODULE) [ARGS...]"
+_USAGE = "altopt run [--method NAME] [--options KEY=VALUE,...] (SCRIPT | -m MODULE) [ARGS...]"
+_HELP = "With either flag, every Trainer trains as under altopt.prepare. Without, the script's optim chooses."
 _HAS_BUILT = "ALTOPT_RUN_HAS_BUILT"
 """This flag is in the environment, so that it also holds for the processes that the program starts later."""
 
 
 def run(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
-        print(f"usage: {_USAGE}\n\n{SUMMARY}")
+        print(f"usage: {_USAGE}\n\n{SUMMARY}.\n{_HELP}")
         return 0
-    _check_program(arguments)
+    flags, program = {}, list(arguments)
+    while len(program) > 1 and (flag := program[0].partition("="))[0] in {"--method", "--options"} - flags.keys():
+        flags[flag[0]], program = (flag[2], program[1:]) if flag[1] else (program[1], program[2:])
+    if not program[(is_module := program[:1] == ["-m"]) :] or program[is_module].startswith("-"):
+        raise UsageError(f"name the program after the flags, each given once: {_USAGE}")
     require_extra("transformers", "hf", "run")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise UsageError("run reaches the program through PYTHONPATH and site, so start python without -E, -I or -S")
     folders = [os.path.join(os.path.dirname(__file__), "startup"), os.environ.get("PYTHONPATH")]
     environment = {name: value for name, value in os.environ.items() if name != _HAS_BUILT}
     environment |= {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "ALTOPT_RUN_PREFIX": sys.prefix}
-    command = [sys.executable, *_python_flags(arguments), *arguments]
+    environment["ALTOPT_RUN_OPTIONS"] = _checked_options(flags) if flags else ""
+    command = [sys.executable, *_python_flags(arguments), *program]
     if sys.platform != "win32":  # Windows cannot replace a process, so there this one waits for the program.
         os.execve(sys.executable, command, environment)
     return importlib.import_module("subprocess").call(command, env=environment)
 
 
-def _check_program(words: list[str]) -> None:
-    is_module = words[:1] == ["-m"]
-    if len(words) <= is_module or (name := words[is_module]).startswith("-"):
-        raise UsageError(f"name the program first: {_USAGE}")
-    if not is_module and not os.path.exists(name):
-        raise UsageError(f"there is no file {name!r}")
-    sys.path.insert(0, os.getcwd())  # `python -m` looks here.
-    if is_module and not find_spec(name.partition(".")[0]):
-        raise UsageError(f"there is no module {name!r}")
+def _checked_options(flags: dict[str, str]) -> str:
+    from altopt.recipes import choose, parsed  # This process is about to be replaced, so torch does not stay.
+
+    text = (f"method={flags['--method']}," if "--method" in flags else "") + flags.get("--options", "")
+    try:
+        choice = choose(options := parsed(text))
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from error
+    return text if "method" in options else f"method={choice.method},{text}"
 
 
 def _python_flags(arguments: list[str]) -> list[str]:
@@ -57,8 +62,8 @@ def _python_flags(arguments: list[str]) -> list[str]:
     if sys.orig_argv[-len(arguments) - 1 :] != ["run", *arguments]:
         return []
     flags = sys.orig_argv[1 : -len(arguments) - 2]
-    flags[-1:] = [re.sub(r"^(-[a-zA-Z]*)[mc]$", r"\1", flag) for flag in flags[-1:] if flag not in ("-m", "-c")]
-    return flags
+    last = [re.sub(r"^(-[a-zA-Z]*)[mc]$", r"\1", flag) for flag in flags[-1:] if flag not in ("-m", "-c")]
+    return flags[:-1] + last  # The `-m` or `-c` that named altopt is gone, also from a cluster such as `-um`.
 
 
 class Watcher:
@@ -68,7 +73,7 @@ class Watcher:
         self._actions: dict[str, Callable[[ModuleType], object]] = {
             "torch.optim.optimizer": _watch_steps,
             "transformers.trainer": lambda _: importlib.import_module("altopt.hf"),
-            "altopt.hf": lambda hf: hf.install(),
+            "altopt.hf": _install,
         }
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -84,6 +89,10 @@ class Watcher:
 
             spec.loader.exec_module = execute_and_act
         return spec
+
+
+def _install(hf: ModuleType) -> None:
+    hf.install(**importlib.import_module("altopt.recipes").parsed(os.environ["ALTOPT_RUN_OPTIONS"]))
 
 
 def _watch_steps(optimizers: ModuleType) -> None:

@@ -1,32 +1,30 @@
 """The model, batches and settings that every method is given."""
 
-import argparse
 import math
-from dataclasses import dataclass
-from typing import Any
+from argparse import Namespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from altopt.cli.corpus import HELD_OUT_BATCHES, HELD_OUT_EVERY, Corpus
 from altopt.cli.errors import UsageError, first_line, require_extra
-from altopt.cli.text import Wanted, read_rows
+from altopt.cli.examples import Encoder
+from altopt.cli.text import read_rows
 from altopt.cli.tiny_model import WIDTH, TinyModel
 
 DTYPES = {"float32": torch.float32, "fp32": torch.float32, "bfloat16": torch.bfloat16, "bf16": torch.bfloat16}
+_LONGEST = 1024
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     """It holds no pretrained model, whose memory each job needs for its own copy."""
 
-    options: argparse.Namespace
+    options: Namespace
     device: torch.device
     corpus: Corpus
     source: str
-    """These words say what was read."""
-    size: int
-    """The number of weights."""
+    weight_count: int
     width: int
     weights: dict[str, Tensor] | None
     """The built-in model's weights; None for a pretrained one."""
@@ -49,14 +47,14 @@ class Task:
         return model.to(self.device).train()
 
 
-def built_in_task(options: argparse.Namespace, device: torch.device) -> Task:
-    corpus, source, vocabulary = _corpus(options, (150, 16, 32), None, None)
+def built_in_task(options: Namespace, device: torch.device) -> Task:
+    corpus, source, vocabulary = _corpus(options, (150, 16, 32), _LONGEST, None)
     torch.manual_seed(0)
     model = TinyModel(vocabulary, corpus.rows.shape[2])
-    return Task(options, device, corpus, source, _size(model), WIDTH, model.state_dict())
+    return Task(options, device, corpus, source, sum(map(Tensor.numel, model.parameters())), WIDTH, model.state_dict())
 
 
-def pretrained_task(options: argparse.Namespace, device: torch.device) -> Task:
+def pretrained_task(options: Namespace, device: torch.device) -> Task:
     require_extra("transformers", "hf", "--model")
     from transformers import AutoTokenizer
 
@@ -72,18 +70,18 @@ def pretrained_task(options: argparse.Namespace, device: torch.device) -> Task:
     if not tokenizer.encode("text", add_special_tokens=False):
         raise UsageError(misfit)
     usual = (20, 4, 64) if device.type == "cpu" else (150, 8, 128)
-    corpus, source, vocabulary = _corpus(options, usual, positions_of(config, options), tokenizer)
+    corpus, source, vocabulary = _corpus(options, usual, longest_row(config, options), tokenizer)
     if vocabulary > config.vocab_size:
         raise UsageError(misfit)
-    return Task(options, device, corpus, source, _size(model), config.hidden_size, None)
+    return Task(options, device, corpus, source, model.num_parameters(), config.hidden_size, None)
 
 
-def positions_of(config: Any, options: argparse.Namespace) -> int | None:
-    """The most tokens that the model takes, if it has a limit. A longer `--length` is refused."""
+def longest_row(config: Any, options: Namespace) -> int:
+    """The most tokens in a row by default. A `--length` beyond the model's positions is refused."""
     positions = getattr(config, "max_position_embeddings", None) or 0
     if 0 < positions < (options.length or 0):
         raise UsageError(f"--length {options.length} is more than the {positions} positions of {options.model!r}")
-    return positions if positions > 0 else None
+    return min(positions, _LONGEST) if positions > 0 else _LONGEST
 
 
 def checkpointing_method() -> str:
@@ -94,14 +92,12 @@ def checkpointing_method() -> str:
     return name if hasattr(PreTrainedModel, name) else "gradient_checkpointing_enable"
 
 
-def _corpus(
-    options: argparse.Namespace, usual: tuple[int, int, int], positions: int | None, tokenizer: Any
-) -> tuple[Corpus, str, int]:
+def _corpus(options: Namespace, usual: tuple[int, int, int], longest: int, tokenizer: Any) -> tuple[Corpus, str, int]:
     """The batches, where they came from, and the size of their vocabulary. `usual` is the steps, batch and length."""
     shape = options.steps or usual[0], options.accumulate, (batch := options.batch or usual[1])
     count = max(math.prod(shape) * HELD_OUT_EVERY // (HELD_OUT_EVERY - 1), HELD_OUT_EVERY * HELD_OUT_BATCHES * batch)
-    wanted = Wanted(count, options.length, usual[2], positions, tokenizer)
-    rows, source = read_rows(options.data, options.encoding, wanted)
+    encoder = Encoder(tokenizer, options.length or longest)
+    rows, source = read_rows(options.data, options.encoding, count, encoder, options.length or min(usual[2], longest))
     if len(rows) < HELD_OUT_EVERY * batch:
         raise UsageError(
             f"too little data in {source}: it has {len(rows):,} sequences of up to {rows.shape[2]} tokens, and "
@@ -116,7 +112,3 @@ def _from_pretrained(name: str, dtype: torch.dtype | str) -> Any:
 
     disable_progress_bar()
     return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-
-
-def _size(model: nn.Module) -> int:
-    return sum(param.numel() for param in model.parameters())

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TextIO
 
 import torch
 from torch import Tensor
@@ -16,19 +16,6 @@ from altopt.cli.examples import Encoder, is_json_object
 _CHARACTERS, _EXAMPLES = 3_000_000, 2_000
 """Even a short run reads this much, so that runs of different lengths are scored on the same held-out rows."""
 _CHARACTERS_PER_TOKEN = 5
-_LONGEST_EXAMPLE = 1024
-
-
-class Wanted(NamedTuple):
-    rows: int
-    length: int | None
-    """The user's `--length`."""
-    text_length: int
-    """Without `--length`, plain text is cut into rows of this length."""
-    positions: int | None
-    """The model takes no more tokens than this."""
-    tokenizer: Any
-    """Without one, the tokens are bytes."""
 
 
 def built_in_text() -> str:
@@ -44,12 +31,11 @@ def byte_tokens(text: str) -> Tensor:
     return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).unique(return_inverse=True)[1]
 
 
-def read_rows(path: Path | None, encoding: str | None, wanted: Wanted) -> tuple[Tensor, str]:
-    """The rows of a `Corpus`, and words that say where they came from."""
-    length = wanted.length or min(wanted.text_length, wanted.positions or wanted.text_length)
+def read_rows(path: Path | None, codec: str | None, wanted: int, encoder: Encoder, length: int) -> tuple[Tensor, str]:
+    """At least `wanted` rows if there are so many, and words for their source. Plain text is cut at `length`."""
     if path is None:
-        return _text_rows(built_in_text(), length, wanted.tokenizer), "Python's language reference"
-    with _opened(path, encoding) as file:
+        return _text_rows(built_in_text(), length, encoder), "Python's language reference"
+    with _opened(path, codec) as file:
         lines = enumerate(iter(lambda: file.readline(_CHARACTERS), ""), 1)
         filled = ((number, line) for number, line in lines if line.strip())
         if not (first := next(filled, None)):
@@ -57,10 +43,10 @@ def read_rows(path: Path | None, encoding: str | None, wanted: Wanted) -> tuple[
         if "\0" in first[1]:
             raise UsageError(f"{path} has NUL characters: it is not text, or needs --encoding, such as utf-16")
         if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or is_json_object(first[1]):
-            return _example_rows(itertools.chain([first], filled), path, wanted)
-        text = first[1] + file.read(max(_CHARACTERS, wanted.rows * length * _CHARACTERS_PER_TOKEN) - len(first[1]))
+            return _example_rows(itertools.chain([first], filled), path, wanted, encoder)
+        text = first[1] + file.read(max(_CHARACTERS, wanted * length * _CHARACTERS_PER_TOKEN) - len(first[1]))
         part = f"the first {len(text):,} characters of " if file.read(1) else ""
-    return _text_rows(text, length, wanted.tokenizer), f"{part}{path}"
+    return _text_rows(text, length, encoder), f"{part}{path}"
 
 
 @contextlib.contextmanager
@@ -77,19 +63,18 @@ def _opened(path: Path, encoding: str | None) -> Iterator[TextIO]:
         raise UsageError(f"--encoding: {error}") from error
 
 
-def _text_rows(text: str, length: int, tokenizer: Any) -> Tensor:
+def _text_rows(text: str, length: int, encoder: Encoder) -> Tensor:
     # A tokenizer holds a hundred bytes and more for each character, so it is given a piece at a time.
     pieces = (text[start : start + _CHARACTERS] for start in range(0, len(text), _CHARACTERS))
-    encoded = (torch.tensor(Encoder(tokenizer, length).tokens(piece)) for piece in pieces)
-    tokens = byte_tokens(text) if tokenizer is None else torch.cat(list(encoded))
+    encoded = (torch.tensor(encoder.tokens(piece)) for piece in pieces)
+    tokens = byte_tokens(text) if encoder.tokenizer is None else torch.cat(list(encoded))
     return tokens[: len(tokens) // length * length].int().view(-1, 1, length).expand(-1, 2, -1)
 
 
-def _example_rows(lines: Iterable[tuple[int, str]], path: Path, wanted: Wanted) -> tuple[Tensor, str]:
-    encoder = Encoder(wanted.tokenizer, wanted.length or min(_LONGEST_EXAMPLE, wanted.positions or _LONGEST_EXAMPLE))
+def _example_rows(lines: Iterable[tuple[int, str]], path: Path, wanted: int, encoder: Encoder) -> tuple[Tensor, str]:
     rows, count, characters, part = [], 0, 0, ""
     for number, line in lines:
-        if count >= wanted.rows and (count >= _EXAMPLES or characters >= _CHARACTERS):
+        if count >= wanted and (count >= _EXAMPLES or characters >= _CHARACTERS):
             part = "the first "
             break
         if len(line) == _CHARACTERS:

@@ -5,14 +5,14 @@ import signal
 
 import torch
 
-from altopt.cli.method import Recipe, Training
+from altopt.cli.method import Snippet, Training
 
 
 def refuse(model, setup):
     raise ValueError("it has no blocks")
 
 
-diverge = Recipe("optimizer = torch.optim.SGD(model.parameters(), lr=torch.inf)")
+diverge = Snippet("optimizer = torch.optim.SGD(model.parameters(), lr=torch.inf)")
 
 
 def allocate(size, model, setup):

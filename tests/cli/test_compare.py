@@ -15,10 +15,11 @@ import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgb
 
+import altopt
 from altopt.cli import compare, jobs, main, plot
 from altopt.cli.corpus import NOTHING, Batch
-from altopt.cli.method import Method, Recipe, Section, Setup
-from altopt.cli.methods import FAMILIES, METHODS
+from altopt.cli.method import Method, Section, Setup, Snippet
+from altopt.cli.methods import FAMILIES, METHODS, SHORT_LIST, USUAL
 from altopt.cli.tiny_model import TinyModel
 from altopt.cli.training import Point, Result
 from tests.cli import odd_methods
@@ -89,6 +90,16 @@ def test_names_are_unambiguous_and_summaries_fit():
         assert family not in names or [method.name for method in methods] == [family]
 
 
+def test_every_row_that_builds_one_of_our_optimizers_leaves_it_to_prepare(monkeypatch):
+    prepare, built = altopt.prepare, []
+    monkeypatch.setattr(altopt, "prepare", lambda *a, **k: built.append(prepare(*a, **k)) or built[-1])
+    for method in (method for method in METHODS if method.section is not Section.LOCAL):
+        (optimizer,) = method.prepare(TinyModel(20), Setup(1e-3, 4, pretrained=False)).optimizers
+        assert type(optimizer).__module__.startswith("torch.") or optimizer is built[-1], method.name
+        assert method.section is Section.ADAPTERS or method.rates == compare.BASELINE.rates
+    assert len(built) == 11
+
+
 def test_every_method_fine_tunes_a_hugging_face_folder(run, data, model_folder):
     results = run("--methods", "all", "--steps", 2, "--data", data, "--model", model_folder)
     assert [name for name, record in results.items() if "error" in record] == []
@@ -122,6 +133,7 @@ def only_methods(monkeypatch):
     def offer(**prepares):
         methods = [Method(name, "", prepare) for name, prepare in prepares.items()]
         monkeypatch.setattr(compare, "FAMILIES", {"odd": methods})
+        monkeypatch.setattr(compare, "USUAL", [*prepares, "adamw"])
         monkeypatch.setattr(compare, "METHODS", [*methods, compare.BASELINE])
 
     return offer
@@ -242,7 +254,7 @@ def test_a_step_weighs_every_scored_token_alike_and_clips_the_gradient():
         before = torch.nn.utils.parameters_to_vector(model.parameters())
         pairs = zip(ids.chunk(parts), labels.chunk(parts), strict=True)
         batches = [Batch(part, wanted, int((wanted[:, 1:] != NOTHING).sum())) for part, wanted in pairs]
-        Recipe("optimizer = torch.optim.SGD(model.parameters(), {lr})")(model, Setup(1.0)).step(batches)
+        Snippet("optimizer = torch.optim.SGD(model.parameters(), {lr})")(model, Setup(1.0)).step(batches)
         return (torch.nn.utils.parameters_to_vector(model.parameters()) - before).detach()
 
     assert update(1, 100).norm() == pytest.approx(1.0, rel=1e-3)
@@ -262,7 +274,7 @@ def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
 
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():
     curve = [Point(0, 0.0, 4.0), Point(5, 1.5, 3.0), Point(10, 3.0, 2.5)]
-    results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in METHODS if "pretrained" in method.lists]
+    results = [Result(method, curve=curve, peak_bytes=7_000_000) for method in METHODS if method.name in SHORT_LIST]
     figure = plot.draw(results, "model")
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
@@ -282,18 +294,21 @@ def test_the_base_install_is_enough(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({extras}))")
     command = [sys.executable, "-m", "altopt", "compare", "--steps", "1", "--device", "cpu"]
     # Beside other tests, more threads would spin waiting for a core.
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), os.path.dirname(altopt.__path__[0])]),
+    }
     done = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
     assert done.returncode == 0, done.stderr
     assert "skipped" not in done.stdout
-    assert all(f"  {method.name} " in done.stdout for method in METHODS if "built-in" in method.lists)
+    assert all(f"  {method.name} " in done.stdout for method in METHODS if method.name in USUAL)
 
 
 def test_on_a_gpu_a_method_that_fails_is_a_row(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(jobs, "train", lambda *_, **__: odd_methods.crash(None, None))
     task = types.SimpleNamespace(device=torch.device("cuda"))
-    assert jobs.run_job(METHODS[0], task, curve=False).error == "it failed: a fault of its own"
+    assert jobs.run_job(METHODS[0], task).error == "it failed: a fault of its own"
 
 
 def refusal(capsys, *arguments):

@@ -5,7 +5,8 @@ import torch
 import transformers as hf
 
 from altopt.cli import main, methods, tracing
-from altopt.cli.corpus import Batch
+from altopt.cli.commands import parser
+from altopt.cli.corpus import Batch, summed_loss
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
 from tests.memory import allocator_peak
@@ -18,7 +19,7 @@ CONFIGS = {
     "mixtral": hf.MixtralConfig(**SIZES, intermediate_size=256, num_key_value_heads=2, num_local_experts=4),
     "neox": hf.GPTNeoXConfig(**SIZES, intermediate_size=256),
 }
-METHODS = {method.name: method for method in methods.METHODS if "plan" in method.lists}
+METHODS = {method.name: method for method in methods.METHODS if method.name in methods.PLANNED}
 CPU = torch.device("cpu")
 
 
@@ -35,7 +36,7 @@ def plan(tmp_path, capsys):
 
 
 def traced(config, name, accumulate, checkpointing, shortcut=True):
-    job = tracing.Job(config, (2, 64), torch.float32, CPU)
+    job = tracing.Job(config, (2, 64), torch.float32, CPU, {})
     return tracing.trace(METHODS[name], Setup(1e-4, 8, True, accumulate, checkpointing), job, shortcut=shortcut)
 
 
@@ -127,6 +128,37 @@ def test_the_lines_for_a_budget_can_be_pasted(plan):
             model.zero_grad()
         assert model.is_gradient_checkpointing
         assert losses[-1] < losses[0]
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_the_printed_lines_reach_the_weights_that_compare_does(plan, tmp_path):
+    torch.manual_seed(0)
+    hf.AutoModelForCausalLM.from_config(CONFIGS["gpt2"]).save_pretrained(tmp_path)
+    options, ids = parser().parse_args(["compare", "--model", str(tmp_path)]), torch.randint(512, (2, 64))
+
+    def trained(name, lines):
+        model, method = hf.AutoModelForCausalLM.from_pretrained(tmp_path), METHODS[name]
+        torch.manual_seed(0)
+        if lines:
+            exec("import altopt, peft, torch\n# " + lines, names := {"model": model})
+            (summed_loss(model, ids, ids) / 126).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            names["optimizer"].step()
+        else:
+            method.prepare(model, method.setup(options, 128)).step([Batch(ids, ids, 126)])
+        return model.state_dict()
+
+    blocks = {block.partition(":")[0]: block for block in plan("--budget", "1gb").split("\n\n# ")[1:]}
+    assert blocks.keys() == METHODS.keys()
+    for name, lines in blocks.items():
+        torch.testing.assert_close(trained(name, lines), trained(name, None), rtol=0, atol=0)
+
+
+def test_set_ups_that_share_a_trace_get_their_own_figures():
+    job = tracing.Job(CONFIGS["neox"], (2, 64), torch.float32, CPU, {})
+    for name, method in METHODS.items():
+        assert tracing.trace(method, Setup(1e-4, 8), job, shortcut=True) == traced(job.config, name, 1, False), name
+    assert len(job.passes) == 3
 
 
 def test_only_set_ups_within_the_budget_are_named(plan):

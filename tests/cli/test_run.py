@@ -34,6 +34,24 @@ if __name__ == "__main__":
     atexit.register(save, "at exit")
     threading.Thread(target=outlive).start()
 """
+TRAINS = """
+import multiprocessing, sys
+def train():
+    import torch, transformers
+    class Model(torch.nn.ModuleDict):
+        def forward(self, x):
+            return (self.a(self.b(self.c(x))).square().mean(),)
+    model = Model({name: torch.nn.Linear(8, 8) for name in "abc"})
+    args = transformers.TrainingArguments(optim="sgd", use_cpu=True, max_steps=1, save_strategy="no")
+    (trainer := transformers.Trainer(model, args, train_dataset=[{"x": torch.ones(8)}])).train()
+    built = trainer.optimizer.optimizer
+    ranks = {g["rank"]: [name[0] for name in g["param_names"]] for g in built.param_groups if "rank" in g}
+    print(type(built).__name__, ranks)
+if __name__ == "__main__":
+    print("torch" in sys.modules, flush=True)
+    (worker := multiprocessing.get_context("spawn").Process(target=train)).start()
+    worker.join()
+"""
 STEPS = """
 import torch
 weight = torch.nn.Parameter(torch.ones(2))
@@ -101,10 +119,29 @@ def test_the_program_ends_as_under_python(python, program, shown):
     assert python(*RUN, "program.py") == (status, output, errors)
 
 
-@pytest.mark.parametrize("arguments", ["", "-m", "missing.py", "-m missing.module", "--optim x"])
-def test_no_program_gets_one_line(python, arguments):
-    status, _, errors = python(*RUN, *arguments.split())
-    assert (status, errors.count("\n")) == (2, 1)
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        *((words, "name the program") for words in ("", "-m", "--optim x", "--method muon", "--method")),
+        ("missing.py", "can't open file"),
+        ("--method muon --method muon program.py", "each given once"),
+        ("--method moon program.py", "'moon'"),
+        ("--method=muon --options rank=3 program.py", "no option 'rank'"),
+        ("--options rank program.py", "key=value"),
+    ],
+)
+def test_bad_arguments_get_one_line_before_the_program_starts(python, arguments, cause):
+    status, output, errors = python(*RUN, *arguments.split(), program="print('ran')")
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert cause in errors
+
+
+def test_options_alone_choose_the_default_method_for_any_trainer_even_in_a_spawned_worker(python):
+    status, output, errors = python(*RUN, "--options", "rank=3,target_modules=a,b", "program.py", program=TRAINS)
+    assert (status, output.splitlines()[0], output.splitlines()[-1]) == (0, "False", "AdamW8bit {3: ['a', 'b']}"), (
+        errors
+    )
+    assert "altopt: galore_adamw_8bit trains" in errors
 
 
 def test_an_interpreter_that_would_skip_the_swap_is_refused(python):
@@ -130,9 +167,9 @@ def test_a_program_that_imports_altopt_first_gets_the_swap(python):
     program = (
         "import altopt.hf, torch, transformers\n"
         "args = transformers.TrainingArguments(optim='galore_adamw_8bit', optim_args='rank=3', use_cpu=True)\n"
-        "transformers.Trainer(torch.nn.Linear(8, 8), args).create_optimizer()"
+        "built = transformers.Trainer(torch.nn.Linear(8, 8), args).create_optimizer()\n"
+        "print(type(built).__name__, *(group['rank'] for group in built.param_groups if 'rank' in group))"
     )
-    status, _, errors = python(*RUN, "program.py", program=program)
+    status, output, errors = python(*RUN, "program.py", program=program)
     assert status == 0, errors
-    assert "altopt: built AdamW8bit" in errors
-    assert "rank=3" in errors
+    assert output.splitlines()[-1] == "AdamW8bit 3"

@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 from altopt.cli import text
 from altopt.cli.corpus import NOTHING, Corpus
 from altopt.cli.errors import UsageError
-from altopt.cli.text import Wanted, byte_tokens, read_rows
+from altopt.cli.examples import Encoder
+from altopt.cli.text import byte_tokens, read_rows
 
 TEXT = "Où est le café?\nIci.\n"
 CPU = torch.device("cpu")
@@ -32,7 +33,7 @@ def tokenizer(template=TEMPLATE):
 def read(tmp_path):
     def rows_and_source(content, name="data.jsonl", encoding=None, rows=1, length=None, tokenizer=None):
         (path := tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path, encoding, Wanted(rows, length, 1, None, tokenizer))
+        return read_rows(path, encoding, rows, Encoder(tokenizer, length or 1024), length or 1)
 
     return rows_and_source
 
