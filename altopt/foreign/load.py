@@ -35,7 +35,7 @@ def load_foreign_state(
     """Continue from a checkpoint of torch's AdamW or Muon, bitsandbytes' `AdamW8bit` or either galore-torch AdamW.
 
     The moments, step counts, bases and options are taken in, or else `ValueError` says why not and the optimizer is as
-    it was. No code from the file is run.
+    it was. No code from the file is run. Moments take the new width slab by slab, with little spare memory.
 
     Args:
         optimizer: `AdamW8bit` or `GaLoreAdamW`, projecting the weights that the old one did, at the same rank; or
@@ -59,6 +59,12 @@ def load_foreign_state(
         own = [slot for slot in slots if slot.group is live]
         group = live | {"params": [slot.position for slot in own], "state_bits": 32}
         saved_groups = [entries[slot.param].group for slot in own]
+        rates = {each.get("initial_lr", each["lr"]) for each in saved_groups}
+        if len(rates) > 1 and (rate := live.get("initial_lr", live["lr"])) not in rates:
+            raise ValueError(
+                f"the group of {own[0].name} was trained at the rates {sorted(rates)}, and its own is {rate}. "
+                "Make the groups as they were, or give this group one of those rates"
+            )
         if live.get("use_muon"):
             group["transposed"] = False  # torch's Muon reads every weight as it is stored.
             if any("ns_steps" not in each and each["eps"] != ADAMW_EPS for each in saved_groups):

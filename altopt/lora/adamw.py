@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from altopt._warnings import warn
 from altopt.lora.rule import PairRule
 from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
 from altopt.optim.adamw import STORAGE_DEFAULTS, AdamWRule
@@ -37,7 +36,8 @@ class ScaledAdamW(_Adam, ScaledOptimizer):
 
     `optimizer_reg` is δ. `A` steps first and `B` is preconditioned by the new `A`; with `simultaneous`, by the old
     one, as in PEFT. Named parameters pair by name. A bare list pairs by position: for each layer, `number_experts`
-    A's, then as many B's. Parameters in no pair get plain AdamW. `state_bits=8` keeps the moments in 8 bits.
+    A's, then as many B's. Parameters in no pair get plain AdamW. `state_bits=8` keeps the moments in 8 bits
+    for tensors of 4,096 values or more, or as many as the group key `min_8bit_size` says.
     """
 
     _algorithm = "scaled_adamw"
@@ -77,7 +77,6 @@ class AdamW(_Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-6,
         correct_bias: bool = False,
-        optimizer_reg: float | None = None,
         *,
         weight_decay: float = 0.0,
         state_bits: int = 32,
@@ -85,8 +84,6 @@ class AdamW(_Adam):
         backend: str = "auto",
         **torch_keywords: Any,
     ) -> None:
-        if optimizer_reg is not None:
-            warn("altopt.lora.AdamW does not precondition, so it ignores optimizer_reg; ScaledAdamW uses it")
         adam = {"lr": lr, "betas": betas, "eps": eps, "correct_bias": correct_bias, "weight_decay": weight_decay}
         storage = {"state_bits": state_bits, "stochastic_rounding": stochastic_rounding}
         super().__init__(params, adam | storage, backend, **torch_keywords)

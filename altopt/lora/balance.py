@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from altopt.lora.moe import adapters_among, named_layers, required_adapters
+from altopt.lora.moe import named_layers, required_adapters
+from altopt.models.kinds import output_embeddings
 
 _CROSS_ATTENTIONS = {"EncDecAttention", "encoder_attn", "crossattention", "cross_attn", "cross_attention"}
 _KEYS_AND_VALUES = {"k", "v", "k_proj", "v_proj", "key", "value", "c_attn"}
@@ -17,14 +18,13 @@ def load_balancing_loss(
     """The Switch Transformer's loss for the last forward pass, averaged over layers: 1 when experts share evenly.
 
     Add a small multiple, such as 0.01, to the task's loss. Tokens where `attention_mask` is 0 are left out. In a model
-    with an encoder and a decoder, the decoder's tokens have `decoder_attention_mask`.
+    with an encoder and a decoder, the decoder's tokens have `decoder_attention_mask`. Every other token counts once.
     """
-    layers = named_layers(model)
-    decoders, losses = _decoders(layers), []
+    decoders, losses = _decoders(named_layers(model)), []
     if decoder_attention_mask is not None and not decoders:
         raise ValueError("decoder_attention_mask is for a model with an encoder and a decoder; pass attention_mask")
     masks = {"attention_mask": attention_mask, "decoder_attention_mask": decoder_attention_mask}
-    for name, adapters in adapters_among(layers).items():
+    for name, adapters in required_adapters(model).items():
         if adapters.routing is None:
             continue
         logits, chosen = adapters.routing
@@ -47,12 +47,11 @@ def load_balancing_loss(
 
 
 def expert_usage(model: nn.Module, *, reset: bool = False) -> dict[str, Tensor]:
-    """For each adapted layer, how many tokens have chosen each expert since the last reset."""
+    """For each adapted layer, how many tokens have chosen each expert on this process, padding included."""
     layers = required_adapters(model)
     counts = {name: adapters.usage.clone() for name, adapters in layers.items()}
-    if reset:
-        for adapters in layers.values():
-            adapters.usage = torch.zeros_like(adapters.usage)
+    for adapters in layers.values() if reset else ():
+        adapters.usage = torch.zeros_like(adapters.usage)
     return counts
 
 
@@ -60,7 +59,8 @@ def _decoders(layers: Mapping[str, nn.Module]) -> tuple[str, ...]:
     """How the names of a decoder's layers begin, its head's included. OPT's "decoder" has no encoder, and is none."""
     parents = [name.removesuffix("decoder") for name in layers if name.rpartition(".")[2] == "decoder"]
     found = tuple(f"{parent}decoder." for parent in parents if f"{parent}encoder" in layers)
-    return found and (*found, "lm_head", "proj_out")
+    head = output_embeddings(layers[""])
+    return found and (*found, *(name for name, layer in layers.items() if layer is head))
 
 
 def _reads_the_encoder(name: str) -> bool:

@@ -11,6 +11,8 @@ from altopt._compat import backward_is_running
 from altopt.kernels.lora.spec import MAX_RANK
 from altopt.optim.options import check_flag, check_integer, check_number
 
+OPTIONS = ("num_experts", "rank", "top_k", "alpha", "dropout", "riemannian")
+
 
 class ExpertAdapters(nn.Module):
     """`(alpha/rank)·Σₑ gₑ·Bₑ Aₑ x`, with `g` the softmax of a linear gate, cut to its top k.
@@ -55,10 +57,10 @@ class ExpertAdapters(nn.Module):
         """The last forward pass's gate logits (tokens, experts) and choices (tokens, top_k)."""
         self.hooks: list[RemovableHandle] = []
         self.froze: list[str] = []
-        """What `remove_moe_lora` undoes: the hooks on the model, and the names of the parameters that were frozen."""
+        """What `remove_moe_lora` undoes: the hook on the layer, and the names of the parameters that were frozen."""
 
     def options(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("num_experts", "rank", "top_k", "alpha", "dropout", "riemannian")}
+        return {key: getattr(self, key) for key in OPTIONS}
 
     def extra_repr(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.options().items())
@@ -81,15 +83,10 @@ class ExpertAdapters(nn.Module):
         top, chosen = logits.topk(self.top_k, sorted=False)
         # Renormalising a single gate would make it 1, whatever the logits, and the gate could never learn.
         weights = top.softmax(1) if self.top_k > 1 else logits.softmax(1).gather(1, chosen)
-        if not _is_recomputing():
+        if torch.compiler.is_compiling() or not backward_is_running():  # Checkpointing's second run must not count.
             self.routing = logits, chosen
             self.usage = self.usage.to(chosen.device).scatter_add(0, chosen.flatten(), chosen.new_ones(chosen.numel()))
         return torch.zeros_like(logits).scatter(1, chosen, weights)
-
-
-def _is_recomputing() -> bool:
-    """Whether activation checkpointing is running this forward pass for the second time."""
-    return not torch.compiler.is_compiling() and backward_is_running()
 
 
 def _mix(hidden: Tensor, gates: Tensor, up: Tensor) -> Tensor:

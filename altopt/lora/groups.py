@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from altopt.lora.experts import ExpertAdapters
-from altopt.lora.pairing import factor_name
+from altopt.lora.moe import PEFT_REFUSAL, is_of_experts
+from altopt.lora.pairing import PACKED_NAME, factor_name
+from altopt.models.kinds import has_peft_adapters
 from altopt.optim.options import check_number
 
 
@@ -32,6 +34,8 @@ def lora_param_groups(model: nn.Module, *, b_lr_ratio: float = 1.0) -> list[dict
             raise ValueError(f"{name!r} has no partner {partner!r}: that factor is missing, or shared between layers")
         elif param.requires_grad:
             others[name] = param
+    if any(map(is_of_experts, factors or named)) and has_peft_adapters(model):
+        raise ValueError(PEFT_REFUSAL)
     if not factors:
         raise ValueError(
             "the model has no trainable LoRA adapters (parameters named lora_A and lora_B): add some with "
@@ -39,7 +43,7 @@ def lora_param_groups(model: nn.Module, *, b_lr_ratio: float = 1.0) -> list[dict
         )
     experts = _experts_by_factor(model)
     packed = {name: experts[param] for name, param in factors.items() if experts.get(param, 1) > 1}
-    packing: dict[str, Any] = {"packed": packed} if packed else {}
+    packing: dict[str, Any] = {"packed": packed} if packed or any(map(PACKED_NAME.search, named)) else {}
     contents = [(factors, packing), (faster, {"lr_ratio": b_lr_ratio}), (others, {})]
     return [{"params": list(each.values()), "param_names": list(each), **keys} for each, keys in contents if each]
 

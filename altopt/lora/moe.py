@@ -6,19 +6,22 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE
-from altopt._warnings import warn
-from altopt.lora.experts import ExpertAdapters
-from altopt.lora.model_folder import note_in_config
-from altopt.models.kinds import is_linear, unwrapped_model
+from altopt._compat import CHECKPOINTED_MODULE, COMPILED_MODULE, names_when_saved
+from altopt.lora.experts import OPTIONS, ExpertAdapters
+from altopt.models.kinds import has_peft_adapters, is_linear, is_pretrained_model, unwrapped_model
 from altopt.models.roles import matrices_of
 from altopt.models.targets import Targets, listed, targeted
 
 Model = TypeVar("Model", bound=nn.Module)
 
 CHILD_NAME = "moe_lora"
+CONFIG_KEY = "altopt_moe_lora"
 FORMAT_VERSION = 1
-_WRAPPER_NAMES = (COMPILED_MODULE, CHECKPOINTED_MODULE)
+PEFT_REFUSAL = (
+    "experts cannot train in a PEFT model, since its save_pretrained, and so a Trainer, would save none of them; "
+    "add or load them after model = model.merge_and_unload()"
+)
+_ROOT_HOOKS = "_moe_lora_hooks"
 
 
 def add_moe_lora(
@@ -41,8 +44,9 @@ def add_moe_lora(
         altopt.add_moe_lora(model, ["q_proj", "v_proj"], num_experts=20, rank=4, top_k=10)
         optimizer = altopt.ScaledAdamW(altopt.lora_param_groups(model))
     """
-    options = {"num_experts": num_experts, "rank": rank, "top_k": top_k, "alpha": alpha, "dropout": dropout}
-    options["riemannian"] = riemannian
+    options = dict(zip(OPTIONS, (num_experts, rank, top_k, alpha, dropout, riemannian), strict=True))
+    if has_peft_adapters(named_layers(model)[""]):
+        raise ValueError(PEFT_REFUSAL)
     layers = _targets(model, target_modules)
     for name, layer in layers.items():
         check_target(name, layer)
@@ -55,49 +59,49 @@ def add_moe_lora(
 def remove_moe_lora(model: Model) -> Model:
     """Take all experts out, and return the model. What they froze trains again."""
     layers, thawed = named_layers(model), set[str]()
-    for name, adapters in adapters_among(layers).items():
+    for name, adapters in required_adapters(model).items():
         for hook in adapters.hooks:
             hook.remove()
         thawed.update(adapters.froze)
         delattr(layers[name], CHILD_NAME)
+    for hook in (hook for layer in layers.values() for hook in vars(layer).pop(_ROOT_HOOKS, ())):
+        hook.remove()
     for name, param in base_parameters(model).items():
         if name in thawed:
             param.requires_grad_()
-    note_in_config(layers[""], described({}))
+    if is_pretrained_model(layers[""]):
+        vars(layers[""].config).pop(CONFIG_KEY, None)
     return model
 
 
 def described(adapters: Mapping[str, ExpertAdapters]) -> dict[str, Any]:
-    """All that their weights do not tell."""
+    """The options of each layer's adapters, which their weights do not tell."""
     return {"format_version": FORMAT_VERSION, "layers": {name: each.options() for name, each in adapters.items()}}
 
 
+def is_of_experts(name: str) -> bool:
+    return CHILD_NAME in name.split(".")
+
+
 def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """All but the adapters', each under its first name."""
-    names: dict[nn.Parameter, str] = {}
-    for prefix, layer in named_layers(model).items():
-        for name, param in () if isinstance(layer, ExpertAdapters) else layer.named_parameters(prefix, recurse=False):
-            names.setdefault(param, name)
-    return {name: param for param, name in names.items()}
+    return {_plain(name): param for name, param in unwrapped_model(model).named_parameters() if not is_of_experts(name)}
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules by name, as they were before DDP, `torch.compile` or checkpointing wrapped them."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a model, not a {type(model).__name__}")
-    return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES): module
-        for name, module in unwrapped_model(model).named_modules()
-    }
+    return {_plain(name): module for name, module in unwrapped_model(model).named_modules()}
+
+
+def _plain(name: str) -> str:
+    """The name as it was before `torch.compile` or checkpointing wrapped a part of the model."""
+    return ".".join(part for part in name.split(".") if part not in (COMPILED_MODULE, CHECKPOINTED_MODULE))
 
 
 def required_adapters(model: nn.Module) -> dict[str, ExpertAdapters]:
-    return adapters_among(named_layers(model))
-
-
-def adapters_among(layers: Mapping[str, nn.Module]) -> dict[str, ExpertAdapters]:
-    children = {name: getattr(layer, CHILD_NAME, None) for name, layer in layers.items()}
-    if found := {name: child for name, child in children.items() if isinstance(child, ExpertAdapters)}:
+    """The adapters, by the name of the layer that they adapt."""
+    layers = named_layers(model).items()
+    if found := {name.rpartition(".")[0]: each for name, each in layers if isinstance(each, ExpertAdapters)}:
         return found
     raise ValueError("the model has no expert adapters; add them with altopt.add_moe_lora")
 
@@ -115,18 +119,46 @@ def new_adapters(layer: Any, options: Mapping[str, Any]) -> ExpertAdapters:
 
 
 def attach(model: nn.Module, adapters: Mapping[nn.Module, ExpertAdapters]) -> None:
-    root, froze = named_layers(model)[""], []
-    if hasattr(root, "get_base_model"):
-        warn("a PEFT model's save_pretrained, and so a Trainer, saves no experts; save them with save_moe_lora")
+    root: Any = named_layers(model)[""]
+    froze = []
     if not any(isinstance(module, ExpertAdapters) for module in model.modules()):
         froze = [name for name, param in base_parameters(model).items() if param.requires_grad]
         model.requires_grad_(False)
-    on_root = root.register_forward_pre_hook(functools.partial(_forget_routing, list(adapters.values())))
+    is_savable = not has_peft_adapters(root)
     for layer, experts in adapters.items():
-        layer.add_module(CHILD_NAME, experts)
-        experts.hooks = [on_root, layer.register_forward_hook(_add_experts, prepend=True, with_kwargs=True)]
+        layer.add_module(CHILD_NAME, experts.requires_grad_(is_savable))
+        experts.hooks = [layer.register_forward_hook(_add_experts, prepend=True, with_kwargs=True)]
         experts.froze = froze
-    note_in_config(root, described(required_adapters(model)))
+    hooks = vars(root).setdefault(_ROOT_HOOKS, [])
+    hooks.append(root.register_forward_pre_hook(functools.partial(_forget_routing, _Routed(adapters.values()))))
+    if is_pretrained_model(root):
+        hooks.append(root.register_load_state_dict_pre_hook(_take_saved_names))
+        # The options go in the config, since a new key in the state dict would keep older checkpoints from loading.
+        note = "from_pretrained leaves these experts out; then call altopt.lora.load_moe_lora(model, folder)"
+        setattr(root.config, CONFIG_KEY, {"note": note, **described(required_adapters(model))})
+
+
+def restore_names(root: nn.Module, saved: dict[str, Any], names: list[str]) -> None:
+    """Give `saved` the model's `names` where `save_pretrained` wrote those of an older transformers."""
+    if is_pretrained_model(root) and any(name not in saved for name in names):
+        renamed = names_when_saved(root, names).items()
+        saved |= {name: saved.pop(key) for name, key in renamed if key in saved and name not in saved}
+
+
+def _take_saved_names(root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The Trainer resumes without renaming, which would leave the experts of a model such as LLaVA untrained."""
+    if not prefix:
+        restore_names(root, state, [name for name, _ in root.named_parameters()])
+
+
+class _Routed(list[ExpertAdapters]):
+    """Only the model's hook holds this list, so it dies with the model, and then lets go of the last pass's graph.
+
+    Under activation checkpointing that graph refers to its blocks, in a cycle that no garbage collection can see.
+    """
+
+    def __del__(self) -> None:
+        _forget_routing(self)
 
 
 def _forget_routing(adapters: list[ExpertAdapters], *_: Any) -> None:
@@ -147,10 +179,8 @@ def _targets(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module]:
     for name, layer in layers.items():  # A pattern may be loose, but a layer that is named must be linear.
         if f".{name}".endswith(endings) and next(layer.children(), None) is None:
             check_target(name, layer)
-    names = {layer: name for name, layer in layers.items()}
-    # A layer that is used in several places is adapted once, under its first name.
-    linear = {each.owner: each for each in reversed(matrices_of(layers[""])) if is_linear(each.owner)}
+    linear = {each.owner: each for each in matrices_of(layers[""]) if is_linear(each.owner)}
     named = [
-        linear[layer]._replace(name=f"{name}.weight".lstrip(".")) for layer, name in names.items() if layer in linear
+        linear[each]._replace(name=f"{name}.weight".lstrip(".")) for name, each in layers.items() if each in linear
     ]
-    return {names[each.owner]: each.owner for each in targeted(named, target_modules, "adapt", lambda found, _: found)}
+    return {each.names[0]: each.owner for each in targeted(named, target_modules, "adapt", lambda found, _: found)}

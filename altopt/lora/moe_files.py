@@ -1,41 +1,50 @@
 """Saving expert adapters on their own, and loading them from that file or from a saved model's folder."""
 
+import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from altopt._warnings import warn
-from altopt.lora import model_folder, moe
+from altopt.lora import moe
 from altopt.lora.experts import ExpertAdapters
-from altopt.models.kinds import is_pretrained_model
+from altopt.models.kinds import has_peft_adapters, is_pretrained_model, own_path
+from altopt.models.roles import Role, matrices_of
 from altopt.optim.saved_groups import check_format_version
 from altopt.optim.shards import is_dtensor
 
+Readers = dict[str, Callable[[], Tensor]]
+"""A saved tensor is read when it is needed, since a folder holds the whole model."""
+
 _METADATA_KEY = "altopt.moe_lora"
+_WEIGHTS = "model.safetensors"
 
 
 def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write the experts, gates and options to one file, with any other trainable parameter, such as a head.
+    """Write the experts, gates and options to one file, with any other trainable parameter.
 
-    Under FSDP2 every process calls this, and the first writes.
+    A transformers classifier's head is written even if it is frozen, since `from_pretrained` may have drawn it at
+    random. Under FSDP2 every process calls this, and the first writes.
     """
-    import safetensors.torch  # On first use, to keep `import altopt` light.
+    import safetensors.torch  # The import waits for the first use, to keep `import altopt` light.
 
-    layers = moe.required_adapters(model)
-    params: dict[str, Any] = {key: param for name in layers for key, param in _keyed(name, layers[name]).items()}
-    params |= {key: param for key, param in moe.base_parameters(model).items() if param.requires_grad}
+    layers, root = moe.required_adapters(model), moe.named_layers(model)[""]
+    heads = [each.owner for each in matrices_of(root) if each.role is Role.HEAD and is_pretrained_model(root)]
+    of_heads = {param for head in heads for param in head.parameters() if param.is_floating_point()}
+    base = {key: p for key, p in moe.base_parameters(model).items() if p.requires_grad or p in of_heads}
+    described = moe.described(layers) | {"frozen": [key for key, param in base.items() if not param.requires_grad]}
+    params: dict[str, Any] = {key: p for name in layers for key, p in _keyed(name, layers[name]).items()} | base
     tensors = {key: (p.full_tensor() if is_dtensor(p) else p).detach().cpu().contiguous() for key, p in params.items()}
     if any(map(is_dtensor, params.values())) and torch.distributed.get_rank():
         return
-    partial = Path(f"{path}.{os.getpid()}.partial")  # So that a failure leaves an earlier file whole.
+    partial = Path(f"{path}.{os.getpid()}.partial")  # A failure must leave an earlier file whole.
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)
-        safetensors.torch.save_file(tensors, partial, {_METADATA_KEY: json.dumps(moe.described(layers))})
+        safetensors.torch.save_file(tensors, partial, {_METADATA_KEY: json.dumps(described)})
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -44,8 +53,9 @@ def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load_moe_lora(model: moe.Model, path: str | os.PathLike[str]) -> moe.Model:
     """Load `save_moe_lora`'s file, or the folder of `save_pretrained`, `Trainer.save_model` or a checkpoint.
 
-    Layers that have no adapters yet get them, as from `add_moe_lora`. A folder's other weights are loaded too, since a
-    head may have trained. What does not fit changes nothing. Returns the model.
+    Layers that have no adapters yet get them, as from `add_moe_lora`. A folder's other weights are loaded too, and
+    frozen, since a head may have trained. What does not fit changes nothing. A PEFT model gets its experts frozen; to
+    train them further, load the file into `merge_and_unload()`'s result. Returns the model.
     """
     import safetensors
 
@@ -56,51 +66,60 @@ def load_moe_lora(model: moe.Model, path: str | os.PathLike[str]) -> moe.Model:
     return model
 
 
-def _load_file(model: nn.Module, path: Path) -> None:
-    import safetensors.torch
+def _opened(path: Path) -> tuple[Readers, dict[str, str]]:
+    """A file's tensors and metadata."""
+    import safetensors
 
-    with safetensors.safe_open(path, framework="pt") as file:
-        metadata = file.metadata() or {}
+    file = safetensors.safe_open(path, framework="pt")
+    return {key: functools.partial(file.get_tensor, key) for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def _load_file(model: nn.Module, path: Path) -> None:
+    saved, metadata = _opened(path)
     if _METADATA_KEY not in metadata:
         raise ValueError(f"{path} was not written by save_moe_lora; for a whole saved model, name its folder")
-    added, params = _adapters_for(model, json.loads(metadata[_METADATA_KEY]), path)
-    tensors, base = safetensors.torch.load_file(path), moe.base_parameters(model)
-    if strays := tensors.keys() - params.keys() - base.keys():
+    described, base = json.loads(metadata[_METADATA_KEY]), moe.base_parameters(model)
+    frozen, is_peft = set(described.get("frozen", ())), has_peft_adapters(model)
+    if not is_peft and all(key.startswith("base_model.model.") for key in saved):  # A PEFT model was merged since.
+        saved = {".".join(own_path(key)): read for key, read in saved.items()}
+        described["layers"] = {".".join(own_path(f"{name}.")[:-1]): each for name, each in described["layers"].items()}
+    saved = {key: read for key, read in saved.items() if key in base or key not in frozen}
+    added, params = _adapters_for(model, described, path)
+    if strays := saved.keys() - params.keys() - base.keys():
         raise ValueError(f"{path} has {min(strays)!r}, and the model has no such parameter")
-    trained = {key: param for key, param in base.items() if key in tensors}
-    _copy(params | trained, tensors)
+    _copy({key: base[key] for key in saved if key in base} | params, saved)
     if added:
         moe.attach(model, added)
-        for param in trained.values():
-            param.requires_grad_()
+        for key in saved.keys() & base.keys() - frozen:
+            base[key].requires_grad_(not is_peft)
 
 
 def _load_folder(model: nn.Module, folder: Path) -> None:
-    layers = moe.named_layers(model)
-    root, described = layers[""], model_folder.described_in(folder)
-    if described is None and any(isinstance(layer, ExpertAdapters) for layer in layers.values()):
-        described = moe.described(moe.required_adapters(model))
-    elif described:
-        described |= {"layers": _from_the_top(described["layers"], layers)}
-    added, params = _adapters_for(model, described, folder) if described else ({}, {})
-    live = {key: value for key, value in root.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
-    tensors = model_folder.SavedWeights(folder, root, list(params | live))
-    if not (experts := set(_of_experts(tensors))):
+    layers, index, config = moe.named_layers(model), folder / f"{_WEIGHTS}.index.json", folder / "config.json"
+    if not index.exists() and not (folder / _WEIGHTS).exists():
+        raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; name a saved model's folder, or save_moe_lora's file")
+    files = {_WEIGHTS} if (folder / _WEIGHTS).exists() else set(json.loads(index.read_bytes())["weight_map"].values())
+    saved = {key: read for file in files for key, read in _opened(folder / file)[0].items()}
+    if not any(map(moe.is_of_experts, saved)):
         raise ValueError(f"the model in {folder} was saved without experts")
-    if described is None:
-        raise ValueError(
-            f"{folder} has experts, but no config with their options; call add_moe_lora as in training first"
-        )
-    if strays := experts - params.keys():
-        raise ValueError(f"{folder} has {min(strays)!r}, and the model has no such adapters")
+    if described := config.exists() and json.loads(config.read_bytes()).get(moe.CONFIG_KEY):
+        described["layers"] = _from_the_top(described["layers"], layers)
+    elif any(isinstance(layer, ExpertAdapters) for layer in layers.values()):
+        described = moe.described(moe.required_adapters(model))
+    else:
+        raise ValueError(f"{folder} has no config with its experts' options; call add_moe_lora as in training first")
+    added, params = _adapters_for(model, described, folder)
+    live = {key: value for key, value in layers[""].state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    moe.restore_names(layers[""], saved, list(params | live))
+    was_loaded = Path(getattr(layers[""], "name_or_path", "")).resolve() == folder.resolve()
+    if strays := [
+        key for key in saved.keys() - params.keys() - live.keys() if moe.is_of_experts(key) or not was_loaded
+    ]:
+        raise ValueError(f"{folder} has {min(strays)!r}, and the model has no such weight; use from_pretrained(folder)")
     # A quantized weight cannot have trained, and the folder may hold it in another form.
-    base = {key: value for key, value in live.items() if key in tensors and value.is_floating_point()}
-    _copy(base | params, tensors)
+    _copy({key: value for key, value in live.items() if key in saved and value.is_floating_point()} | params, saved)
     if added:
         moe.attach(model, added)
-    was_loaded = Path(getattr(root, "name_or_path", "")).resolve() == folder.resolve()
-    if not was_loaded and (unused := tensors.keys() - live.keys() - params.keys()):
-        warn(f"{min(unused)!r} and its like in {folder} were not loaded; if they trained, use from_pretrained first")
 
 
 def _from_the_top(options: dict[str, Any], layers: Mapping[str, nn.Module]) -> dict[str, Any]:
@@ -108,10 +127,6 @@ def _from_the_top(options: dict[str, Any], layers: Mapping[str, nn.Module]) -> d
     bodies = (f"{name}." if name else "" for name, layer in layers.items() if is_pretrained_model(layer))
     prefix = next((body for body in bodies if all(body + name in layers for name in options)), "")
     return {prefix + name: each for name, each in options.items()}
-
-
-def _of_experts(keys: Iterable[str]) -> Iterable[str]:
-    return (key for key in keys if moe.CHILD_NAME in key.split("."))
 
 
 def _adapters_for(
@@ -138,23 +153,21 @@ def _adapters_for(
     return added, params
 
 
-@torch.no_grad()
-def _copy(params: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> None:
-    for key, param in params.items():
-        _check_fits(key, param, tensors.get(key))
-    for key, param in params.items():
-        param.copy_(tensors[key])
-
-
 def _keyed(layer_name: str, adapters: ExpertAdapters) -> dict[str, nn.Parameter]:
     return dict(adapters.named_parameters(prefix=f"{layer_name}.{moe.CHILD_NAME}".lstrip(".")))
 
 
-def _check_fits(key: str, param: Tensor, saved: Tensor | None) -> None:
-    if is_dtensor(param):
-        raise ValueError(f"{key} is sharded; load the adapters before fully_shard")
-    if saved is None or saved.shape != param.shape:
-        found = "missing" if saved is None else f"of shape {tuple(saved.shape)}"
-        raise ValueError(f"the saved {key} is {found}; the model's is of shape {tuple(param.shape)}")
-    if isinstance(param, nn.Parameter) and not saved.isfinite().all():
-        raise ValueError(f"the saved {key} is not finite")
+@torch.no_grad()
+def _copy(params: Mapping[str, Tensor], saved: Readers) -> None:
+    """Everything is checked before anything is copied."""
+    for key, param in params.items():
+        if is_dtensor(param):
+            raise ValueError(f"{key} is sharded; load the adapters before fully_shard")
+        tensor = saved[key]() if key in saved else None
+        if tensor is None or tensor.shape != param.shape:
+            found = "missing" if tensor is None else f"of shape {tuple(tensor.shape)}"
+            raise ValueError(f"the saved {key} is {found}; the model's is of shape {tuple(param.shape)}")
+        if isinstance(param, nn.Parameter) and not tensor.isfinite().all():
+            raise ValueError(f"the saved {key} is not finite")
+    for key, param in params.items():
+        param.copy_(saved[key]())

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from altopt._warnings import warn
 from altopt.kernels.lora.spec import MAX_RANK, PairShape
-from altopt.optim.slots import Location, Slot
+from altopt.optim.slots import Location
 
 Groups = Sequence[dict[str, Any]]
 
 _FACTOR_NAME = re.compile(r"(.*lora_(?:embedding_)?)([AB])((?![a-z]).*)")
-_PACKED_NAME = re.compile(r"experts\.(base_layer\.)*lora_B\.")
+PACKED_NAME = re.compile(r"experts\.(base_layer\.)*lora_B\.")
 _POSITION_HELP = (
     "A bare list pairs by position: for each layer, number_experts A's, then as many B's. Pass "
     "altopt.lora_param_groups(model), or put other parameters in a group with 'precondition': False"
@@ -33,33 +32,33 @@ def factor_name(name: str) -> tuple[str, str] | None:
     return letter, f"{before}{'B' if letter == 'A' else 'A'}{after}"
 
 
-def pairs_by_name(groups: Groups) -> list[Pair]:
-    """The pairs of all named groups; a pair may span two groups."""
+def pairs_by_name(groups: Groups, only_packed: bool = False) -> list[Pair]:
+    """The pairs of all named groups, or only those that hold several experts. A pair may span two groups."""
+    factors: dict[str, tuple[Location, str, str]] = {}
+    for group, locations in _locations(groups):
+        for name, location in zip(group.get("param_names", ()), locations, strict=False):
+            if parts := factor_name(name):
+                if name in factors:
+                    raise ValueError(f"two parameters are named {name!r}, so their partners cannot be told apart")
+                factors[name] = (location, *parts)
     pairs = []
-    for letter, location, partner, partner_name in _named_factors(groups):
-        if partner is None:
+    for name, (location, letter, partner) in factors.items():
+        if partner not in factors and not only_packed:
             raise ValueError(
-                f"{location.slot(groups).name} has no partner {partner_name!r} among the preconditioned parameters. "
+                f"{location.slot(groups).name} has no partner {partner!r} among the preconditioned parameters. "
                 "Pass both factors, even if one is frozen, as altopt.lora_param_groups(model) does"
             )
-        if letter == "A":
-            pairs.append(_pair(groups, location, partner))
-            if _PACKED_NAME.search(partner_name) and "packed" not in groups[location.group_number]:
-                warn(
-                    "some adapters look like packed experts, whose number their names don't tell, so each stack counts "
-                    "as one pair; pass altopt.lora_param_groups(model) to make each expert its own"
-                )
-    return pairs
-
-
-def packed_pairs(groups: Groups) -> list[Pair]:
-    """Only the named pairs that hold several experts."""
-    pairs = []
-    for letter, location, partner, _ in _named_factors(groups):
-        if letter == "A" and partner is not None:
-            shape = _shape(location.slot(groups), partner.slot(groups))
-            if shape and shape.experts > 1:
-                pairs.append(_pair(groups, location, partner))
+        if letter == "B" or partner not in factors:
+            continue
+        if PACKED_NAME.search(partner) and "packed" not in groups[location.group_number] and not only_packed:
+            raise ValueError(
+                f"{name!r} looks like packed experts, whose number its name does not tell. Pass "
+                "altopt.lora_param_groups(model), or give its group 'packed': {} to step the stack as one pair"
+            )
+        pair = Pair(location, factors[partner][0])
+        if not only_packed or ((shape := _shape(groups, pair)) and shape.experts > 1):
+            shape_of(groups, pair)
+            pairs.append(pair)
     return pairs
 
 
@@ -76,12 +75,15 @@ def pairs_by_position(groups: Groups, number_experts: int | None) -> list[Pair]:
                 first, last = layer[0].slot(groups).name, layer[-1].slot(groups).name
                 left = f"{first} is" if len(layer) == 1 else f"{first} to {last} are"
                 raise ValueError(f"{left} left over with number_experts={experts}. {_POSITION_HELP}")
-            advice = f" with number_experts={experts}. {_POSITION_HELP}"
-            pairs += [_pair(groups, a, b, advice) for a, b in zip(layer[:experts], layer[experts:], strict=True)]
-    for pair in pairs:
-        a, b, shape = pair.a.slot(groups), pair.b.slot(groups), shape_of(groups, pair)
-        if shape.rank**2 * shape.experts > max(a.param.numel(), b.param.numel()):
-            warn(f"{a.name} and {b.name} pair at rank {shape.rank}, above both their widths; is B before A?")
+            for pair in map(Pair, layer[:experts], layer[experts:]):
+                shape = shape_of(groups, pair, f" with number_experts={experts}. {_POSITION_HELP}")
+                a, b = pair.a.slot(groups), pair.b.slot(groups)
+                if shape.rank**2 * shape.experts > max(a.param.numel(), b.param.numel()):
+                    raise ValueError(
+                        f"{a.name} and {b.name} pair at rank {shape.rank}, above both their widths; is B before A? "
+                        "If that rank is meant, pass named parameters"
+                    )
+                pairs.append(pair)
     return pairs
 
 
@@ -94,28 +96,10 @@ def _locations(groups: Groups) -> Iterator[tuple[dict[str, Any], list[Location]]
         start += count
 
 
-def _named_factors(groups: Groups) -> Iterator[tuple[str, Location, Location | None, str]]:
-    """Each factor's letter and location, and its partner's location and name."""
-    factors: dict[str, tuple[Location, str, str]] = {}
-    for group, locations in _locations(groups):
-        for name, location in zip(group.get("param_names", ()), locations, strict=False):
-            if parts := factor_name(name):
-                if name in factors:
-                    raise ValueError(f"two parameters are named {name!r}, so their partners cannot be told apart")
-                factors[name] = (location, *parts)
-    for location, letter, partner in factors.values():
-        yield letter, location, factors[partner][0] if partner in factors else None, partner
-
-
-def _pair(groups: Groups, a: Location, b: Location, advice: str = "") -> Pair:
-    shape_of(groups, Pair(a, b), advice)
-    return Pair(a, b)
-
-
 def shape_of(groups: Groups, pair: Pair, advice: str = "") -> PairShape:
-    """From the factors as they are now."""
+    """The shape is read from the factors as they are now, and one that does not pair is refused."""
     first, second = pair.a.slot(groups), pair.b.slot(groups)
-    shape = _shape(first, second)
+    shape = _shape(groups, pair)
     if shape is None:
         raise ValueError(f"{first.name} and {second.name} do not pair as A (rank × in) and B (out × rank){advice}")
     if not 1 <= shape.rank <= MAX_RANK:
@@ -123,8 +107,9 @@ def shape_of(groups: Groups, pair: Pair, advice: str = "") -> PairShape:
     return shape
 
 
-def _shape(first: Slot, second: Slot) -> PairShape | None:
-    a, b, group = first.param.shape, second.param.shape, first.group
+def _shape(groups: Groups, pair: Pair) -> PairShape | None:
+    first = pair.a.slot(groups)
+    a, b, group = first.param.shape, pair.b.slot(groups).param.shape, first.group
     if len(a) < 2 or len(b) < 2 or not a.numel() or not b.numel():
         return None
     experts = group["packed"].get(group["param_names"][first.index_in_group], 1) if "packed" in group else 1

@@ -40,7 +40,7 @@ class PairRule(Rule):
         self._pairings = 0
 
     def find_pairs(self, optimizer: Optimizer) -> list[Pair]:
-        return pairing.packed_pairs(optimizer.param_groups)
+        return pairing.pairs_by_name(optimizer.param_groups, only_packed=True)
 
     def preconditioning(self, group: Group) -> tuple[float | None, bool]:
         """A job's `damping` and `simultaneous`, for the pairs in this group."""

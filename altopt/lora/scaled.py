@@ -56,7 +56,7 @@ class ScaledOptimizer(RuleOptimizer):
     """The attributes that the research code's scripts set."""
 
     number_experts: int | None = None
-    """For bare lists, where the argument of this name is not given. It may be set after construction."""
+    """Bare lists pair by this unless the argument is given. Set it on the class or the instance, at any time."""
 
     @property
     def reg(self) -> float:

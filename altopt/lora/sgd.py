@@ -8,7 +8,6 @@ from altopt._warnings import warn
 from altopt.lora.rule import PairRule
 from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
 from altopt.optim.optimizer import RuleOptimizer
-from altopt.optim.options import TORCH_KEYWORDS
 from altopt.optim.rule import Rule
 from altopt.optim.sgd import SgdRule
 
@@ -18,8 +17,8 @@ class ScaledSGD(ScaledOptimizer):
 
         optimizer = altopt.ScaledSGD(altopt.lora_param_groups(model), lr=0.1, optimizer_reg=1e-2)
 
-    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. `maximize` and torch's hints are taken. Other
-    keywords, which research scripts pass to every optimizer, are ignored with a warning.
+    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. `maximize` and torch's hints are taken. Adam's
+    keywords, which research scripts pass to every optimizer, are ignored with a warning. There is no momentum.
     """
 
     _algorithm = "scaled_sgd"
@@ -34,11 +33,11 @@ class ScaledSGD(ScaledOptimizer):
         number_experts: int | None = None,
         stochastic_rounding: bool = True,
         backend: str = "auto",
-        **ignored: Any,
+        **keywords: Any,
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
         defaults |= {"optimizer_reg": optimizer_reg, "number_experts": number_experts}
-        super().__init__(params, defaults, backend, **_torch_keywords(ignored, self))
+        super().__init__(params, defaults, backend, **_without_adams(keywords, self))
 
     def _make_rules(self) -> list[Rule]:
         return [ScaledPairRule(sgd := SgdRule()), sgd]
@@ -57,19 +56,20 @@ class SGD(RuleOptimizer):
         weight_decay: float = 0.0,
         stochastic_rounding: bool = True,
         backend: str = "auto",
-        **ignored: Any,
+        **keywords: Any,
     ) -> None:
         defaults: dict[str, Any] = {"lr": lr, "weight_decay": weight_decay, "stochastic_rounding": stochastic_rounding}
-        super().__init__(params, defaults, backend, **_torch_keywords(ignored, self))
+        super().__init__(params, defaults, backend, **_without_adams(keywords, self))
 
     def _make_rules(self) -> list[Rule]:
         return [PairRule(sgd := SgdRule()), sgd]
 
 
-def _torch_keywords(keywords: dict[str, Any], optimizer: RuleOptimizer) -> dict[str, Any]:
-    if ignored := [key for key in keywords if key not in TORCH_KEYWORDS]:
+def _without_adams(keywords: dict[str, Any], optimizer: RuleOptimizer) -> dict[str, Any]:
+    """Any other keyword, such as `momentum`, would change the step, and is left for the constructor to refuse."""
+    if ignored := [key for key in keywords if key in ("betas", "eps", "correct_bias")]:
         warn(f"{type(optimizer).__name__} has no use for {', '.join(ignored)}, and ignores them")
-    return {key: value for key, value in keywords.items() if key in TORCH_KEYWORDS}
+    return {key: value for key, value in keywords.items() if key not in ignored}
 
 
 SGDr = ScaledSGD

@@ -63,7 +63,7 @@ def plan_pairs(plan: Plan, pairs: Sequence[PairOperands]) -> None:
 
 
 def _factor(plan: Plan, of: Operands) -> Factor:
-    """This process's part."""
+    """The part of a factor that this process holds."""
     if of.grad is None:
         return Factor(plan.dense(of.weight))
     steps = of.state.get("step")

@@ -25,6 +25,11 @@ def is_pretrained_model(model: Any) -> bool:
     return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)
 
 
+def has_peft_adapters(model: nn.Module) -> bool:
+    """Whether it is a PEFT model, or a part of one, or was given an adapter by transformers' `add_adapter`."""
+    return hasattr(model, "peft_config") or any(hasattr(type(each), "adapter_layer_names") for each in model.modules())
+
+
 def own_path(name: str) -> list[str]:
     """The parts of a name, without those that DDP, `torch.compile`, checkpointing and PEFT's wrappers add."""
     return _WRAPPERS.sub("", name).split(".")

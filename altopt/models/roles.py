@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -18,19 +18,17 @@ _FACTOR_NAME = re.compile(r"lora_(embedding_)?[AB]|moe_lora")
 
 
 class Role(enum.Enum):
-    BODY = enum.auto()
-    """A linear map of attention, of an MLP, or between two parts of the model."""
-    EXPERTS = enum.auto()
-    """The matrices of several experts, in one tensor."""
-    ROUTER = enum.auto()
-    TABLE = enum.auto()
-    TOKEN_HEAD = enum.auto()
-    """An output layer with a row for each token."""
-    HEAD = enum.auto()
-    """Any other layer of a task's head."""
-    ADAPTER = enum.auto()
-    OTHER = enum.auto()
-    """A convolution, or a tensor that is no linear map, such as a bias for each attention head."""
+    BODY = "a linear map of attention, of an MLP, or between two parts of the model"
+    EXPERTS = "the matrices of several experts, in one tensor"
+    ROUTER = "a part of the gate that weights experts"
+    TABLE = "an embedding"
+    TOKEN_HEAD = "an output layer with a row for each token"
+    HEAD = "any other layer of a task's head"
+    ADAPTER = "a factor, or another weight of an adapter"
+    OTHER = "a convolution, or a tensor that is no linear map, such as a bias for each attention head"
+
+
+_LINEAR_MAPS = (Role.BODY, Role.EXPERTS, Role.TOKEN_HEAD, Role.HEAD)
 
 
 class Matrix(NamedTuple):
@@ -51,7 +49,7 @@ class Matrix(NamedTuple):
     @property
     def is_product(self) -> bool:
         """Whether a target takes it with the block that it is in. A table, router or adapter must be named itself."""
-        return self.inside is None and (_is_map(self) or isinstance(self.owner, Convolution))
+        return self.role in _LINEAR_MAPS or (self.inside is None and isinstance(self.owner, Convolution))
 
     @property
     def is_one_matrix_in_3d(self) -> bool:
@@ -60,7 +58,7 @@ class Matrix(NamedTuple):
 
 
 def matrices_of(model: nn.Module) -> list[Matrix]:
-    """Every one, frozen or not, in the model's order. A tied one is listed under each name, with that place's role."""
+    """All its matrices, frozen or not, in order. A tied one is listed under each name, with that place's role."""
     modules = dict(model.named_modules(remove_duplicate=False))
     found = [
         Matrix(f"{path}.{name}".lstrip("."), module, param, Role.OTHER)
@@ -81,25 +79,17 @@ def body_of(matrices: list[Matrix]) -> list[Matrix]:
 
 
 def _placed(matrix: Matrix, parts: dict[str, Role]) -> Matrix:
-    """With the role that its module, or one above that, gives it. Heads still count as the body here."""
+    """Give it the role that its module, or one above that, implies. Heads still count as the body here."""
     above = [matrix.name[: dot.start()] for dot in re.finditer(r"\.|$", matrix.name)]
     if inside := next((name for name in reversed(above) if name in parts), None):
         return matrix._replace(role=parts[inside], inside=inside)
-    if matrix.param is getattr(matrix.owner, "weight", None) and hasattr(matrix.owner, "padding_idx"):
+    owner, is_weight = matrix.owner, matrix.name.rpartition(".")[2] == "weight"
+    if is_weight and hasattr(owner, "padding_idx"):
         return matrix._replace(role=Role.TABLE)
-    return matrix._replace(role=Role.EXPERTS if _is_stack(matrix) else Role.BODY if _is_map(matrix) else Role.OTHER)
-
-
-def _is_map(matrix: Matrix) -> bool:
-    owner: Any = matrix.owner
-    if matrix.param.ndim == 2 and (is_linear(owner) or isinstance(owner, nn.MultiheadAttention)):
-        return True
+    is_layer = matrix.param.ndim == 2 and (is_linear(owner) or isinstance(owner, nn.MultiheadAttention))
     sizes = getattr(owner, "out_features", None), getattr(owner, "in_features", None)
-    return (
-        (matrix.name.endswith("weight") and matrix.param.shape == sizes)
-        or _is_stack(matrix)
-        or _is_split_by_head(matrix)
-    )
+    is_map = is_layer or (is_weight and matrix.param.shape == sizes) or _is_split_by_head(matrix)
+    return matrix._replace(role=Role.EXPERTS if _is_stack(matrix) else Role.BODY if is_map else Role.OTHER)
 
 
 def _is_stack(matrix: Matrix) -> bool:
@@ -141,13 +131,12 @@ def _routers(modules: dict[str, nn.Module], stacks: list[Matrix]) -> Iterator[tu
 
 
 def _heads(model: nn.Module, maps: list[Matrix]) -> Iterator[tuple[str, Role]]:
-    """Those of the linear maps that the model calls its output, or that lie outside its blocks and look like a head."""
+    """A head is a map that the model calls its output, or that lies outside the blocks and is sized or named so."""
     declared = {each for part in model.modules() if (head := output_embeddings(part)) for each in head.modules()}
     paths = {each.name: own_path(each.name)[:-1] for each in maps}
-    in_blocks = {
-        name for name, path in paths.items() if any(map(str.isdigit, path[:-1])) and path[0] not in _HEAD_NAMES
-    }
-    # A count that is also the width of a hidden state tells nothing.
+    numbered = {name for name, path in paths.items() if any(map(str.isdigit, path[:-1]))}
+    in_blocks = {name for name in numbered if paths[name][0] not in _HEAD_NAMES}
+    # A layer is no head for having as many outputs as there are tokens or labels, if a hidden state is as wide.
     widths = {getattr(each.owner, "in_features", None) for each in maps if each.name in in_blocks}
     widths |= _counts(model, r".*hidden_size")
     tokens = _counts(model, r".*(vocab|codebook)_size") - widths

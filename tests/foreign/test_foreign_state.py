@@ -164,6 +164,16 @@ def test_other_groups_are_matched_through_the_model(model):
     assert merged.param_groups[0]["weight_decay"] == 0.05
 
 
+def test_a_group_that_had_two_rates_does_not_continue_at_a_third(model):
+    old = torch.optim.AdamW([{"params": model[:2].parameters(), "lr": 1e-5}, {"params": model[2:].parameters()}], 2e-5)
+    train(model, old, [0])
+    with pytest.raises(ValueError, match=r"rates \[1e-05, 2e-05\], and its own is 0.001"):
+        altopt.load_foreign_state(new := altopt.AdamW8bit(model.parameters()), old.state_dict(), order=old.param_groups)
+    assert not new.state
+    with pytest.warns(altopt.AltoptWarning, match="differ in the checkpoint's lr"):
+        altopt.load_foreign_state(altopt.AdamW8bit(model.parameters(), 2e-5), old.state_dict(), order=old.param_groups)
+
+
 def test_frozen_parameters_in_the_old_optimizer_are_passed_over(model):
     model[1].requires_grad_(False)
     old = torch.optim.AdamW(model.parameters())
@@ -340,8 +350,9 @@ def test_muons_state_tells_a_matrix_from_a_head_of_its_shape():
 def test_a_vectors_eps_that_a_muon_group_cannot_take_is_not_dropped_in_silence(model):
     for old in (olds := torchs_pair(model)):
         train(model, old, range(1))
+    ours = altopt.Muon(model.parameters(), lr=0.02)
     with pytest.warns(altopt.AltoptWarning, match="eps"):
-        altopt.load_foreign_state(altopt.Muon(model.parameters()), [old.state_dict() for old in olds], order=model)
+        altopt.load_foreign_state(ours, [old.state_dict() for old in olds], order=model)
 
 
 @pytest.mark.parametrize("name", ["LAMB", "RAdam"])

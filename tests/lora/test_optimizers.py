@@ -200,6 +200,14 @@ def test_state_of_another_rank_or_algorithm_is_refused():
 def test_sgd_warns_of_keywords_it_has_no_use_for(optimizer_class):
     with pytest.warns(altopt.AltoptWarning, match="betas, correct_bias"):
         optimizer_class(make_pair(2), 0.1, betas=(0.9, 0.999), correct_bias=False)
+    for keyword in ("momentum", "weight_decy"):
+        with pytest.raises(TypeError, match=keyword):
+            optimizer_class(make_pair(2), 0.1, **{keyword: 0.9})
+
+
+def test_the_baseline_takes_no_damping():
+    with pytest.raises(TypeError, match="optimizer_reg"):
+        altopt.lora.AdamW(make_pair(2), optimizer_reg=1e-2)
 
 
 @SCALED
@@ -237,11 +245,12 @@ def test_stepping_during_backward_is_the_ordinary_step(optimizer_class, parts):
     assert_identical(run(True), run(False))
 
 
-def test_a_list_in_the_wrong_order_is_reported():
-    with pytest.warns(altopt.AltoptWarning, match="is B before A"):
+def test_a_list_in_the_wrong_order_is_refused():
+    with pytest.raises(ValueError, match="is B before A"):
         altopt.ScaledAdamW(make_pair(4, 64, 64)[::-1], number_experts=1)
 
 
-def test_packed_experts_known_only_by_name_are_reported():
-    with pytest.warns(altopt.AltoptWarning, match="packed experts"):
+def test_packed_experts_known_only_by_name_are_refused():
+    with pytest.raises(ValueError, match="packed experts"):
         altopt.ScaledAdamW(named(make_pair(8), "mlp.experts.base_layer"))
+    altopt.ScaledAdamW([{"params": named(make_pair(8), "mlp.experts.base_layer"), "packed": {}}])

@@ -1,16 +1,21 @@
 """Experts in Hugging Face models: their masks, their saved folders, and taking them out."""
 
 import copy
+import gc
 import json
 import logging
+import pickle
+import weakref
 
+import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers as hf
 from torch import nn
 
 import altopt
-from altopt.lora import load_balancing_loss, load_moe_lora, remove_moe_lora
+from altopt.lora import load_balancing_loss, load_moe_lora, remove_moe_lora, save_moe_lora
 from tests.hf.trainers import ROWS, llama, trainer_for, weights
 
 
@@ -41,14 +46,68 @@ def test_from_pretrained_alone_is_not_silent(tmp_path, caplog, monkeypatch):
     assert "load_moe_lora" in config.altopt_moe_lora["note"]
 
 
-def test_a_model_that_is_saved_under_older_names(tmp_path):
-    def llava():
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-        parts = hf.CLIPVisionConfig(image_size=8, patch_size=4, **sizes), hf.LlamaConfig(vocab_size=32, **sizes)
-        return hf.LlavaForConditionalGeneration(hf.LlavaConfig(vision_config=parts[0], text_config=parts[1]))
+def llava():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = hf.CLIPVisionConfig(image_size=8, patch_size=4, **sizes), hf.LlamaConfig(vocab_size=32, **sizes)
+    return hf.LlavaForConditionalGeneration(hf.LlavaConfig(vision_config=parts[0], text_config=parts[1]))
 
+
+def test_a_model_that_is_saved_under_older_names(tmp_path):
     (model := with_experts(llava())).save_pretrained(tmp_path)
     assert torch.equal(weights(load_moe_lora(llava(), tmp_path)), weights(model))
+
+
+@pytest.mark.parametrize("build", [llama, llava])
+def test_a_resumed_trainer_has_the_experts_and_the_head(tmp_path, build):
+    def trained(**resume):
+        model = copy.deepcopy(altopt.add_moe_lora(build(), ["q_proj"]))
+        model.lm_head.requires_grad_()
+        trainer_for("scaled_adamw", tmp_path, model=model, max_steps=3, save_strategy="steps", save_steps=2).train(
+            **resume
+        )
+        return weights(model)
+
+    assert torch.equal(trained(), trained(resume_from_checkpoint=str(tmp_path / "checkpoint-2")))
+
+
+def test_weights_that_only_from_pretrained_can_read_are_not_left_behind(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 8}
+    model = with_experts(hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=32, **sizes)))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.0.*use from_pretrained"):
+        load_moe_lora(hf.MixtralForCausalLM(model.config), tmp_path)
+    assert torch.equal(
+        weights(load_moe_lora(hf.MixtralForCausalLM.from_pretrained(tmp_path), tmp_path)), weights(model)
+    )
+
+
+def test_a_frozen_head_that_was_drawn_at_random_comes_back_with_the_experts(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model, other = (hf.AutoModelForSequenceClassification.from_pretrained(tmp_path) for _ in range(2))
+    assert not torch.equal(model.score.weight, other.score.weight)
+    save_moe_lora(with_experts(model), path := tmp_path / "experts.safetensors")
+    assert torch.equal(load_moe_lora(other, path)(ROWS[:1]).logits, model(ROWS[:1]).logits)
+    assert not other.score.weight.requires_grad
+    load_moe_lora(llama(), path)  # A model without that head has no use for it.
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda model: model, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))]
+)
+def test_a_model_is_freed_after_a_checkpointed_pass_with_no_backward(copied):
+    model = copied(with_experts(llama())).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model(ROWS, use_cache=False)
+    weight = weakref.ref(model.model.layers[0].self_attn.q_proj.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_a_copy_of_one_layer_holds_no_other():
+    few, many = (with_experts(llama(num_hidden_layers=depth)).model.layers[0].self_attn.q_proj for depth in (1, 8))
+    assert len(pickle.dumps(many)) < len(pickle.dumps(few)) + 8 * 1000  # Each block adds its frozen weights' names.
 
 
 def test_experts_that_were_added_to_the_body(tmp_path):
@@ -57,9 +116,35 @@ def test_experts_that_were_added_to_the_body(tmp_path):
     assert torch.equal(weights(load_moe_lora(llama(), tmp_path)), weights(model))
 
 
-def test_a_peft_model_is_told_that_it_will_not_save_them():
-    with pytest.warns(altopt.AltoptWarning, match="saves no experts"):
-        altopt.add_moe_lora(llama("scaled"), r".*q_proj\.base_layer")
+def test_experts_do_not_train_where_peft_would_save_none():
+    lora = peft.LoraConfig(target_modules=["k_proj"])
+    (with_adapter := llama()).add_adapter(lora)
+    prompted = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    for model in (llama("scaled"), llama("scaled").get_base_model().model, with_adapter, prompted):
+        with pytest.raises(ValueError, match="merge_and_unload"):
+            altopt.add_moe_lora(model, "all-linear")
+    wrapped_later = peft.get_peft_model(with_experts(llama()), lora)
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        altopt.lora_param_groups(wrapped_later.requires_grad_())
+
+
+def test_a_file_of_experts_on_a_peft_model_is_served_there_and_trains_once_that_is_merged(tmp_path):
+    model, path = with_experts(llama()), tmp_path / "experts.safetensors"
+    save_moe_lora(model, path)
+    with safetensors.safe_open(path, "pt") as file:
+        described = json.loads(file.metadata()["altopt.moe_lora"])
+    layers = {f"base_model.model.{name}.base_layer": each for name, each in described["layers"].items()}
+    tensors = {
+        f"base_model.model.{key.replace('moe_lora', 'base_layer.moe_lora')}": tensor.clone()
+        for key, tensor in safetensors.torch.load_file(path).items()
+    }
+    safetensors.torch.save_file(tensors, path, {"altopt.moe_lora": json.dumps({"format_version": 1, "layers": layers})})
+    served, merged = load_moe_lora(llama("scaled"), path), load_moe_lora(llama("scaled").merge_and_unload(), path)
+    for each in (served, merged):
+        assert torch.equal(each(ROWS).logits, model(ROWS).logits)
+    assert len(altopt.lora_param_groups(merged)[0]["params"]) == 8
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        altopt.lora_param_groups(served)
 
 
 def test_a_folder_without_the_options_loads_into_a_model_that_has_its_experts(tmp_path):
