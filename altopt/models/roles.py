@@ -94,10 +94,11 @@ def _placed(matrix: Matrix, parts: dict[str, Role]) -> Matrix:
 
 def _is_stack(matrix: Matrix) -> bool:
     """Whether it is (experts, height, width), or (experts × height, width) in a module of nothing else, as in DBRX."""
-    kind, own = type(matrix.owner).__name__, list(matrix.owner.parameters())
+    kind = type(matrix.owner).__name__
     if matrix.param.ndim == 3:
         return "expert" in f"{matrix.name} {kind}".lower() and not isinstance(matrix.owner, Convolution)
-    return "Expert" in kind and len(own) > 1 and all(each.shape == matrix.param.shape for each in own)
+    shapes = [each.shape for each in matrix.owner.parameters()] if "Expert" in kind else []
+    return len(shapes) > 1 and set(shapes) == {matrix.param.shape}
 
 
 def _is_split_by_head(matrix: Matrix) -> bool:
