@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from altopt.cli import main
 
@@ -32,5 +33,6 @@ def test_estimate_over_the_measured_peak(side_by_side, toy, tmp_path, capsys, mo
     compare = ["compare", *options, "--steps", "3", "--methods", *METHODS, "--json", str(results)]
     side_by_side.time({"compare": lambda: main(compare)}, warmup=0, least_rounds=1)
     for record in json.loads(results.read_text())["results"]:
-        estimate = 1e9 * float(rows[record["method"]][-1])
+        overhead, peak = (1e9 * float(size) for size in rows[record["method"]][-2:])
+        estimate = peak - overhead * torch.cuda.is_available()  # On a GPU, `compare` counts tensors alone.
         side_by_side.bar(record["method"], estimate / record["peak_bytes"], at_least=0.9, at_most=1.1)

@@ -37,7 +37,7 @@ def parser() -> argparse.ArgumentParser:
     add("--methods", nargs="+", metavar="NAME", help="methods or families from the list below, or 'all'")
     add("--data", type=Path, metavar="FILE", help="text, or JSONL as TRL takes it (default: Python's reference)")
     add("--encoding", metavar="NAME", help="the file's encoding, such as cp1252 or utf-16 (default: UTF-8)")
-    add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder, to fine-tune")
+    add("--model", metavar="NAME", help="a Hugging Face causal language model, by name or folder; needs altopt[hf]")
     rates = "every row's peak rate (default: AdamW's 4e-3, or 1e-4 for --model; local and lora have their own)"
     add("--lr", type=_rate, metavar="RATE", help=rates)
     add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
@@ -46,8 +46,8 @@ def parser() -> argparse.ArgumentParser:
     _add_job_options(comparing)
     add("--seed", type=_seed, default=1, metavar="N", help="chooses the batches, alike for all methods (default: 1)")
     add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
-    add("--json", type=Path, metavar="FILE", help="also write the results as JSON")
-    add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
+    add("--json", type=Path, metavar="FILE", help="also write the settings, the table and each loss curve as JSON")
+    add("--plot", type=Path, metavar="FILE", help="plot loss against time and peak: .png, .svg, .pdf (altopt[plot])")
     summary = "estimate the memory of each set-up, without loading the weights"
     planning = commands.add_parser("plan", help=summary, description=summary)
     planning.set_defaults(run=plan, lr=None)
@@ -59,13 +59,13 @@ def parser() -> argparse.ArgumentParser:
     _add_job_options(planning)
     summary = "try each backend against plain PyTorch, and say why the others cannot run"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
-    commands.add_parser("run", help=SUMMARY)  # Only to list it.
+    commands.add_parser("run", help=SUMMARY)  # This entry only lists it.
     return parser
 
 
 def _add_job_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("--rank", type=_count, metavar="N", help="of GaLore and LoRA (default: 64 and 8, at most width / 4)")
+    add("--rank", type=_count, metavar="N", help="of GaLore (default: 64, at most width / 4) and LoRA (8; experts 4)")
     add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
     add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")

@@ -31,13 +31,12 @@ def plan(options: argparse.Namespace) -> int:
         results[method] = needs = _needs(method, setup, job)
         if len(results) == 1 and isinstance(needs, str):  # What stops plain AdamW would stop the others too.
             raise UsageError(f"cannot trace {options.model!r} without its weights: {needs}")
-    on_cpu = "The overhead is for library code and a fragmented heap."
-    on_gpu = "Leave room for the CUDA context and for the allocator's cache."
+    overhead = "library code and a fragmented heap" if device.type == "cpu" else "the CUDA context and the cache"
     introduction = (
         f"Estimates in GB for {options.model} on batches of {options.batch} x {options.length} tokens"
         f"{manner(options)}, on {device.type}. The peak is the most that is held at once, a refresh included. "
     )
-    print(textwrap.fill(introduction + (on_cpu if device.type == "cpu" else on_gpu), WIDTH), end="\n\n")
+    print(textwrap.fill(f"{introduction}The overhead is for {overhead}.", WIDTH), end="\n\n")
     print(f"  {'set-up':18}{'rank':>5}" + "".join(f"{column:>12}" for column in Needs._fields))
     for method, needs in results.items():
         sizes = f"  skipped: {needs}" if isinstance(needs, str) else "".join(f"{size / 1e9:12.3f}" for size in needs)
@@ -91,7 +90,6 @@ def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argp
     parts[0] += f"\nLoad the model with from_pretrained(..., dtype={dtype}), and then use the lines of one set-up."
     before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
-        parts.append(
-            f"# {method.name}: {method.summary}\n{before}{cast(Snippet, method.prepare).lines(setups[method])}"
-        )
+        lines = cast(Snippet, method.prepare).lines(setups[method])
+        parts.append(f"# {method.name}: {method.summary}\n{before}{lines}")
     return "\n\n".join(parts)

@@ -57,7 +57,7 @@ def manner(options: argparse.Namespace) -> str:
 def introduction(task: Task) -> str:
     words = (
         "{verb} {model} ({millions:.1f} M weights) on {data} with each method: {steps} steps on the same batches of "
-        "{batch_size} x {sequence_length} {token}s{manner}, on {device}."
+        "{batch_size} x at most {sequence_length} {token}s{manner}, on {device}."
     )
     verb = "Fine-tuning" if task.pretrained else "Training"
     filled = words.format(verb=verb, millions=task.weight_count / 1e6, manner=manner(task.options), **settings(task))

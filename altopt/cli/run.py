@@ -28,7 +28,7 @@ def run(arguments: list[str]) -> int:
     if arguments[:1] in (["-h"], ["--help"]):
         print(f"usage: {_USAGE}\n\n{SUMMARY}.\n{_HELP}")
         return 0
-    flags, program = {}, list(arguments)
+    flags, program = dict[str, str](), list(arguments)
     while len(program) > 1 and (flag := program[0].partition("="))[0] in {"--method", "--options"} - flags.keys():
         flags[flag[0]], program = (flag[2], program[1:]) if flag[1] else (program[1], program[2:])
     if not program[(is_module := program[:1] == ["-m"]) :] or program[is_module].startswith("-"):

@@ -24,7 +24,9 @@ from altopt.optim.state import settled
 _LARGEST_HEAP_BLOCK = 32 << 20
 """glibc keeps smaller ones in a heap, where a forward pass's temporaries leave holes between the graph's nodes."""
 _OVERHEAD = {False: (120_000_000, 3 / 8), True: (50_000_000, 1 / 8)}
-"""Bytes, and a share of those temporaries, by whether the heap is trimmed. Fitted to `altopt compare` on Linux."""
+"""Bytes, and a share of those temporaries, by whether the heap is trimmed. They are fitted on Linux."""
+_GPU_ALLOWANCE = 1_000_000_000
+"""This is not measured. Without it, a job would be said to fit that leaves no room for the CUDA context."""
 _MOST_OPERATIONS = 20_000
 """A forward and backward pass may take this many, at a few thousand a second. A Llama's takes a tenth of them."""
 
@@ -115,7 +117,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     else:
         in_step += formed
     fixed, share = _OVERHEAD[is_low_rank and any(shape.is_vocabulary for shape in projected.values())]
-    overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else 0
+    overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else _GPU_ALLOWANCE
     weight_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (weights, state))
     peak = weight_bytes + state_bytes + max(in_passes, in_step) + overhead
     return Needs(weight_bytes, gradients, state_bytes, activations, logits, overhead, peak)
