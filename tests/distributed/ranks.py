@@ -78,7 +78,9 @@ def _worker(has_gpus, _rank):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    with mock.patch.dict(os.environ, {} if has_gpus else {"CUDA_VISIBLE_DEVICES": ""}):
+    # Accelerate would name the device "cpu:0", onto which the Trainer of transformers 5.17 cannot load any optimizer.
+    on_a_cpu = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_TORCH_DEVICE": "cpu"}
+    with mock.patch.dict(os.environ, {} if has_gpus else on_a_cpu):
         process.start()
     theirs.close()
     _started.append(process)
