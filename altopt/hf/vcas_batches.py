@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from altopt._warnings import warn
@@ -19,14 +20,7 @@ class ProbeBatches:
     """A probe's batches depend on its number and the rank alone, so a resumed run reads the same ones."""
 
     def __init__(
-        self,
-        dataset: Any,
-        collator: Callable[..., Any],
-        batch_size: int,
-        args: Any,
-        model: torch.nn.Module,
-        *,
-        shared: bool,
+        self, dataset: Any, collator: Callable[..., Any], batch_size: int, args: Any, model: nn.Module, shared: bool
     ) -> None:
         """`shared` says that training reads `dataset` too. `args` are the `TrainingArguments`."""
         self.streams = isinstance(dataset, IterableDataset)
@@ -55,7 +49,7 @@ class ProbeBatches:
         self._groups = torch.tensor(list(sampler)).split(self.batch_size)
 
     def take(self, probe: int, count: int) -> Iterator[Any]:
-        """Lazily, so that random transforms run inside the probe, which restores the global generators."""
+        """The batches come lazily, so that random transforms run inside the probe, which restores the generators."""
         if not self.streams:
             generator = seeded_generator("batches", self.seed, probe, self.rank)
             if self._groups:
@@ -84,7 +78,7 @@ class ProbeBatches:
                 raise ValueError("the stream that VCAS's probes read is empty, or cannot be read a second time")
 
 
-def _copy_around(model: torch.nn.Module, original: Any) -> Any:
+def _copy_around(model: nn.Module, original: Any) -> Any:
     """A deep copy that shares the model, which a sequence-to-sequence collator holds."""
     return copy.deepcopy(original, {id(each): each for each in (*model.modules(), *model.parameters())})
 

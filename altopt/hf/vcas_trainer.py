@@ -22,9 +22,9 @@ _FIRST_SAMPLED_STEP = 2
 class VcasTrainer(Trainer):
     """Samples the backward pass, and logs VCAS's figures at every `cal_var_freq`-th optimizer step.
 
-    After `sample_scheme` come `Trainer`'s own arguments. Without a scheme, it adapts by itself. With one that is not
-    adaptive, or with a `probe_dataset`, it probes before those steps, on that data or else on the training data. A
-    scheme that is not applied yet is applied to the model.
+    After `sample_scheme` come `Trainer`'s own arguments. Without a scheme, it adapts by itself, and logs at step 2 too.
+    With one that is not adaptive, or with a `probe_dataset`, it probes before those steps, on that data or else on the
+    training data. A scheme that is not applied yet is applied to the model.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class VcasTrainer(Trainer):
         return super()._inner_training_loop(batch_size, *args, **kwargs)
 
     def _prepare_probes(self, batch_size: int | None = None) -> None:
-        """Before training begins, while a stream is still at its start."""
+        """This runs before training begins, while a stream is still at its start."""
         scheme = self.sample_scheme
         self._probe_batches = None if scheme.fixed or scheme.adaptive else self._new_probe_batches(batch_size)
 
@@ -106,9 +106,8 @@ class VcasTrainer(Trainer):
             dataset = self._remove_unused_columns(dataset, description="Probing")
         else:
             collator = self._get_collator_with_removed_columns(collator, description="Probing")
-        batches = ProbeBatches(
-            dataset, collator, batch_size or self._train_batch_size, self.args, self.model, shared=shared
-        )
+        size = batch_size or self._train_batch_size
+        batches = ProbeBatches(dataset, collator, size, self.args, self.model, shared)
         if not batches.streams and isinstance(sampler := self._get_train_sampler(dataset), LengthGroupedSampler):
             batches.follow(sampler)
         return batches

@@ -8,13 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from altopt._compat import (
-    CHECKPOINT_FUNCTION,
-    asked_once_for_a_graph,
-    backward_is_running,
-    never_traced,
-    next_sequence_number,
-)
+from altopt import _compat
 from altopt.vcas import graph
 from altopt.vcas.compact import Compact
 from altopt.vcas.discovery import batch_norms, refuse_batch_statistics
@@ -44,7 +38,8 @@ class BlockForward(VcasStandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._pinned or not self.is_on:
             return self.own(*args, **kwargs)
-        return self.sampled(_CHECKPOINT if self.checkpoints else None, self.own, *args, **kwargs)
+        forward = self.previous or functools.partial(type(self.module).forward, self.module)  # A checkpoint holds it.
+        return self.sampled(_CHECKPOINT if self.checkpoints else None, forward, *args, **kwargs)
 
     def sampled(self, checkpointing: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `forward`, under the function `checkpointing` if there is one, with a sampled backward pass."""
@@ -56,23 +51,23 @@ class BlockForward(VcasStandIn):
         return torch.compiler.disable(self._sampled)(checkpointing, forward, args, kwargs)
 
     def plan_of_layer(self) -> Plan | None:
-        if self._pinned:
+        if self._pinned or (torch.compiler.is_compiling() and self._yields_to_the_compiler()):
             return self._pinned
-        return None if torch.compiler.is_compiling() and self._yields_to_the_compiler() else self.plan()
+        return self.plan()
 
     def plan(self, tokens: int = 0) -> Plan:
         """A recomputation that the caller's own checkpoint starts follows the latest forward pass."""
-        if self._latest and backward_is_running() and not self.planner.cal_var:
+        if self._latest and _compat.backward_is_running() and not self.planner.cal_var:
             return self._latest
         return self.planner.plan_of_block(self.index, tokens)
 
     def run(self, plan: Plan, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `function` with the block's linear layers following `plan`."""
-        outer, self._pinned = self._pinned, plan
+        outer, self._pinned, self.rests = self._pinned, plan, not (plan.row_ratios or plan.probe)
         try:
             return function(*args, **kwargs)
         finally:
-            self._pinned = outer
+            self._pinned, self.rests = outer, False
 
     def recomputes_all(self, reason: str) -> None:
         """Say, once for each reason, why checkpointing recomputes the dropped samples too."""
@@ -82,7 +77,7 @@ class BlockForward(VcasStandIn):
         """An eager block may be slower than a compiled one, whatever sampling saves."""
         return self.planner.adaptive and not self.planner.fixed and self._says_so()
 
-    @asked_once_for_a_graph
+    @_compat.asked_once_for_a_graph
     def _says_so(self) -> bool:
         self.findings.log_once("VCAS leaves %s, and blocks like it, exact for torch.compile", self.path)
         return True
@@ -92,31 +87,34 @@ class BlockForward(VcasStandIn):
         plan = self._pinned or self.plan(0 if given is None else given.shape[:-1].numel())
         checkpoints_itself = vars(self.module).get("gradient_checkpointing")
         if not (plan.row_ratios or plan.probe or checkpointing or checkpoints_itself):
-            return self._rest(plan, forward, args, kwargs)
+            self._latest = plan
+            return self._watched(plan, self.run(plan, forward, *args, **kwargs))
         may_keep_zeros = plan.keep < 1 and not (checkpointing or checkpoints_itself)
         if may_keep_zeros and given is not None and 0 < given.numel() < _SMALLEST_COMPACT:
             plan = plan._replace(share=plan.target(given.shape[0]) / given.shape[0])
         if not plan.probe:
             self._latest = plan
-        elif not backward_is_running():
+        elif not _compat.backward_is_running():
             plan.probe.end_pass()
         if not torch.is_grad_enabled():
             return self.run(plan, forward, *args, **kwargs)
         if self.batch_norms and (self.planner.sample or plan.probe):
             refuse_batch_statistics(self.batch_norms)
 
-        start, compact = next_sequence_number(), plan.keep < 1 and plan.share == 1
+        start, compact = _compat.next_sequence_number(), plan.keep < 1 and plan.share == 1
         if compact and args and given is not None and args[0] is given and given.grad_fn:
             args = (given.view_as(given), *args[1:])  # The branches' gradients meet here, still compact.
         recomputations: list[Recomputation] = []
         if checkpointing:
             output = self._checkpoint(plan, recomputations, checkpointing, functools.partial(forward, **kwargs), *args)
-        elif checkpoints_itself and (own := vars(self.module).get(CHECKPOINT_FUNCTION)):
+        elif checkpoints_itself and (own := vars(self.module).get(_compat.CHECKPOINT_FUNCTION)):
             try:  # A transformers block hands its forward pass to this function, which the model gave it.
-                vars(self.module)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, plan, recomputations, own)
+                vars(self.module)[_compat.CHECKPOINT_FUNCTION] = functools.partial(
+                    self._checkpoint, plan, recomputations, own
+                )
                 output = self.run(plan, forward, *args, **kwargs)
             finally:
-                vars(self.module)[CHECKPOINT_FUNCTION] = own
+                vars(self.module)[_compat.CHECKPOINT_FUNCTION] = own
         else:
             output = self.run(plan, forward, *args, **kwargs)
         # Samples that stay as zeros need no second draw: it would only bound the work, which zeros do by themselves.
@@ -129,17 +127,8 @@ class BlockForward(VcasStandIn):
         if sampled is None:
             compact = compact and hidden.grad_fn is not None and graph.fence(hidden.grad_fn, start)
             sampled = _DropSamples.apply(hidden, self.index, plan, compact)
-        if isinstance(output, Tensor):
-            return self._watched(plan, sampled)
-        return self._watched(plan, getattr(type(output), "_make", type(output))([sampled, *output[1:]]))
-
-    def _rest(self, plan: Plan, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._latest = self._pinned = plan
-        self.rests = True
-        try:
-            return self._watched(plan, forward(*args, **kwargs))
-        finally:
-            self._pinned, self.rests = None, False
+        make = getattr(type(output), "_make", type(output))
+        return self._watched(plan, sampled if isinstance(output, Tensor) else make([sampled, *output[1:]]))
 
     def _watched(self, plan: Plan, output: Any) -> Any:
         """Return `output`, having arranged that the controller learns of its backward pass."""
@@ -173,17 +162,16 @@ class BlockForward(VcasStandIn):
 
         recomputation = Recomputation(self, plan, function, args)
         output = own(planned, *args, **kwargs)
-        if recomputation.may_return(self._hidden_states(output)):
+        recomputation.note(self._hidden_states(output))
+        if recomputation.output is not None:
             recomputations.append(recomputation)
         return output
 
 
 def _first_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     """A guess at the hidden states, which serves only to judge the block's size."""
-    for each in args or kwargs.values():
-        if isinstance(each, Tensor) and each.dim() > 1 and not each.is_nested:
-            return each
-    return None
+    tensors = (each for each in args or kwargs.values() if isinstance(each, Tensor))
+    return next((each for each in tensors if each.dim() > 1 and not each.is_nested), None)
 
 
 class _DropSamples(torch.autograd.Function):
@@ -193,7 +181,7 @@ class _DropSamples(torch.autograd.Function):
         return hidden.detach()
 
     @staticmethod
-    @never_traced
+    @_compat.never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
         plan: Plan = ctx.plan

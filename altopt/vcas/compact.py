@@ -12,21 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from altopt._compat import (
-    SOFTMAX_BACKWARD,
-    TO_COPY,
-    UNSAFE_VIEW,
-    make_wrapper_subclass,
-    never_traced,
-    no_torch_function,
-    schema_of,
-    tree_map_only,
-)
+from altopt import _compat
 from altopt.vcas.selection import Selection
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-"""Takes the operation, the selection and the arguments. Returns the result, or None if it does not apply."""
+"""A rule takes the operation, the selection and the arguments. It returns the result, or None if it does not apply."""
 RULES: dict[Any, Rule] = {}
 
 
@@ -34,12 +25,12 @@ class Compact(Tensor):
     kept: Tensor
     selection: Selection
 
-    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    __torch_function__ = _compat.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, kept: Tensor, selection: Selection) -> "Compact":
         shape = (kept.shape[0] // selection.kept * selection.size, *kept.shape[1:])
-        self = make_wrapper_subclass(cls, shape, dtype=kept.dtype, device=kept.device)
+        self = _compat.make_wrapper_subclass(cls, shape, dtype=kept.dtype, device=kept.device)
         self.kept, self.selection = kept, selection
         return self
 
@@ -47,16 +38,18 @@ class Compact(Tensor):
         return f"Compact({dense(self)})"
 
     @classmethod
-    @never_traced
+    @_compat.never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if (rule := RULES.get(op)) and (selection := _shared_selection(args)):
             result = rule(op, selection, *args, **kwargs)
             if result is not None:
                 return result
-        if schema_of(op).is_mutable and (isinstance(args[0], Compact) or isinstance(kwargs.get("out"), Compact)):
+        if _compat.schema_of(op).is_mutable and (
+            isinstance(args[0], Compact) or isinstance(kwargs.get("out"), Compact)
+        ):
             raise RuntimeError(f"{op} changes a gradient in place inside a VCAS block; return a new tensor instead")
-        args, kwargs = tree_map_only(Compact, dense, (args, kwargs))
+        args, kwargs = _compat.tree_map_only(Compact, dense, (args, kwargs))
         return op(*args, **kwargs)
 
 
@@ -88,7 +81,7 @@ def _not_samples(grad: Tensor, *axes: int, extra: int = 0) -> bool:
     *(aten.sigmoid_backward.default, aten.threshold_backward.default, aten.clone.default, aten.detach.default),
 )
 def _pointwise(op: Any, selection: Selection, grad: Any, *others: Any, **options: Any) -> Tensor | None:
-    """Element by element, and zero where the first argument is."""
+    """The operation works element by element, and gives zero where the first argument is."""
     if not isinstance(grad, Compact):
         return None
     operands = []
@@ -110,12 +103,12 @@ def _masked(op: Any, selection: Selection, grad: Tensor, mask: Tensor, value: fl
     return _pointwise(op, selection, grad, mask, value) if value == 0 else None
 
 
-@rule_for(SOFTMAX_BACKWARD)
+@rule_for(_compat.SOFTMAX_BACKWARD)
 def _softmax(op: Any, selection: Selection, grad: Tensor, output: Tensor, axis: int, dtype: Any) -> Tensor | None:
     return _pointwise(op, selection, grad, output, axis, dtype) if _not_samples(grad, axis) else None
 
 
-@rule_for(TO_COPY)
+@rule_for(_compat.TO_COPY)
 def _cast(op: Any, selection: Selection, grad: Compact, **options: Any) -> Tensor | None:
     return Compact(op(grad.kept, **options), selection) if options.get("device") in (None, grad.device) else None
 
@@ -127,7 +120,7 @@ def _sum_of_two(op: Any, selection: Selection, left: Any, right: Any, **options:
     return None
 
 
-@rule_for(aten.view.default, UNSAFE_VIEW)
+@rule_for(aten.view.default, _compat.UNSAFE_VIEW)
 def _reshape(op: Any, selection: Selection, grad: Compact, shape: list[int]) -> Tensor | None:
     if not shape or not grad.numel():
         return None
@@ -139,39 +132,30 @@ def _reshape(op: Any, selection: Selection, grad: Compact, shape: list[int]) -> 
 
 @rule_for(aten.expand.default, aten.slice_backward.default, aten.select_backward.default)
 def _widen(op: Any, selection: Selection, grad: Compact, shape: list[int], *rest: int, **options: Any) -> Tensor | None:
-    """To `shape`, by broadcasting or by padding the axis `rest[0]` with zeros."""
+    """The operation widens to `shape`, by broadcasting or by padding the axis `rest[0]` with zeros."""
     if tuple(shape) == grad.shape:
         return Compact(grad.kept, selection)
     same_samples = rest[0] % len(shape) != 0 if rest else len(shape) == grad.dim()
-    if not same_samples:
-        return None
-    return Compact(op(grad.kept, [grad.kept.shape[0], *shape[1:]], *rest, **options), selection)
+    return Compact(op(grad.kept, [len(grad.kept), *shape[1:]], *rest, **options), selection) if same_samples else None
 
 
 @rule_for(aten.slice.Tensor, aten.select.int, aten.squeeze.dim, aten.unsqueeze.default)
 def _along_axis(op: Any, selection: Selection, grad: Compact, *args: Any) -> Tensor | None:
-    if args and _not_samples(grad, args[0], extra=op is aten.unsqueeze.default):
-        return Compact(op(grad.kept, *args), selection)
-    return None
+    applies = args and _not_samples(grad, args[0], extra=op is aten.unsqueeze.default)
+    return Compact(op(grad.kept, *args), selection) if applies else None
 
 
-@rule_for(aten.transpose.int)
-def _transpose(op: Any, selection: Selection, grad: Compact, *axes: int) -> Tensor | None:
-    return Compact(op(grad.kept, *axes), selection) if _not_samples(grad, *axes) else None
-
-
-@rule_for(aten.permute.default)
-def _permute(op: Any, selection: Selection, grad: Compact, order: list[int]) -> Tensor | None:
-    return Compact(op(grad.kept, order), selection) if _not_samples(grad, *order[1:]) else None
+@rule_for(aten.transpose.int, aten.permute.default)
+def _reorder(op: Any, selection: Selection, grad: Compact, *args: Any) -> Tensor | None:
+    moved = args[0][1:] if op is aten.permute.default else args
+    return Compact(op(grad.kept, *args), selection) if _not_samples(grad, *moved) else None
 
 
 @rule_for(aten.cat.default, aten.stack.default)
 def _join(op: Any, selection: Selection, parts: list[Any], axis: int = 0) -> Tensor | None:
-    if all(isinstance(part, Compact) for part in parts) and _not_samples(
-        parts[0], axis, extra=op is aten.stack.default
-    ):
-        return Compact(op([part.kept for part in parts], axis), selection)
-    return None
+    stacks = op is aten.stack.default
+    applies = all(isinstance(part, Compact) for part in parts) and _not_samples(parts[0], axis, extra=stacks)
+    return Compact(op([part.kept for part in parts], axis), selection) if applies else None
 
 
 @rule_for(aten.sum.dim_IntList)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from altopt._compat import never_traced, queue_for_end_of_backward
 from altopt.optim.backward_pass import call_when_backward_ends
+from altopt.optim.options import check_integer
 from altopt.vcas import curves
 from altopt.vcas.peers import is_distributed
 
@@ -35,7 +36,7 @@ class Reader(NamedTuple):
 class Controller:
     def __init__(self, blocks: int, layers: int) -> None:
         self.table = torch.zeros(blocks + layers, curves.COLUMNS, dtype=torch.float32, device="cpu")
-        """Smoothed, with a row for each block's samples and then one for each layer's token rows."""
+        """The smoothed curves, with a row for each block's samples and then one for each layer's token rows."""
         self._blocks, self._wait, self._readings = blocks, 0, 0
         self._sent: Tensor | None = None
         self._arrived: torch.Event | None = None
@@ -84,8 +85,7 @@ class Controller:
             if not fits or not table.isfinite().all() or table.min() < 0:
                 raise ValueError("the saved curves of the scheme are damaged, or are those of another model")
         for key in ("wait", "readings"):
-            if type(state[key]) is not int or state[key] < 0:
-                raise ValueError(f"the saved {key} of the scheme is {state[key]!r}")
+            check_integer(f"the saved {key} of the scheme", state[key], 0)
         self.table, self._wait, self._readings = state["table"].to("cpu", copy=True), state["wait"], state["readings"]
         self._sent = None if state["sent"] is None else state["sent"].cpu()
 

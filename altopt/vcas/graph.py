@@ -36,10 +36,6 @@ def walk(root: Node, descend: Callable[[Node], bool]) -> Iterator[Node]:
             pending += fresh
 
 
-def made_since(node: Node, start: int) -> bool:
-    return sequence_number(node) >= start and not hasattr(node, "variable")
-
-
 def fence(root: Node, start: int) -> bool:
     """Make gradients dense wherever they leave the nodes, made since `start`, that can take a `Compact`.
 

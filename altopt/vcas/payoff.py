@@ -10,19 +10,19 @@ from altopt.kernels.sampling.spec import WORTH_PACKING
 
 
 class _Costs(NamedTuple):
-    """As the FLOPs of a matrix product that takes as long, with a margin."""
+    """Each cost is the FLOPs of a matrix product that takes as long, with a margin."""
 
     layer: float
-    """The host's time for one that is sampled."""
+    """The host's time for a layer that is sampled."""
     block: float
     """The host's further time for a block that drops samples."""
     value: float
-    """Reading or writing one."""
+    """Reading or writing one value."""
 
 
 _CPU = _Costs(layer=1e7, block=2e7, value=30)
 _GPU = _Costs(layer=6e10, block=5e11, value=400)
-"""Not measured: a CPU's host times, beside the rate and the bandwidth of an A100 in bf16."""
+"""These are not measured: they are a CPU's host times, beside the rate and the bandwidth of an A100 in bf16."""
 
 
 class Layer(NamedTuple):
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     outputs: int
     trains: bool
     rows_per_token: float
-    """Below 1 for an expert."""
+    """It is below 1 for an expert."""
     live: float
     """The share of its rows that have a gradient."""
     ratio: float
@@ -39,12 +39,12 @@ class Layer(NamedTuple):
 
 class Verdict(NamedTuple):
     least_tokens: float
-    """From which on the block is sampled."""
+    """The block is sampled from this many tokens on."""
     busy: frozenset[int]
     """The layers whose rows are worth looking at."""
     exact_flops: float
     saved_flops: float
-    """Both for each token, in the block's linear layers. The first includes the forward pass."""
+    """Both count one token, in the block's linear layers. The first includes the forward pass."""
 
 
 def verdict(layers: Sequence[Layer], keep: float, device: torch.device) -> Verdict:

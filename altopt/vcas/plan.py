@@ -18,7 +18,7 @@ class Plan(NamedTuple):
     drops: bool = False
     """Whether that is below the ratio of the block above."""
     row_ratios: tuple[float, ...] = ()
-    """For every linear layer of the model; empty in an exact pass."""
+    """It has one for every linear layer of the model, and is empty in an exact pass."""
     probe: Probe | None = None
     controller: Controller | None = None
     """It is told of the backward pass."""
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     """The layers that look at their rows, if not all that have something to drop."""
     tokens: int = 0
     share: float = 1.0
-    """Of a gradient's rows, those that belong to kept samples, where the dropped ones stay in it as zeros."""
+    """The share of a gradient's rows that belongs to kept samples, where the dropped ones stay in it as zeros."""
     survivors: tuple[Tensor, int] | None = None
     """`Selection.survivors`, while the block is recomputed on the kept samples."""
     replayed: bool = False

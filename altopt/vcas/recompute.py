@@ -71,15 +71,13 @@ class Recomputation:
         self.needed: tuple[bool, ...] = ()  # Which of the tensors, and then the parameters, need a gradient.
         self.output: Tensor | None = None
 
-    def may_return(self, hidden: Tensor) -> bool:
-        """Whether `hidden` is a function of the arguments and the block's parameters alone."""
-        if hidden.grad_fn is None or not hidden.numel():
-            return False
-        if reason := self._obstacle(hidden.grad_fn):
-            self.block.recomputes_all(reason)
-            return False
-        self.output = hidden
-        return True
+    def note(self, hidden: Tensor) -> None:
+        """Take the checkpointed function's result, if it depends on the arguments and the block's parameters alone."""
+        if hidden.grad_fn is not None and hidden.numel():
+            if reason := self._obstacle(hidden.grad_fn):
+                self.block.recomputes_all(reason)
+            else:
+                self.output = hidden
 
     def _obstacle(self, root: Node) -> str | None:
         if not all(map(torch.equal, self.generators.values(), torch_generators(self.devices).values())):
@@ -88,8 +86,7 @@ class Recomputation:
             return "it takes an object, such as a cache, that cannot be split by sample"
         if self.versions != list(map(_compat.version_of, self.tensors)):
             return "it changes an argument in place"
-        inside = functools.partial(graph.made_since, start=self.start)
-        sources = {node for node in graph.walk(root, inside) if not inside(node)}
+        sources = {node for node in graph.walk(root, self._made) if not self._made(node)}
         for name, parameter in self.block.module.named_parameters():
             if parameter.requires_grad and (node := get_gradient_edge(parameter).node) in sources:
                 self.parameters[name] = parameter
@@ -98,6 +95,9 @@ class Recomputation:
         if sources - {get_gradient_edge(each).node for each in given}:
             return "it reads a trainable tensor that is neither its argument nor its parameter"
         return None
+
+    def _made(self, node: Node) -> bool:
+        return _compat.sequence_number(node) >= self.start and not hasattr(node, "variable")
 
     def attach(self, hidden: Tensor) -> Tensor | None:
         """`hidden` with the new backward pass, or None if it is not what the checkpointed function returned."""
@@ -108,7 +108,7 @@ class Recomputation:
         return _Recompute.apply(self, [hidden.detach()], self.plan.anchor, *tensors, *self.parameters.values())
 
     def gradients(self, saved: Sequence[Tensor], fingerprint: Tensor, grad: Tensor) -> list[Tensor | None]:
-        """For the tensor arguments and then the parameters, which `saved` holds in that order."""
+        """The gradients of the tensor arguments and then of the parameters, which `saved` holds in that order."""
         size, count = len(grad), len(saved) - len(self.parameters)
         norms = self.plan.sample_norms(self.block.index, grad)
         if (target := self.plan.target(size)) >= size:

@@ -36,6 +36,9 @@ class VcasSampleScheme:
     rows for each linear layer in them. While `sample` is false, passes are exact; while `cal_var` is true, they are
     measured. The draws come from `generator`, whose `seed` defaults to torch's. An `adaptive` scheme needs no probe.
     What is measured is averaged over `process_group` (default: all processes), so every one of them must probe.
+
+    To probe by hand, set `cal_var`. For each batch, run one pass with `sample` false, and then some with it true, under
+    the same dropout masks. Then call `calculate`, `update` and `reset`. Unlike `adapt`'s, those passes add to `.grad`.
     """
 
     sample: bool
@@ -101,7 +104,7 @@ class VcasSampleScheme:
         *,
         fixed: bool = True,
     ) -> None:
-        """Each is one number, or one for each block or layer. Ratios that are `fixed` do not adapt by themselves."""
+        """`act` and `weight` are each one number, or one for each block or layer. `fixed` ratios do not adapt."""
         blocks, layers = self._installed().sizes
         act, weight = self.act_ratio_sched if act is None else act, self.w_ratio_list if weight is None else weight
         act = ratios.checked_ratios("act", act, blocks, rising=True)
@@ -187,7 +190,7 @@ class VcasSampleScheme:
         self.installation = self._outlook = None
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which loads with `weights_only=True`. `args` are not part of it."""
+        """The ratios, logs, curves and generator, as plain data. `args` are not part of it."""
         state = {
             "algorithm": "vcas",
             "format_version": 2 if self._controller else 1,

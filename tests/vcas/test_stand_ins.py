@@ -102,9 +102,10 @@ def test_a_scheme_and_a_graph_outlast_their_model():
     assert freed() is None
     assert_identical(scheme.state_dict(), state)
     scheme.remove()
-    x = models.features().requires_grad_()
-    adaptive()[0](x).sum().backward()
-    assert x.grad.any()
+    for recompute in (False, True):
+        x = models.features().requires_grad_()
+        adaptive(checkpoint=recompute)[0](x).sum().backward()
+        assert x.grad.any()
 
 
 def hooked(model):
