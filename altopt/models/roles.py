@@ -148,7 +148,8 @@ def _heads(model: nn.Module, maps: list[Matrix]) -> Iterator[tuple[str, Role]]:
         is_outside, leaf = each.name not in in_blocks, "".join(path[-1:])
         is_named = not _HEAD_NAMES.isdisjoint(path) or ".".join(path) in _TOP_LEVEL_HEAD_NAMES
         is_last = is_chain and each is maps[-1] and len(path) == 1
-        scores_tokens = is_outside and outputs in tokens and outputs > each.param.shape[1]
+        inputs = each.param.shape[1]
+        scores_tokens = is_outside and outputs in tokens and inputs in widths and outputs > inputs
         if each.owner in declared or leaf.endswith("lm_head") or scores_tokens:
             yield each.name, Role.TOKEN_HEAD
         elif is_last or (is_outside and (is_named or outputs in labels or _OUTPUT_LAYER_NAME.fullmatch(leaf))):

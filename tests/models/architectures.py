@@ -1,9 +1,10 @@
-"""Every class in transformers' auto mappings that builds on `meta`, two layers deep."""
+"""Every architecture in transformers' auto mappings that builds on `meta`, two layers deep."""
 
 import re
 
 import torch
 import transformers as hf
+from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
 
 EXPERTS, LABELS = 19, 43
@@ -36,7 +37,7 @@ def configs_in(config):
 
 def _config(kind):
     config = hf.AutoConfig.for_model(kind, **_ARGUMENTS.get(kind, {}))
-    depth = 6 if kind.startswith(("gemma3n", "gemma4", "inkling_mm")) else 2  # These have options for later layers.
+    depth = 100 if kind.startswith(("gemma3n", "gemma4", "inkling_mm")) else 2  # Their options refer to later layers.
     for values in map(vars, configs_in(config)):
         for key, value in values.items():
             if _DEPTH.fullmatch(key) and type(value) is int:
@@ -59,7 +60,7 @@ def _built(name, whole):
 def _or_none(build, *args, **kwargs):
     """Some need a package that is not installed, or a config that has no default."""
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), no_init_weights():
             return build(*args, **kwargs)
     except Exception:  # noqa: BLE001
         return None
