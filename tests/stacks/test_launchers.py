@@ -53,7 +53,7 @@ def launched(folder, command, more_config=""):
     words = [sys.executable, "-m", *map(str, command), "--config", "sft.yaml"]
     result = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert "altopt: built AdamW8bit" in result.stderr
+    assert "altopt: galore_adamw_8bit trains" in result.stderr
     return weights(AutoModelForCausalLM.from_pretrained(folder / "out"))
 
 
