@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from benchmarks.side_by_side import SideBySide
-from tests.variants import activate
+from tests.variants import HAS_GPU, HAS_REAL_GPU, activate
 
 # Triton reads this when it is imported.
-if not torch.cuda.is_available():
+if not HAS_REAL_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     import tests.emulation.interpreter  # noqa: F401
 
@@ -25,13 +25,11 @@ def toy(request):
 
 @pytest.fixture
 def device(request, toy):
-    """The GPU for benchmarks marked `gpu`, or in a dry run without one the CPU. For all others, the CPU."""
-    if request.node.get_closest_marker("gpu"):
-        if torch.cuda.is_available():
-            return torch.device("cuda:0")
-        if not toy:
-            pytest.skip("no GPU; --toy does a dry run on the CPU")
-    return torch.device("cpu")
+    """The GPU for benchmarks marked `gpu`, which in a dry run may be the fake one or the CPU. For others, the CPU."""
+    is_for_gpu = request.node.get_closest_marker("gpu")
+    if is_for_gpu and not (HAS_REAL_GPU or toy):
+        pytest.skip("no real GPU; --toy does a dry run")
+    return torch.device("cuda:0" if is_for_gpu and HAS_GPU else "cpu")
 
 
 @pytest.fixture(params=["triton", "cuda"])

@@ -1,4 +1,4 @@
-"""Build, then run everything marked `gpu`, the most valuable first. Without a GPU it is a dry run at toy sizes."""
+"""Build, then run everything marked `gpu`, the most valuable first. Without a real GPU it is a dry run at toy sizes."""
 
 import argparse
 import importlib.metadata
@@ -15,8 +15,9 @@ from benchmarks.gpu_check.jobs import ROOT
 from benchmarks.gpu_check.scheduler import Scheduler
 from benchmarks.gpu_check.stages import STAGES, Work, deadlines, run_stages
 from benchmarks.gpu_check.summary import Summary
+from tests import fake_gpu
 
-SECONDS, DRY_RUN_SECONDS = 540, 1800
+SECONDS, DRY_RUN_SECONDS = 570, 1800
 _MOST_WORKERS = 16
 
 
@@ -44,7 +45,7 @@ def describe_machine() -> dict[str, Any]:
         for name in ("triton", "transformers", "peft")
     }
     return {
-        "dry_run": not gpus,
+        "dry_run": not gpus or fake_gpu.is_active(),
         "gpus": gpus,
         "python": platform.python_version(),
         "torch": torch.__version__,
@@ -71,7 +72,7 @@ def main() -> int:
             summary.finished = True
         finally:
             scheduler.stop(summary.jobs())
-    figures = ["There is no GPU: this was a dry run, and none of its figures counts."]
+    figures = ["There is no real GPU: this was a dry run, and none of its figures counts."]
     print(*(figures if dry_run else summary.figure_lines()), *summary.failure_lines(), sep="\n")
     print(f"Wrote {summary.path}")
     return not summary.passed

@@ -1,7 +1,8 @@
 """What runs, in which order, and for how long.
 
 A benchmark chooses its place with `pytest.mark.gpu(stage="steps", family="lora")`. By default its stage is
-"benchmarks" and its family is its file.
+"benchmarks" and its family is its file. It takes the `backend`, `device` and `toy` fixtures, and can make weights and
+gradients with `gpu_workloads.py`. Figures from `side_by_side` and pytest's `record_property` reach the summary.
 """
 
 from collections.abc import Sequence
@@ -21,12 +22,14 @@ class Stage(NamedTuple):
 
 
 STAGES = {
-    "values": Stage(160, timed=False),  # The build and the listing run in this stage's time.
-    "training": Stage(100, timed=True),
-    "steps": Stage(60, timed=True),
-    "refresh": Stage(60, timed=True),
+    "recommended-values": Stage(100, timed=False),  # The build and the listing run in this stage's time.
+    "recommended": Stage(120, timed=True),
+    "values": Stage(60, timed=False),
+    "training": Stage(70, timed=True),
+    "steps": Stage(45, timed=True),
+    "refresh": Stage(45, timed=True),
     "benchmarks": Stage(40, timed=True),
-    "tests": Stage(120, timed=False),
+    "tests": Stage(90, timed=False),
 }
 # A Triton test spends most of its time compiling, on one core, so long files are dealt out to several processes.
 _MOST_TRITON_TESTS_IN_A_JOB = 16
@@ -60,7 +63,7 @@ def run_stages(work: Work, ends: dict[str, float], summary: Summary, scheduler: 
             raise ValueError(f"{entry['test']} names the stage {entry['stage']!r}; there are {', '.join(STAGES)}")
 
     for name, end in ends.items():
-        if name != "values":  # That one starts Triton's jobs at once, since they need nothing built.
+        if not name.endswith("values"):  # Those start Triton's jobs at once, since they need nothing built.
             scheduler.together(setup, first_end)
         if name == "tests":
             jobs = _jobs(tests.listed, (), scratch, build)

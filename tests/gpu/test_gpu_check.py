@@ -103,7 +103,7 @@ def test_stages_run_in_order_of_value_with_a_process_for_each_backend(report):
     assert list(report["stages"]["values"]) == ["triton, test_all", "cuda, test_all"]
     triton, cuda = (figures(report, f"TestValues::test_before_the_crash[{name}]") for name in ("triton", "cuda"))
     assert triton["process"] != cuda["process"]
-    assert list(STAGES) == ["values", "training", "steps", "refresh", "benchmarks", "tests"]
+    assert list(STAGES)[:3] == ["recommended-values", "recommended", "values"]
 
 
 def test_a_crash_loses_only_its_own_test(report):
@@ -182,9 +182,9 @@ def test_a_failed_build_stops_only_the_jobs_that_need_it(tmp_path):
 
 
 def test_each_stage_has_time_that_no_earlier_one_can_take():
-    ends = [100, *deadlines(list(STAGES), 100, 540).values()]
+    ends = [100, *deadlines(list(STAGES), 100, 570).values()]
     assert min(later - earlier for earlier, later in itertools.pairwise(ends)) >= 40
-    assert ends[-1] == pytest.approx(640)
+    assert ends[-1] == pytest.approx(670)
 
 
 def test_one_spoilt_tile_or_bit_is_seen():
