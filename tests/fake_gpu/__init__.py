@@ -30,7 +30,12 @@ def environment(kernels="cuda"):
     """The variables that give the fake GPU to a new Python process, and to its children."""
     folder = Path(__file__).resolve().parent
     paths = [folder / "startup", *filter(None, [os.environ.get("PYTHONPATH")]), folder.parents[1]]
-    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "FAKE_GPU_KERNELS": kernels, "TRITON_INTERPRET": "1"}
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "FAKE_GPU_KERNELS": kernels,
+        "TRITON_INTERPRET": "1",
+        "USE_HUB_KERNELS": "NO",  # On a GPU, transformers would download compiled CUDA kernels for a pretrained model.
+    }
 
 
 def is_active():

@@ -16,16 +16,16 @@ from tests.training import assert_identical, relative_error, through_a_file
 pytestmark = pytest.mark.gpu(needs=1)
 two_gpus = pytest.mark.gpu(needs=2)
 STEPS = range(5)  # The fourth refreshes.
-each_method = pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon, jobs.vcas])
+each_optimizer = pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon])
 
 
-@pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon])
+@each_optimizer
 def test_a_gpu_makes_the_cpus_update(set_up):
     found, expected = (jobs.job_on(device, set_up).run(STEPS) for device in ("cuda", "cpu"))
     assert relative_error(found, expected) < 1e-3
 
 
-@each_method
+@pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon, jobs.vcas])
 @pytest.mark.parametrize("stop", [2, 3])
 def test_a_resumed_job_continues_bit_for_bit(set_up, stop):
     whole, resumed = (jobs.job_on("cuda", set_up) for _ in range(2))
@@ -35,7 +35,7 @@ def test_a_resumed_job_continues_bit_for_bit(set_up, stop):
 
 
 @two_gpus
-@pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon])
+@each_optimizer
 def test_a_model_spread_over_two_gpus_makes_the_update_of_one(set_up):
     first, second = ("embed_tokens", "rotary_emb", "layers.0"), ("layers.1", "norm")
     device_map = {f"model.{name}": gpu for gpu, names in enumerate((first, second)) for name in names} | {"lm_head": 1}
@@ -74,7 +74,7 @@ def _train_sharded(set_up, offload):
 
 @two_gpus
 @pytest.mark.parametrize("offload", [False, True], ids=["plain", "cpu offload"])
-@pytest.mark.parametrize("set_up", [jobs.low_rank, jobs.muon])
+@each_optimizer
 def test_fsdp2_makes_the_update_of_one_gpu_and_the_low_rank_pass_no_whole_gradient(set_up, offload):
     expected = jobs.job_on("cuda", set_up).run(STEPS)
     for update, formed_a_whole_gradient in run_gpu_ranks(_train_sharded, set_up, offload, cpu_too=offload):

@@ -99,7 +99,6 @@ def test_two_ranks_log_the_norms_and_make_the_update_of_one_process(method, layo
 
 
 @two_gpus
-@pytest.mark.parametrize("method", ["low-rank"])
-def test_two_visible_gpus_without_torchrun_are_refused(method, tmp_path):
+def test_two_visible_gpus_without_torchrun_are_refused(tmp_path):
     with pytest.raises(ValueError, match="torchrun"):
-        build(method, "one device", tmp_path).train()
+        build("low-rank", "one device", tmp_path).train()
