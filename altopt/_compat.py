@@ -196,6 +196,14 @@ def mark_as_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+# torch.distributed.checkpoint tells an optimizer none of these three, and its calls look like anybody's.
+
+
+def is_allocating_state() -> bool:
+    """Whether it is taking its dummy step, which has zero gradients and a rate of 0, as a real first step may."""
+    return _caller("_init_optim_state") is not None
+
+
 def is_loading_full_state() -> bool:
     """Whether `set_optimizer_state_dict` is asking for a state dict, only to find the device of its tensors."""
     return _caller("_load_optim_state_dict") is not None

@@ -234,6 +234,15 @@ def test_optimizers():
     assert scheduler.state_dict()[_compat.SCHEDULER_LAST_RATES] == [0.5]
 
 
+def test_a_checkpoints_dummy_step_is_told_from_a_real_one():
+    model, answers = nn.Linear(1, 1), []
+    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer.register_step_pre_hook(lambda *_: answers.append(_compat.is_allocating_state()))
+    get_optimizer_state_dict(model, optimizer)
+    optimizer.step()
+    assert answers == [True, False]
+
+
 def test_loading_a_full_state_is_told_from_saving_one():
     model, answers, full = nn.Linear(1, 1), [], StateDictOptions(full_state_dict=True)
     optimizer = torch.optim.AdamW(model.parameters())

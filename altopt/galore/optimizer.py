@@ -17,6 +17,7 @@ class GaLore(RuleOptimizer):
     """AdamW whose groups with a `rank` are projected."""
 
     _algorithm = "galore_adamw"
+    _other_algorithms = {"adamw": {}}  # noqa: RUF012
     _torch_eps: ClassVar[bool] = True
 
     def _make_rules(self) -> list[Rule]:

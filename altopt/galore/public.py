@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from altopt.galore.optimizer import GaLore
 from altopt.optim.adamw import STORAGE_DEFAULTS
-from altopt.optim.options import check_choice
+from altopt.optim.options import check_choice, check_unset
 
 
 class AdamW8bit(GaLore):
@@ -20,7 +20,7 @@ class AdamW8bit(GaLore):
 
     Args:
         amsgrad: Must be False.
-        optim_bits: 8 or 32, with no effect, as in bitsandbytes. The group key `state_bits=32` keeps fp32 moments.
+        optim_bits: 8 or 32. As in bitsandbytes, only that of `args` sets the width; so does a group's `state_bits`.
         args: An object whose attributes override the arguments from `amsgrad` to `is_paged` of the same names.
         min_8bit_size: Moments of fewer values stay fp32.
         percentile_clipping: Below 100, scales a (projected) gradient down to this percentile of its last 100 norms.
@@ -52,14 +52,16 @@ class AdamW8bit(GaLore):
     ) -> None:
         if isinstance(args, dict):
             raise TypeError("args is read by its attributes; pass types.SimpleNamespace(**args), not a dict")
-        if getattr(args, "amsgrad", amsgrad):
-            raise ValueError("amsgrad=True is not offered")
+        for key, given in {"amsgrad": amsgrad, "max_unorm": 0.0, "skip_zeros": False}.items():
+            check_unset(key, getattr(args, key, given))
         if not getattr(args, "block_wise", block_wise):
             raise ValueError("block_wise=False is not offered")
         check_choice("optim_bits", getattr(args, "optim_bits", optim_bits), (8, 32))
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "correct_bias": True}
         storage = {"min_8bit_size": min_8bit_size, "percentile_clipping": percentile_clipping, "is_paged": is_paged}
-        storage = {"state_bits": 8} | {key: getattr(args, key, value) for key, value in storage.items()}
+        storage = {"state_bits": getattr(args, "optim_bits", 8)} | {
+            key: getattr(args, key, value) for key, value in storage.items()
+        }
         defaults = adam | storage | {"stochastic_rounding": stochastic_rounding}
         super().__init__(params, defaults, backend, **torch_keywords)
 

@@ -24,6 +24,7 @@ class Number:
     """A value that may change from run to run, such as a rate: the index of it among a run's numbers."""
 
     index: int
+    kind: type
     factor: float = 1
 
     def __bool__(self) -> NoReturn:
@@ -79,3 +80,9 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return function(value)
     return getattr(type(value), "_make", type(value))([map_leaves(function, item) for item in value])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []

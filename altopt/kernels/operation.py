@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 import altopt.kernels
 from altopt.kernels.backends import Backend
 from altopt.kernels.native.libraries import Library
-from altopt.kernels.operands import address, map_leaves
+from altopt.kernels.operands import address, tensors_in
 from altopt.kernels.plan import Plan, run_now
 from altopt.kernels.records import Record
 from altopt.kernels.slabs import slab_size
@@ -41,10 +42,10 @@ class Operation:
         arguments = (jobs, plan.flags(names)) if self.flags_per_job else (jobs,)
         backend, function = plan.backend.implementation(self.family, self.name)
         if backend.name == "reference":
-            tensors: list[Tensor] = []
-            map_leaves(lambda leaf: tensors.append(leaf) if isinstance(leaf, Tensor) else None, jobs)
+            tensors = tensors_in(jobs)
             at_once = min(max(map(Tensor.numel, tensors)), slab_size(tensors) if self.oracle_takes_slabs else 1 << 62)
             plan.call(function, *arguments, temporary_bytes=self.oracle_bytes * at_once)
+            plan.inseparable.append(slice(None))  # A job that lies wholly in scratch does not show whose it is.
         else:
             with plan.scope():
                 function(plan, *arguments)
@@ -57,7 +58,7 @@ class Operation:
 def launch_native(library: Library, plan: Plan, kernel: str, record: Record, rows: Sequence[Sequence[Any]]) -> None:
     """Add a launch of an `ALTOPT_OPERATION`."""
     if rows:
-        plan.launch(library.starter(kernel, len(rows)), record, rows)
+        plan.launch(partial(library.start, kernel), record, rows)
 
 
 def native(kernel: str, record: Record) -> Callable[..., None]:

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import itertools
 import math
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.operands import ALIGNMENT, OFFSET_BITS, AddressSpace, Number, View, address, map_leaves
+from altopt.kernels.operands import ALIGNMENT, OFFSET_BITS, AddressSpace, Number, View, address, map_leaves, tensors_in
 from altopt.kernels.precision import full_precision
 from altopt.kernels.records import Record, Start, Table
 from altopt.kernels.tensors import check_addressable
 
-_SCRATCH, _FLAGS = 1, 2
-"""Their indices among a run's tensors. Index 0 is the null pointer, and the caller's tensors follow."""
+_SCRATCH, _FLAGS, _GIVEN = 1, 2, 3
+"""Indices among a run's tensors. Index 0 is the null pointer, and the caller's tensors begin at the last."""
 _SCRATCH_ALIGNMENT = 256
 
 Item = TypeVar("Item")
@@ -47,6 +47,36 @@ class Run(NamedTuple):
                 action()
 
 
+class _Call(NamedTuple):
+    function: Callable[..., object]
+    arguments: Any
+    serves: list[int]
+    """The indices of the tensors for whose sake it runs."""
+
+
+class _Launch(NamedTuple):
+    start: Start
+    record: Record
+    span: slice
+    """Its bytes of the table: a header if it has `programs`, and then `rows` records."""
+    rows: int
+    programs: Sequence[int]
+    size: int
+    """The sum of `programs` if it has them, or else `rows`."""
+
+    def without(self, resting: np.ndarray, placeholders: np.ndarray, fields: np.ndarray) -> "_Launch":
+        """Rewrite its part of `fields`, leaving out the records that point into a resting tensor."""
+        begin, stop = self.span.start // 8, self.span.stop // 8
+        records = slice(stop - self.rows * len(self.record), stop)
+        tensors = placeholders[records].reshape(self.rows, -1)[:, self.record.pointers] >> OFFSET_BITS
+        kept = ~resting[tensors].any(axis=1)
+        programs, rows = list(itertools.compress(self.programs, kept)), fields[records].reshape(self.rows, -1)[kept]
+        words = np.concatenate([np.array(self.record.header(programs), np.int64), rows.ravel()])
+        fields[begin : begin + len(words)] = words
+        span = slice(self.span.start, self.span.start + words.nbytes)
+        return _Launch(self.start, self.record, span, len(rows), programs, sum(programs) if programs else len(rows))
+
+
 class Plan:
     """Work on one device. It holds no real tensor."""
 
@@ -55,11 +85,12 @@ class Plan:
         self.weight_bytes = weight_bytes
         """Of all the weights that it steps. Scratch may be a small share of that."""
         self.flag_names: list[str] = []
-        self._space, self._remainders, self._elsewhere = AddressSpace(), [0, 0, 0], set[int]()
+        self.inseparable: list[Any] = []
+        """Indices of the caller's tensors that one call needs, so that all of them must rest or none."""
+        self._space, self._remainders, self._elsewhere = AddressSpace(), [0] * _GIVEN, set[int]()
         self._scratch_used = self._scratch_bytes = self._spare_bytes = self._number_count = 0
         self._copies_back: list[tuple[Tensor, Tensor]] = []
-        self._actions: list[tuple[Callable[..., object], Any]] = []
-        """A launch has the slice of the table that holds its records, and a call has its arguments."""
+        self._actions: list[_Call | _Launch] = []
         self._table = bytearray()
         self._address_fields: list[int] = []
         self._number_fields: dict[str, list[tuple[int, int, float]]] = {"int": [], "double": []}
@@ -67,18 +98,21 @@ class Plan:
     def operand(self, tensor: Tensor, name: str = "a tensor") -> Tensor:
         """What stands for `tensor`. Each run takes its tensors in the order of these calls."""
         check_addressable(name, tensor)
-        index, remainder = len(self._remainders), tensor.data_ptr() % ALIGNMENT
-        if remainder % tensor.itemsize:  # As when a file is mapped. A placeholder can count only whole elements.
-            remainder = tensor.itemsize
-        self._remainders.append(remainder)
         if tensor.device != self.device:
-            self._elsewhere.add(index)
-        return self._space.operand((index << OFFSET_BITS) + remainder, tensor.dtype, tensor.shape, tensor.stride())
+            self._elsewhere.add(len(self._remainders))
+        return self.operand_like(tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr())
 
-    def number(self) -> Any:
+    def operand_like(self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], pointer: int) -> Tensor:
+        """`operand` for a tensor on the plan's device that need not exist yet, and is aligned as `pointer` is."""
+        # A mapped file can put a tensor at any byte, but a placeholder counts only whole elements.
+        self._remainders.append(dtype.itemsize if pointer % dtype.itemsize else pointer % ALIGNMENT)
+        start = (len(self._remainders) - 1 << OFFSET_BITS) + self._remainders[-1]
+        return self._space.operand(start, dtype, shape, strides)
+
+    def number(self, kind: type = float) -> Any:
         """What stands for a number. Each run takes its numbers in the order of these calls."""
         self._number_count += 1
-        return Number(self._number_count - 1)
+        return Number(self._number_count - 1, kind)
 
     def times(self, number: Any, factor: float) -> Any:
         """What stands for a multiple of a number."""
@@ -120,55 +154,83 @@ class Plan:
             self.call(_copy, operand, copy)
         self._scratch_used, self._copies_back = used, outer
 
-    def call(self, function: Callable[..., object], *arguments: Any, temporary_bytes: int = 0) -> None:
+    def call(
+        self,
+        function: Callable[..., object],
+        *arguments: Any,
+        temporary_bytes: int = 0,
+        serves: Sequence[Tensor] | None = None,
+    ) -> None:
         """Add a torch call or a collective. It gets real tensors and numbers for the operands among its arguments.
 
-        It should work in scratch. If it must allocate, `temporary_bytes` is the most that it holds at once.
+        It should work in scratch. If it must allocate, `temporary_bytes` is the most that it holds at once. A run skips
+        it if the tensors that it takes rest. A call on the scratch of several parameters, which reads no gradient and
+        writes nothing else, lists the tensors that it `serves`: it is skipped if there are some, and all of them rest.
         """
         self._spare_bytes = max(self._spare_bytes, temporary_bytes)
-        self._actions.append((function, map_leaves(self._as_view, arguments)))
+        operands = tensors_in(arguments) if serves is None else serves
+        given = [index for each in operands if (index := address(each) >> OFFSET_BITS) >= _GIVEN]
+        if serves is None:
+            self.inseparable.append([index - _GIVEN for index in given])
+        self._actions.append(_Call(function, map_leaves(self._as_view, arguments), given))
 
-    def launch(self, start: Start, record: Record, rows: Sequence[Sequence[Any]], header: bytes = b"") -> None:
-        """Add a kernel launch. Each row has the values of the record's fields."""
+    def launch(self, start: Start, record: Record, rows: Sequence[Sequence[Any]], programs: Sequence[int] = ()) -> None:
+        """Add a kernel launch. Each row has the values of the record's fields, and for Triton a number of programs."""
         begin = len(self._table)
-        self._table += header
+        self._table += np.array(record.header(programs), np.int64).tobytes()
         for row in rows:
             first, values = len(self._table) // 8, list(row)
             self._address_fields += [first + field for field in record.pointers]
-            for field in [field for field, value in enumerate(row) if type(value) is Number]:
-                self._number_fields[record.fields[field][0]].append(
-                    (first + field, row[field].index, row[field].factor)
-                )
+            for field, number in [(field, value) for field, value in enumerate(row) if type(value) is Number]:
+                self._number_fields[record.fields[field][0]].append((first + field, number.index, number.factor))
                 values[field] = 0
             self._table += record.pack(*values)
-        self._actions.append((start, slice(begin, len(self._table))))
+        span = slice(begin, len(self._table))
+        self._actions.append(_Launch(start, record, span, len(rows), programs, sum(programs) or len(rows)))
         self._table += bytes(len(self._table) % 16)  # Triton would compile again for a table that is aligned otherwise.
 
-    def bind(self, tensors: Sequence[Tensor], numbers: Sequence[float], addresses: Sequence[int] = ()) -> Run:
-        """Take all memory for a run on tensors that are laid out as the operands are. `addresses` saves asking them."""
+    def bind(self, tensors: Sequence[Tensor], numbers: Any, addresses: Any = None, resting: Sequence[bool] = ()) -> Run:
+        """Take all memory for a run on tensors that are laid out as the operands are. `addresses` saves asking them.
+
+        If given, `resting` has a flag for each tensor, which keeps the run away from it.
+        """
         table, (at, tensor, offset), integers, doubles, factors = self._linked
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=self.device)
+        # Work on scratch alone may go on for resting tensors. Stray bytes could be subnormal there, which is slow.
+        allocate = torch.zeros if resting else torch.empty
+        scratch = allocate(self._scratch_bytes, dtype=torch.uint8, device=self.device)
         flags = torch.zeros(len(self.flag_names), dtype=torch.int32, device=self.device)
-        pointers = [0, scratch.data_ptr(), flags.data_ptr(), *(addresses or map(Tensor.data_ptr, tensors))]
-        starts = np.frombuffer(struct.pack(f"{len(pointers)}q", *pointers), np.int64)  # Twice as fast as np.array.
-        values, fields = np.array(numbers, np.float64), table.copy()
+        addresses = list(map(Tensor.data_ptr, tensors)) if addresses is None else addresses
+        starts = np.concatenate([(0, scratch.data_ptr(), flags.data_ptr()), addresses])
+        values, fields = np.asarray(numbers, np.float64), table.copy()
         fields[at] = starts[tensor] + offset
         fields[integers[0]] = values[integers[1]]
         fields.view(np.float64)[doubles[0]] = values[doubles[1]] * factors
+        chosen = self._without(np.array([False] * _GIVEN + list(resting)), fields) if resting else self._actions
         filled, real = Table(fields.tobytes(), self.device), [None, scratch, flags, *tensors]
 
         def resolved(leaf: Any) -> Any:
             if type(leaf) is View:
                 return leaf.of(real[leaf.tensor])  # type: ignore[arg-type]
-            return numbers[leaf.index] * leaf.factor if type(leaf) is Number else leaf
+            return leaf.kind(values[leaf.index] * leaf.factor) if type(leaf) is Number else leaf
 
         actions: list[Callable[[], object]] = [
-            functools.partial(action, *((filled, given) if type(given) is slice else map_leaves(resolved, given)))
-            for action, given in self._actions
+            functools.partial(each.function, *map_leaves(resolved, each.arguments))
+            if isinstance(each, _Call)
+            else functools.partial(each.start, filled, each.span, each.size)
+            for each in chosen
         ]
         if self._spare_bytes:  # Freed at once: a GPU's allocator keeps it, and hands it out to the temporaries.
             torch.empty(self._spare_bytes, dtype=torch.uint8, device=self.device)
-        return Run(actions, real, any(type(given) is not slice for _, given in self._actions))
+        return Run(actions, real, _Call in map(type, chosen))
+
+    def _without(self, resting: np.ndarray, fields: np.ndarray) -> list[_Call | _Launch]:
+        chosen: list[_Call | _Launch] = []
+        for action in self._actions:
+            if isinstance(action, _Call):
+                chosen += [] if action.serves and resting[action.serves].all() else [action]
+            elif (launch := action.without(resting, self._linked[0], fields)).size:
+                chosen.append(launch)
+        return chosen
 
     @functools.cached_property
     def _linked(self) -> tuple[np.ndarray, ...]:
@@ -192,8 +254,7 @@ class Plan:
 @torch.no_grad()
 def run_now(backend: Backend, write: Callable[..., object], *arguments: Any) -> Tensor:
     """Run the plan that `write(plan, *arguments)` writes, given operands for the tensors there. Returns its flags."""
-    operands: dict[Tensor, Any] = {}
-    map_leaves(lambda leaf: isinstance(leaf, Tensor) and operands.setdefault(leaf), arguments)
+    operands: dict[Tensor, Any] = dict.fromkeys(tensors_in(arguments))
     plan = Plan(backend, next(iter(operands)).device)
     for tensor in operands:
         if tensor.device != plan.device:

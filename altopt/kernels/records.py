@@ -1,7 +1,8 @@
 """How a job reaches a kernel: as a record of 8-byte fields, in a table that C++, CUDA and Triton all read."""
 
+import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -23,6 +24,10 @@ class Record:
         """The declaration of this record as a member of another."""
         return "; ".join(f"{kind} {name}.{field}" for kind, field in self.fields)
 
+    def header(self, programs: Sequence[int]) -> list[int]:
+        """What Triton reads before the records: their number, their length, and the first program of each."""
+        return [len(programs), len(self), *itertools.accumulate(programs[:-1], initial=0)] if programs else []
+
     def index(self, name: str) -> int:
         return [field for _, field in self.fields].index(name)
 
@@ -37,5 +42,5 @@ class Table:
             self.on_device = fields if device.type == "cpu" else fields.pin_memory().to(device, non_blocking=True)
 
 
-Start = Callable[[Table, slice], None]
-"""Starts a kernel on some bytes of a table. Whatever the kernel touches is in those records."""
+Start = Callable[[Table, slice, int], None]
+"""Starts a kernel on some bytes of a table, for so many records or programs. All that it touches is in those."""

@@ -69,6 +69,7 @@ class AdamW(_Adam):
     """The baseline for `ScaledAdamW`: the same defaults and kernels, with no preconditioning."""
 
     _algorithm = "lora_adamw"
+    _other_algorithms = {"adamw": {}}  # noqa: RUF012
 
     def __init__(
         self,

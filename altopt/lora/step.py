@@ -84,7 +84,8 @@ def _plan_corrections(plan: Plan, owners: Sequence[Operands], factors: list[Fact
     for steps in by_group.values():
         sizes, betas = list(map(len, steps.values())), factors[min(steps)].coefficients[:2]
         corrections = plan.scratch((sum(sizes),))
-        plan.call(_correct, list(steps.values()), corrections, *betas, temporary_bytes=64 * sum(sizes))
+        counts = list(steps.values())
+        plan.call(_correct, counts, corrections, *betas, temporary_bytes=64 * sum(sizes), serves=counts)
         for index, part in zip(steps, corrections.split(sizes), strict=True):
             factors[index] = factors[index]._replace(corrections=part)
 

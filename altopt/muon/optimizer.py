@@ -27,6 +27,7 @@ class Muon(RuleOptimizer):
     """
 
     _algorithm = "muon"
+    _other_algorithms = {"adamw": {"use_muon": False}}  # noqa: RUF012
 
     def __init__(
         self,
@@ -52,10 +53,10 @@ class Muon(RuleOptimizer):
         defaults |= {"use_muon": True, "convolution": False, "transposed": False}
         super().__init__(params, defaults, backend, **torch_keywords)
 
-    def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and not param_group.get("use_muon", True):
-            param_group.setdefault("eps", ADAMW_EPS)  # The constructor's guards the iteration.
-        super().add_param_group(param_group)
+    def _read_algorithm(self, group: Group) -> None:
+        super()._read_algorithm(group)
+        if not group.get("use_muon", True):
+            group.setdefault("eps", ADAMW_EPS)  # The constructor's `eps` is for the iteration alone.
 
     def _make_rules(self) -> list[Rule]:
         return [MuonRule(), OthersRule()]

@@ -142,7 +142,7 @@ def _plan_whole(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], count: int) -
         if size % block == 0 or not _shape_of(pieces[0].of.slot)[0]:  # Else a block has values of two experts.
             norms = plan.scratch((count, block_count(size, block)))
         _plan_momentum(plan, kind, pieces, buffers[0], norms)
-        _plan_moves(plan, pieces, buffers[_plan_iteration(plan, kind, buffers, norms)])
+        _plan_moves(plan, pieces, buffers[_plan_iteration(plan, kind, pieces, buffers, norms)])
 
 
 def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owners.Turn) -> None:
@@ -152,7 +152,7 @@ def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owner
         with plan.scope():
             _plan_momentum(plan, kind, pieces, own_rows := plan.scratch(own_shape, kind.dtype), None)
             plan.call(owners.to_owners, turn, own_rows, buffers[1], buffers[0])
-        result = _plan_iteration(plan, kind, buffers, None) if buffers.numel() else 0
+        result = _plan_iteration(plan, kind, pieces, buffers, None) if buffers.numel() else 0
         own_rows = plan.scratch(own_shape, kind.dtype)
         plan.call(owners.from_owners, turn, own_rows, buffers[1 - result], buffers[result])
         _plan_moves(plan, pieces, own_rows)
@@ -179,14 +179,15 @@ def _plan_momentum(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], directions
         momentum_update.add_to(plan, jobs, names)
 
 
-def _plan_iteration(plan: Plan, kind: _Kind, buffers: Tensor, norms: Tensor | None) -> int:
+def _plan_iteration(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], buffers: Tensor, norms: Tensor | None) -> int:
     """Returns which of the two buffers has the result."""
     (steps, gain, *values), count, side = kind.iteration, buffers.shape[1], min(kind.height, kind.width)
     rounds, numbers = iteration.rounds_of(steps, kind.height, kind.width, kind.dtype), iteration.Numbers(*values)
     with plan.scope():
         squares = plan.scratch((min(2, max(rounds, default=1)), count, side, side), kind.dtype)
         temporaries = 16 * (count * kind.height if norms is None else norms.numel())
-        plan.call(iteration.orthogonalise, buffers, squares, norms, rounds, numbers, gain, temporary_bytes=temporaries)
+        arguments, weights = (buffers, squares, norms, rounds, numbers, gain), [piece.of.weight for piece in pieces]
+        plan.call(iteration.orthogonalise, *arguments, temporary_bytes=temporaries, serves=weights)
     return len(rounds) % 2
 
 

@@ -14,22 +14,22 @@ _MOST_NAMES = 5
 
 class SkipWatch:
     def __init__(self) -> None:
-        self._pending: deque[tuple[Tensor, Sequence[str], torch.Event | None]] = deque()
+        self._pending: deque[tuple[Tensor, Sequence[str], set[str], torch.Event | None]] = deque()
 
-    def add(self, flags: Tensor, names: Sequence[str]) -> None:
-        """Send for the flags of a run, which are about the parameters of these names."""
+    def add(self, flags: Tensor, names: Sequence[str], resting: set[str]) -> None:
+        """Send for the flags of a run, which are about the parameters of these names. Resting ones' mean nothing."""
         arrived = None
         if not flags.is_cpu:
             device, flags, arrived = flags.device, flags.to("cpu", non_blocking=True), torch.Event(flags.device)
             arrived.record(torch.accelerator.current_stream(device))
-        self._pending.append((flags, names, arrived))
+        self._pending.append((flags, names, resting, arrived))
 
     def report(self) -> None:
         """Warn of all that have reached the host."""
         flagged: dict[str, None] = {}
-        while self._pending and ((arrived := self._pending[0][2]) is None or arrived.query()):
-            flags, names, _ = self._pending.popleft()
-            flagged |= dict.fromkeys(itertools.compress(names, flags.tolist()))
+        while self._pending and ((arrived := self._pending[0][3]) is None or arrived.query()):
+            flags, names, resting, _ = self._pending.popleft()
+            flagged |= {name: None for name in itertools.compress(names, flags.tolist()) if name not in resting}
         if flagged:
             more = f" and {len(flagged) - _MOST_NAMES} more" if len(flagged) > _MOST_NAMES else ""
             shown = ", ".join(list(flagged)[:_MOST_NAMES])

@@ -1,8 +1,10 @@
 """The one optimizer. It keeps groups and state, checks them, and runs the plans that its rules write."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
+from operator import itemgetter
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -11,18 +13,23 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from torch.utils.weak import WeakIdKeyDictionary
 
 from altopt import _compat
-from altopt._warnings import warn
 from altopt.kernels.backends import check_backend_name
 from altopt.kernels.tensors import PLAIN_TYPES
 from altopt.optim import saved_groups, saved_state
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.options import check_number, misspelt_keys, options_from_torch
-from altopt.optim.planned_step import PlannedStep, Unit
+from altopt.optim.overrides import WIDENED, check_overrides, count_of_overrides, widened
+from altopt.optim.planned_step import GradientForm, Inputs, PlannedStep, Unit
+from altopt.optim.regrouping import arranged_as_saved
 from altopt.optim.rule import Rule
-from altopt.optim.shards import Tile, local, part_of, splitting_groups
+from altopt.optim.shards import Tile, is_dtensor, local, part_of
 from altopt.optim.slots import WHAT_WORKS, Group, Slot, check_placement, check_slot, slots_of, with_gradient_in_place
-from altopt.optim.state import AFRESH, Layout, State, keys_of, settled
+from altopt.optim.state import AFRESH, Count, Layout, State, keys_of, settled
+
+_log = logging.getLogger(__name__)
+_MOST_RESTING = 16
+"""With this many resting parameters for each that steps, a new plan for the few is cheaper than checking them all."""
 
 
 class Stepper(Protocol):
@@ -36,6 +43,8 @@ class RuleOptimizer(Optimizer):
 
     _algorithm: ClassVar[str]
     """Optimizers load each other's state if they agree in this."""
+    _other_algorithms: ClassVar[Mapping[str, Group]] = {}
+    """What else a new group's `algorithm` may say, as Dion's groups do, with the options that it then means."""
     _late_defaults: ClassVar[Mapping[str, Any]] = {"maximize": False}
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
     stepper: Stepper | None = None
@@ -70,8 +79,10 @@ class RuleOptimizer(Optimizer):
         self._fixed_options = list({key: None for rule in self.rules for key in rule.options if key not in scheduled})
         self._current_codes = WeakIdKeyDictionary()
         """The moments that are known to be in today's format, whatever their group's label says."""
-        self._planned: dict[int, PlannedStep] = {}
-        """By the position of the first parameter: stepping during backward takes a few at a time."""
+        self._planned: dict[Hashable, PlannedStep] = {}
+        """Mostly by the position of the first parameter, since stepping during backward takes a few at a time."""
+        self._forms: dict[tuple[int, torch.Size], GradientForm] = {}
+        """By a parameter's position and shape, how its gradient last came."""
 
     @property
     def backend(self) -> str | None:
@@ -84,6 +95,8 @@ class RuleOptimizer(Optimizer):
         return self._backend_choice
 
     def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._read_algorithm(param_group)
         # torch refuses to mix groups with and without names, which adding to our own named groups would do.
         earlier, self.param_groups = self.param_groups, []
         try:
@@ -101,17 +114,24 @@ class RuleOptimizer(Optimizer):
             self._adopt_group(param_group, slots_of(earlier, len(earlier) - 1))
             undo.pop_all()
 
+    def _read_algorithm(self, group: Group) -> None:
+        name = str(group.get("algorithm", self._algorithm)).partition("+")[0]  # The group may copy a saved one.
+        for key, value in self._other_algorithms.get(name, {}).items():
+            if group.setdefault(key, value) != value:
+                raise ValueError(f"a group has algorithm={name!r}, which contradicts its {key}={group[key]!r}")
+        if name == self._algorithm or name in self._other_algorithms:
+            group.update(algorithm=self._algorithm, format_version=saved_groups.FORMAT_VERSION)
+
     def _adopt_group(self, group: Group, slots: list[Slot]) -> None:
         check_number("lr", group["lr"])
-        group.update(algorithm=self._algorithm, format_version=saved_groups.FORMAT_VERSION)  # It may copy a saved one.
         for rule in self.rules:
             rule.adopt_group(group, slots)
         self._check_group(group)
         for slot in slots:
             check_placement(slot)
-        known = {*self.defaults, *(key for rule in self.rules for key in rule.options), "params", "param_names"}
-        for key, meant in misspelt_keys(group, known).items():
-            warn(f"the group key {key!r} has no effect; did you mean {meant!r}?")
+        options = {*self.defaults, *(key for rule in self.rules for key in rule.options)}
+        for key, meant in misspelt_keys(group, options).items():
+            raise ValueError(f"the group key {key!r} would have no effect; did you mean {meant!r}? If not, rename it")
         if self._constructed:
             self._check_parameters(slots)
 
@@ -136,6 +156,11 @@ class RuleOptimizer(Optimizer):
             )
 
     def _check_group(self, group: Group) -> None:
+        if str(name := group.get("algorithm", self._algorithm)).partition("+")[0] != self._algorithm:
+            offered = " or ".join(map(repr, (self._algorithm, *self._other_algorithms)))
+            raise ValueError(
+                f"{type(self).__name__} cannot give a group algorithm={name!r}; a new one may say {offered}"
+            )
         for rule in self.rules:
             rule.check_group(group)
 
@@ -150,9 +175,11 @@ class RuleOptimizer(Optimizer):
         """It holds from the last `_survey` on."""
         return next(rule for rule in self.rules if rule.takes(slot))
 
-    def layout_of(self, slot: Slot) -> Layout:
-        """The state that a parameter gets."""
-        return self._rule_of(slot).layout(slot)
+    def layout_of(self, slot: Slot, state: Mapping[str, Any] | None = None) -> Layout:
+        """The state that a parameter gets. `state` is what it has, if that is not the live one."""
+        slot = widened(slot, self.state.get(slot.param, {}) if state is None else state)
+        layout = self._rule_of(slot).layout(slot)
+        return {**layout, WIDENED: Count(advances=False, optional=True)} if WIDENED in slot.group else layout
 
     def _units(self, slots: Sequence[Slot]) -> list[Unit]:
         """The slots in the sets that step together. A member that is not among them comes without its gradient."""
@@ -172,10 +199,11 @@ class RuleOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self._check_not_flattened()
-        slots = [slot for slot in self.slots() if slot[1] is not None]
+        every = self.slots()
+        slots = [slot for slot in every if slot[1] is not None]
         for rule in self.rules:
             slots = rule.gradients(slots, self.state)
-        if self._asks_only_for_state(slots):
+        if not self.state and _compat.is_allocating_state():  # This dummy step of a checkpoint's must not count.
             self._survey()
             for slot in slots:
                 check_slot(slot)
@@ -183,7 +211,7 @@ class RuleOptimizer(Optimizer):
         elif self.stepper is not None:
             self.stepper._on_step()
         else:
-            self._step_slots(slots)
+            self._step_slots(slots, every if len(slots) < len(every) else ())
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -192,34 +220,75 @@ class RuleOptimizer(Optimizer):
             self.stepper._drop_window()
 
     @torch.no_grad()
-    def _step_slots(self, slots: Sequence[Slot]) -> None:
-        """Until the plan starts to run, an error leaves everything as it was."""
+    def _step_slots(self, slots: Sequence[Slot], every: Sequence[Slot] = ()) -> None:
+        """Until the plan starts to run, an error leaves everything as it was. The plan may cover more of `every`."""
         if slots:
             self._migrate_live_state()
             if not {type(slot[1]) for slot in slots}.issubset(PLAIN_TYPES):
                 slots = list(map(with_gradient_in_place, slots))
-            groups = {slot.group_number: slot.group for slot in slots}.values()
-            for group in groups:
-                self._check_group(group)
-            fixed = (group.get(key) for group in groups for key in self._fixed_options)
-            options = self._survey(), [value.item() if isinstance(value, Tensor) else value for value in fixed]
             with ExitStack() as undo:
-                planned = self._planned.get(slots[0].position)
-                if planned is None or not (inputs := planned.inputs_if_it_fits(self, slots, options)):
-                    planned = self._planned[slots[0].position] = self._plan(slots, options, undo)
-                    inputs = planned.inputs(self, slots)
-                if (prepared := planned.prepare(slots, inputs, undo)) is not slots:
-                    planned = self._plan(prepared, options, undo)
-                    inputs = planned.inputs(self, prepared)
-                self._last_backend = planned.run(self.param_groups, inputs, undo, self._skips)
+                planned, inputs = self._widest_plan(slots, self._resting(every), undo)
+                if (prepared := planned.prepare(inputs, undo)) is not inputs.slots:
+                    planned, inputs = self._kept_plan("prepared", [s for s in prepared if s.grad is not None], undo)
+                self._last_backend = planned.run(inputs, undo, self._skips)
         self._skips.report()
 
-    def _plan(self, slots: Sequence[Slot], options: Any, undo: ExitStack) -> PlannedStep:
+    def _resting(self, every: Sequence[Slot]) -> list[Slot]:
+        """Those without a gradient that have stepped before, and may again.
+
+        This follows from the state alone, so that a resumed run forms the same batches, and rounds in the same way.
+        """
+        idle = (slot for slot in every if slot[1] is None and slot[0].requires_grad)
+        steps = ((slot, self.state.get(slot[0], {}).get("step")) for slot in idle)
+        return [slot for slot, step in steps if isinstance(step, Tensor) or step]
+
+    def _widest_plan(self, slots: Sequence[Slot], resting: list[Slot], undo: ExitStack) -> tuple[PlannedStep, Inputs]:
+        """One that covers the resting parameters too, where that can be, so that it lasts while gradients vary."""
+        if not resting:
+            return self._kept_plan(slots[0].position, slots, undo)
+        if len(resting) < _MOST_RESTING * len(slots):
+            self._survey()
+            # All processes must agree on the collectives of a rule that reads sharded matrices.
+            resting = [slot for slot in resting if not is_dtensor(slot[0]) or self._rule_of(slot).elementwise]
+            covered = sorted([*slots, *resting], key=itemgetter(3))
+            try:
+                planned, inputs = self._kept_plan(covered[0].position, covered, undo)
+                if not resting or planned.lets_units_rest:
+                    return planned, inputs
+            except (TypeError, ValueError):  # A fault of a resting parameter stops no step. Any other recurs below.
+                self._forms.clear()
+        return self._kept_plan(("alone", slots[0].position), slots, undo)
+
+    def _kept_plan(self, key: Hashable, slots: Sequence[Slot], undo: ExitStack) -> tuple[PlannedStep, Inputs]:
+        """The plan that is kept under `key`, written anew if it does not fit."""
+        groups = {slot[4]: slot[2] for slot in slots}.values()
+        for group in groups:
+            self._check_group(group)
+        fixed = (group.get(option) for group in groups for option in self._fixed_options)
+        options = self._survey(), count_of_overrides(), [v.item() if isinstance(v, Tensor) else v for v in fixed]
+        planned = self._planned.get(key)
+        if planned is None or not (inputs := planned.inputs_if_it_fits(self, slots, options)):
+            planned = self._planned[key] = self._plan(slots, options, undo)
+            inputs = planned.inputs_if_it_fits(self, slots, options)
+            assert inputs
+        return planned, inputs
+
+    def _plan(self, given: Sequence[Slot], options: Any, undo: ExitStack) -> PlannedStep:
+        slots, forms = [], []
+        for slot in given:
+            check_slot(slot := widened(slot, self.state.get(slot.param, {})))
+            check_overrides(slot)
+            if slot.grad is not None or (slot.position, slot.param.shape) not in self._forms:
+                like = local(slot.param).detach() if slot.grad is None else local(slot.grad)
+                self._forms[slot.position, slot.param.shape] = GradientForm.of(like, slot.condensed)
+            forms.append(form := self._forms[slot.position, slot.param.shape])
+            # A resting parameter stands in for its own gradient. The plan reads only the form.
+            slots.append(slot._replace(grad=slot.param, condensed=form.condensed) if slot.grad is None else slot)
         units = self._units(slots)
-        for slot in (slot for unit in units for slot in unit.slots):
+        for slot in (slot for unit in units for slot in unit.slots if slot.grad is None):
             check_slot(slot)
         self._check_tiles(slots)
-        layouts = {slot.position: unit.rule.layout(slot) for unit in units for slot in unit.stepped}
+        layouts = {slot.position: self.layout_of(slot) for unit in units for slot in unit.stepped}
         exclusive = {key for rule in self.rules for key in rule.exclusive_state}
         for slot in (slot for unit in units for slot in unit.stepped):
             layout, state = layouts[slot.position], self.state.get(slot.param) or {}
@@ -228,7 +297,7 @@ class RuleOptimizer(Optimizer):
                 raise ValueError(f"the state of {slot.name} has {min(strays)!r}, which does not apply to it. {AFRESH}")
             undo.callback(self._set_state, slot.param, dict(state))
             self._set_state(slot.param, new)
-        return PlannedStep(self, slots, options, units, layouts, self._backend_choice)
+        return PlannedStep(self, slots, options, units, layouts, forms, self._backend_choice)
 
     def _set_state(self, param: Tensor, new: State) -> None:
         """In place, since the user may hold the dict."""
@@ -252,19 +321,6 @@ class RuleOptimizer(Optimizer):
                     new = saved_state.migrated(slot, self.layout_of(slot), state, version, self._current_codes)
                     self._set_state(slot.param, new)
             group["format_version"] = newest
-
-    def _asks_only_for_state(self, slots: Sequence[Slot]) -> bool:
-        """Whether this is torch.distributed.checkpoint's dummy step, which must not count as a step."""
-        if not slots or any(group["lr"] != 0 for group in self.param_groups):
-            return False
-        if any(self.state.get(slot.param) for slot in self.slots()):
-            return False
-        used = [local(slot.grad).count_nonzero() for slot in slots]
-        for slot, count in zip(slots, used, strict=True):
-            # Shards must agree, or some would go on to a collective alone.
-            for group in splitting_groups(slot.grad):
-                torch.distributed.all_reduce(count, group=group)
-        return not any(used)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. With sharded parameters, every process must call it."""
@@ -300,22 +356,23 @@ class RuleOptimizer(Optimizer):
             state_dict = dict(state_dict)
             state_dict = hook(self, state_dict) or state_dict
         saved = saved_groups.groups_in(state_dict, self.param_groups)
-        groups = [self._merged(live, each) for live, each in zip(self.param_groups, saved, strict=True)]
-        entries, states = saved_groups.entries_in(state_dict), {}
-        if any(entries.get(key) for group in saved for key in group["params"]):
-            self._survey()
-        for slot in slots_of(groups):
-            group = saved[slot.group_number]
-            if entry := entries.pop(group["params"][slot.index_in_group], None):
-                then = {**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
-                saved_state.check_all_arrived(
-                    slot, self.layout_of(slot), self.layout_of(slot._replace(group=then)), entry
-                )
-                labels = group["format_version"], group.get(saved_groups.USER_KEYS, ())
-                states[slot.param] = saved_state.restored_state(slot, self.layout_of(slot), entry, *labels)
+        arranged = arranged_as_saved(self.param_groups, saved, self._options_that_are("matching"))
+        if arranged is not self.param_groups and self.stepper is not None:
+            raise ValueError("the state arranges the parameters in another way; load it before step_in_backward")
+        groups = [self._merged(live, each) for live, each in zip(arranged, saved, strict=True)]
+        entries, live_groups = saved_groups.entries_in(state_dict), self.param_groups
+        try:
+            self.param_groups = groups  # The rules find pairs there.
+            states = self._restored_states(saved, entries)
+        finally:
+            self.param_groups = live_groups
         others = copy.deepcopy(entries)  # What is left is under keys that are no parameters.
-        for live, group in zip(self.param_groups, groups, strict=True):
-            live.update(group, format_version=saved_groups.FORMAT_VERSION)
+        if arranged is not live_groups:
+            _log.warning("the state has the same parameters in another arrangement of groups, which is taken over")
+        for live, group in zip(live_groups, groups, strict=False):  # In place, since the user may hold these.
+            live.clear()
+            live.update(group)
+        live_groups[:] = live_groups[: len(groups)] + groups[len(live_groups) :]
         self.state.clear()
         for param, state in states.items():
             self._set_state(param, state)
@@ -325,12 +382,30 @@ class RuleOptimizer(Optimizer):
         for hook in post_hooks:
             hook(self)
 
+    def _options_that_are(self, kind: str) -> list[str]:
+        return [key for rule in self.rules for key in getattr(rule, kind)]
+
     def _merged(self, live: Group, saved: Group) -> Group:
         unsaved = {key: default for key, default in self._late_defaults.items() if key in live}
-        matching, kept = ([key for rule in self.rules for key in getattr(rule, name)] for name in ("matching", "kept"))
-        group = saved_groups.merged_group(live, unsaved | saved, matching, kept)
+        group = saved_groups.merged_group(live, unsaved | saved, *map(self._options_that_are, ("matching", "kept")))
         self._check_group(group)
         return group
+
+    def _restored_states(self, saved: list[Group], entries: dict[Any, Any]) -> dict[Tensor, State]:
+        """Each parameter's state, taken out of `entries` and checked. The live groups must mirror the saved ones."""
+        states = {}
+        if any(entries.get(key) for group in saved for key in group["params"]):
+            self._survey()
+        for slot in self.slots():
+            group = saved[slot.group_number]
+            if entry := entries.pop(group["params"][slot.index_in_group], None):
+                then = slot._replace(
+                    group={**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
+                )
+                layout, user_keys = self.layout_of(slot, entry), group.get(saved_groups.USER_KEYS, ())
+                saved_state.check_all_arrived(slot, layout, self.layout_of(then, entry), entry)
+                states[slot.param] = saved_state.restored_state(slot, layout, entry, group["format_version"], user_keys)
+        return states
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {

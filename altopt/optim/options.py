@@ -13,6 +13,14 @@ Check = Callable[[str, Any], None]
 """Takes an option's name and value, and raises `ValueError` if the value will not do."""
 NOT_OFFERED = ("amsgrad", "capturable", "differentiable")
 TORCH_KEYWORDS = ("maximize", "foreach", "fused", *NOT_OFFERED)
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "epsilon": "eps",
+    "mu": "momentum",
+    "optim_bits": "state_bits",
+}
+"""What other packages call the same options."""
 
 
 def options_from_torch(optimizer: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +35,7 @@ def options_from_torch(optimizer: str, keywords: Mapping[str, Any]) -> dict[str,
 
 def check_unset(name: str, value: Any) -> None:
     if value:
-        raise ValueError(f"{name}=True is not offered")
+        raise ValueError(f"{name}={value!r} is not offered")
 
 
 def check_finite(name: str, value: Any) -> None:
@@ -69,5 +77,9 @@ def check_betas(name: str, betas: Any) -> None:
 
 def misspelt_keys(keys: Iterable[Any], known: Collection[str]) -> dict[str, str]:
     """The keys that are close to a known one, with that one. Others are the user's own, as torch allows."""
-    unknown = (key for key in keys if isinstance(key, str) and key not in known)
-    return {key: match for key in unknown for match in difflib.get_close_matches(key, known, n=1, cutoff=0.8)}
+    found = {}
+    for key in (key for key in keys if isinstance(key, str) and key not in known):
+        for match in difflib.get_close_matches(_SYNONYMS.get(key, key.lower()), known, n=1, cutoff=0.8):
+            if not set(match.split("_")) < set(key.split("_")):  # Another word makes another key, as in max_momentum.
+                found[key] = match
+    return found

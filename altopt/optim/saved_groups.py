@@ -51,7 +51,7 @@ def check_format_version(version: Any, newest: int, subject: object = "the state
 
 
 def groups_in(state_dict: Any, live_groups: list[Group]) -> list[Group]:
-    """The saved groups, if the state dict is altopt's, of this algorithm, and over as many parameters."""
+    """The saved groups, if the state dict is altopt's, and of this algorithm."""
     groups = state_dict.get("param_groups") if isinstance(state_dict, Mapping) else None
     if not isinstance(groups, list | tuple) or not isinstance(state_dict.get("state"), Mapping):
         raise ValueError("this is not an optimizer's state dict: it needs the keys 'state' and 'param_groups'")
@@ -70,9 +70,6 @@ def groups_in(state_dict: Any, live_groups: list[Group]) -> list[Group]:
                 f"the state was saved with {lost[0]} set, but that option did not arrive. "
                 "torch.distributed.checkpoint loads it only into an optimizer that was given it too"
             )
-    saved_sizes, live_sizes = ([len(group.get("params", ())) for group in each] for each in (groups, live_groups))
-    if saved_sizes != live_sizes:
-        raise ValueError(f"the state has groups of {saved_sizes} parameters, the optimizer of {live_sizes}")
     return list(groups)
 
 
@@ -95,4 +92,5 @@ def merged_group(live: Group, saved: Group, matching: Collection[str], kept: Col
     for key in matching:
         if saved.get(key) != live.get(key):
             raise ValueError(f"the state was saved with {key}={saved.get(key)!r}, the optimizer has {live.get(key)!r}")
-    return live | {key: copy.deepcopy(value) for key, value in saved.items() if key not in (*_NEVER_LOADED, *kept)}
+    loaded = {key: copy.deepcopy(value) for key, value in saved.items() if key not in (*_NEVER_LOADED, *kept)}
+    return live | loaded | {"format_version": FORMAT_VERSION}

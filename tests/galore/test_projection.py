@@ -153,13 +153,11 @@ def test_bad_keys_are_refused_at_construction(keys):
         galore(parameters((8, 8)), **keys)
 
 
-@pytest.mark.parametrize(
-    ("keys", "advice"),
-    [({"rank": 2, "update_gap": 5}, "did you mean 'update_proj_gap'"), ({"scale": 1}, "without a 'rank'")],
-)
-def test_keys_without_effect_are_reported(keys, advice):
-    with pytest.warns(altopt.AltoptWarning, match=advice):
-        altopt.AdamW8bit([{"params": parameters((8, 8)), **keys}])
+def test_keys_without_effect_are_reported():
+    with pytest.raises(ValueError, match="did you mean 'update_proj_gap'"):
+        altopt.AdamW8bit([{"params": parameters((8, 8)), "rank": 2, "update_gap": 5}])
+    with pytest.warns(altopt.AltoptWarning, match="without a 'rank'"):
+        altopt.AdamW8bit([{"params": parameters((8, 8)), "scale": 1}])
 
 
 @pytest.mark.parametrize("keys", [{"rank": 2}, {"proj_type": "left"}, {"residual": True}])

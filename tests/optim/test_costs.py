@@ -95,7 +95,8 @@ def test_a_galore_step_of_llama_7b_on_cuda_has_at_most_1000_launches(variant, re
         mock.patch.object(planned_step, "select_backend", return_value=variant.backend),
         mock.patch.object(torch.Tensor, "is_cpu", False),
     ):
-        (plan,) = planned_step.PlannedStep(optimizer, slots, None, optimizer._units(slots), layouts, "cuda")._plans
+        units, forms = optimizer._units(slots), [planned_step.GradientForm.of(slot.grad, False) for slot in slots]
+        (plan,) = planned_step.PlannedStep(optimizer, slots, None, units, layouts, forms, "cuda")._plans
     assert 3 * 224 <= len(plan._actions) <= 1000
 
 

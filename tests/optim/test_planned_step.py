@@ -11,6 +11,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import altopt
+from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.planned_step import PlannedStep
 from tests.lora.oracle import make_pair
 from tests.optim.cases import each_optimizer
@@ -71,7 +72,8 @@ def counting_plans():
 
 
 def always_planning():
-    return mock.patch.object(PlannedStep, "inputs_if_it_fits", return_value=None)
+    kept_plan = RuleOptimizer._kept_plan
+    return mock.patch.object(RuleOptimizer, "_kept_plan", lambda self, _, *rest: kept_plan(self, object(), *rest))
 
 
 def step_beside_a_copy(optimizer):

@@ -1,6 +1,5 @@
 """Finding the compiled modules, and calling into them."""
 
-import functools
 import importlib
 import os
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from altopt.kernels.records import Record, Start, Table
+from altopt.kernels.records import Record, Table
 
 
 class BackendUnavailableError(RuntimeError):
@@ -28,9 +27,9 @@ class Library:
     def has_cuda_kernels(self) -> bool:
         return self.variant in ("cuda", "emulated")
 
-    def starter(self, kernel: str, count: int) -> Start:
-        """For an `ALTOPT_OPERATION` on `count` records."""
-        return functools.partial(self._start, kernel, count)
+    def start(self, kernel: str, table: Table, span: slice, count: int) -> None:
+        """Run an `ALTOPT_OPERATION` on `count` records."""
+        self._run(kernel, table.host[span], count, table.on_device.data_ptr() + span.start, table.device)
 
     def run_by_value(self, kernel: str, record: Record, values: Sequence[int], device: torch.device) -> None:
         """Run one record of real addresses at once. A CUDA kernel takes it as an argument, so nothing is uploaded."""
@@ -39,9 +38,6 @@ class Library:
         else:
             with torch.cuda.device(device):
                 self._run(kernel, record.pack(*values), 1, 0, device)
-
-    def _start(self, kernel: str, count: int, table: Table, span: slice) -> None:
-        self._run(kernel, table.host[span], count, table.on_device.data_ptr() + span.start, table.device)
 
     def _run(self, kernel: str, records: bytes, count: int, on_device: int, device: torch.device) -> None:
         if device.type == "cpu":

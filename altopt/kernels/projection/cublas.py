@@ -82,7 +82,7 @@ def _as_inputs(plan: Plan, factors: Sequence[tuple[Tensor, Tensor]]) -> list[Ten
         for (factor, _), dtype in zip(factors, dtypes, strict=True)
     ]
     if copies := [(copy, factor) for copy, factor in pairs if copy is not factor]:
-        plan.call(_compat.copy_each, *zip(*copies, strict=True))
+        plan.call(_compat.copy_each, *zip(*copies, strict=True), serves=())
     return [stacked(copy) for copy, _ in pairs]
 
 

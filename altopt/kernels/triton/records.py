@@ -4,8 +4,6 @@ A table is the number of jobs, the fields in a record, each job's first program,
 numbers travel in it, a kernel is compiled once for each set of constexprs and never again.
 """
 
-import itertools
-from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,13 +28,12 @@ def launch(
     Dtypes among the constants are torch's.
     """
     constants = {name: TRITON_DTYPES.get(value, value) for name, value in constants.items()}
-    *firsts, total = itertools.accumulate(programs, initial=0)
 
-    def start(table: Table, span: slice) -> None:
+    def start(table: Table, span: slice, total: int) -> None:
         kernel[(total,)](table.on_device[span.start // 8 :] if span.start else table.on_device, **constants)
 
-    if total:
-        plan.launch(start, record, rows, header=array("q", [len(rows), len(record), *firsts]).tobytes())
+    if any(programs):
+        plan.launch(start, record, rows, programs)
 
 
 class Launches:
