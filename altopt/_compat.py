@@ -1,6 +1,7 @@
 """Every private name of another library that altopt uses. tests/test_compat.py notices when one changes."""
 
 import _signal  # type: ignore[import-not-found]
+import functools
 import inspect
 import logging
 import sys
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
 from torch.nn.parallel import distributed
+from torch.nn.utils import clip_grad
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils, _python_dispatch, _pytree
@@ -191,8 +193,22 @@ def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Cal
     return list(before.values()), list(after.values())
 
 
+@functools.cache
+def call_before_clipping(check: Callable[[list[Tensor], float], None]) -> None:
+    """From now on, `clip_grad_norm_` first gives `check` its parameters and its bound, however it was imported."""
+    clip = clip_grad._clip_grads_with_norm_
+
+    @functools.wraps(clip)
+    def checked(parameters: Any, max_norm: float, *arguments: Any, **keywords: Any) -> None:
+        if not torch.compiler.is_compiling():
+            check(parameters := [parameters] if isinstance(parameters, Tensor) else list(parameters), max_norm)
+        clip(parameters, max_norm, *arguments, **keywords)
+
+    clip_grad._clip_grads_with_norm_ = checked
+
+
 def mark_as_stepped(optimizer: Optimizer) -> None:
-    """Or a scheduler warns that it came before `step()`."""
+    """Without this mark, a scheduler warns that it was stepped before its optimizer."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 

@@ -92,6 +92,14 @@ def test_autocast_and_the_schedulers_inside_another():
     assert list(vars(torch.optim.lr_scheduler.ChainedScheduler([inner]))[_compat.INNER_SCHEDULERS]) == [inner]
 
 
+def test_clipping_can_be_watched(monkeypatch):
+    monkeypatch.setattr(nn.utils.clip_grad, "_clip_grads_with_norm_", nn.utils.clip_grad._clip_grads_with_norm_)
+    seen, weight = [], nn.Parameter(torch.ones(1))
+    _compat.call_before_clipping(lambda *arguments: seen.append(arguments))
+    nn.utils.clip_grad_norm_(weight, 2.0)
+    assert seen == [([weight], 2.0)]
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)

@@ -1,7 +1,9 @@
 """Stepping each weight as its gradient arrives, so that the gradients are never all alive at once."""
 
 import functools
+import math
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -9,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from altopt import _compat
 from altopt._warnings import warn
@@ -35,8 +36,8 @@ def step_in_backward(
     """From now on, every `accumulation_steps`-th `backward()` steps the optimizer and frees each gradient at once.
 
     The loop needs no other change. `optimizer.step()` finishes a window that is incomplete, and otherwise does
-    nothing; `optimizer.zero_grad()` drops one. `.grad` is None after `backward()`, so `clip_grad_norm_` has no effect.
-    Pass the `max_grad_norm` and `grad_scaler` that your loop uses: if they are on, this refuses with the reason.
+    nothing; `optimizer.zero_grad()` drops one. `.grad` is None after `backward()`, so `clip_grad_norm_` is refused.
+    Pass the `max_grad_norm` and `grad_scaler` that your loop uses, and they are refused before any weight moves.
     A later call on the same parameters replaces this one. `handle.remove()` ends it, as does leaving `with handle:`.
     """
     inner = unwrapped(optimizer)
@@ -65,8 +66,8 @@ def _check_no_gradient_is_read(max_grad_norm: float | None, scaler: Any) -> None
     if max_grad_norm:
         raise ValueError(
             "global-norm clipping needs all gradients at once, and stepping during backward frees each as it comes; "
-            "set max_grad_norm=0 (Lightning's gradient_clip_val), and clip each parameter with AdamW8bit's "
-            "percentile_clipping if you need to. GaLore can clip with low_rank_backward"
+            "drop clip_grad_norm_, or set max_grad_norm=0 (Lightning's gradient_clip_val). AdamW8bit's "
+            "percentile_clipping clips each parameter, and GaLore can clip with low_rank_backward"
         )
     if scaler is not None and scaler.is_enabled():
         raise ValueError(
@@ -114,17 +115,9 @@ class BackwardStepper:
         self._units = {position: unit for unit in _stepped_together(optimizer) for position in unit}
         for earlier in {stepper for slot in self._slots for stepper in steppers_on(slot.param)}:
             earlier.remove()
-        self._hooks = [self._hook_for(slot) for slot in self._slots if slot.param.is_floating_point()]
+        self._hooks = [_Hooks(self, slot) for slot in self._slots if slot.param.is_floating_point()]
+        _compat.call_before_clipping(_refuse_clipping)
         optimizer.stepper = self
-
-    def _hook_for(self, slot: Slot) -> RemovableHandle:
-        """A frozen parameter gets one too, since it may be thawed."""
-        param, trains = slot.param, slot.param.requires_grad
-        hook = param.requires_grad_().register_post_accumulate_grad_hook(
-            functools.partial(self._on_gradient, slot.position)
-        )
-        param.requires_grad_(trains)
-        return hook
 
     def remove(self) -> None:
         """Go back to ordinary steps. Removing twice is harmless."""
@@ -147,7 +140,6 @@ class BackwardStepper:
         slot = self._slots[position]
         return slot._replace(grad=slot.param.grad)
 
-    @_compat.never_traced
     @torch.no_grad()
     def _on_gradient(self, position: int, param: Tensor) -> None:
         if param.grad is None:
@@ -172,6 +164,8 @@ class BackwardStepper:
                 self._step(map(self._current, self._units[position]))
 
     def _begin_pass(self) -> None:
+        for hooks in self._hooks:
+            hooks.check_order()
         if not self._has_seen_a_pass:
             _check_running_loop(self._optimizer, self._accumulation_steps)
             self._has_seen_a_pass = True
@@ -264,7 +258,52 @@ def _stepped_together(optimizer: RuleOptimizer) -> list[tuple[int, ...]]:
     return [tuple(slot.position for slot in unit.slots) for unit in units]
 
 
+class _Hooks:
+    """One parameter's two hooks. A frozen parameter gets them too, since it may be thawed.
+
+    The first runs before the gradient is accumulated, and moves the second, which steps, behind all of the user's.
+    Only the first holds the stepper strongly, since Python's collector sees no cycle through the second kind.
+    """
+
+    __torch_unserializable__ = True
+
+    def __init__(self, stepper: BackwardStepper, slot: Slot) -> None:
+        self.stepper, self._slot, trains = stepper, slot, slot.param.requires_grad
+        self._step = functools.partial(_call_weakly, weakref.WeakMethod(stepper._on_gradient), slot.position)
+        self._before = slot.param.requires_grad_().register_hook(self)
+        self._after = slot.param.register_post_accumulate_grad_hook(self._step)
+        slot.param.requires_grad_(trains)
+
+    @_compat.never_traced
+    def __call__(self, _: Tensor) -> None:
+        if _compat.gradient_hooks(self._slot.param)[-1] is not self._step and self._slot.param.requires_grad:
+            self._after.remove()
+            self._after = self._slot.param.register_post_accumulate_grad_hook(self._step)
+
+    def check_order(self) -> None:
+        """FSDP2 calls only the second kind of hook on its shards, so there nothing could move ours."""
+        if is_dtensor(self._slot.param) and _compat.gradient_hooks(self._slot.param)[-1] is not self._step:
+            raise RuntimeError(
+                f"a hook on the gradient of {self._slot.name} would run after its step; "
+                "under FSDP2, register hooks before you call step_in_backward"
+            )
+
+    def remove(self) -> None:
+        self._before.remove()
+        self._after.remove()
+
+
+@_compat.never_traced
+def _call_weakly(method: Callable[[], Any], position: int, param: Tensor) -> None:
+    method()(position, param)
+
+
 def steppers_on(param: Tensor) -> list[BackwardStepper]:
-    hooks = _compat.gradient_hooks(param)
-    owners = [getattr(hook.func, "__self__", None) for hook in hooks if isinstance(hook, functools.partial)]
-    return [owner for owner in owners if isinstance(owner, BackwardStepper)]
+    hooks = _compat.tensor_hooks(param).values() if _compat.has_tensor_hooks(param) else ()
+    return [hook.stepper for hook in hooks if isinstance(hook, _Hooks)]
+
+
+def _refuse_clipping(params: list[Tensor], max_norm: float) -> None:
+    """A loop's own `clip_grad_norm_` would find no gradients, and so do nothing. An infinite bound only measures."""
+    if max_norm < math.inf and any(param.grad is None and steppers_on(param) for param in params):
+        _check_no_gradient_is_read(max_norm, None)

@@ -1,5 +1,7 @@
 """Stepping during backward."""
 
+import gc
+import pickle
 import weakref
 
 import pytest
@@ -7,7 +9,7 @@ import torch
 
 import altopt
 from tests.networks import Network, batch, make_optimizer, movement, weights
-from tests.training import assert_identical, relative_error, snapshot, through_a_file
+from tests.training import assert_identical, parameters, relative_error, snapshot, through_a_file
 from tests.variants import on
 
 
@@ -276,3 +278,47 @@ def test_zeroing_before_every_micro_batch_is_told():
 
     with pytest.warns(altopt.AltoptWarning), pytest.raises(RuntimeError, match="nothing trains"):
         go_on()
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_a_users_gradient_hook_acts_before_the_step_whenever_it_was_added(comes_first):
+    def moved(in_backward):
+        (weight,) = parameters((8, 8))
+        before, optimizer = weight.detach().clone(), altopt.AdamW8bit([weight], weight_decay=0)
+        actions = [lambda: weight.register_post_accumulate_grad_hook(clip)]
+        actions.insert(comes_first, lambda: in_backward and altopt.step_in_backward(optimizer))
+        for action in actions:
+            action()
+        weight.square().sum().backward()
+        optimizer.step()
+        return weight.detach() - before
+
+    def clip(param):
+        torch.nn.utils.clip_grad_norm_(param, 1e-9)
+
+    assert torch.equal(moved(True), moved(False))
+
+
+def test_a_loops_own_clipping_is_refused_and_measuring_is_not():
+    (weight,), (other,) = parameters((8, 8)), parameters((8, 8))
+    with altopt.step_in_backward(altopt.AdamW8bit([weight])):
+        (weight + other).sum().backward()
+        assert torch.nn.utils.clip_grad_norm_([weight, other], float("inf")) == 8
+        assert torch.nn.utils.clip_grad_norm_(other, 1.0) == 8
+        with pytest.raises(ValueError, match="global-norm clipping"):
+            torch.nn.utils.clip_grad_norm_([weight, other], 1.0)
+    assert torch.nn.utils.clip_grad_norm_(weight, 1.0) == 0
+
+
+def test_the_weights_keep_the_optimizer_alive_and_nothing_else_does():
+    (weight,) = parameters((8, 8))
+    altopt.step_in_backward(optimizer := altopt.AdamW8bit([weight]))
+    reference, before = weakref.ref(optimizer), weight.detach().clone()
+    del optimizer
+    gc.collect()
+    weight.sum().backward()
+    assert not torch.equal(weight, before)
+    assert not pickle.loads(pickle.dumps(weight))._backward_hooks
+    del weight
+    gc.collect()
+    assert reference() is None
