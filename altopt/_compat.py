@@ -108,6 +108,12 @@ def asked_once_for_a_graph(function: _Function) -> _Function:
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 
 
+def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves only `torch.func`'s transforms."""
+    apply, transforms_are_on = super(torch.autograd.Function, function).apply, torch._C._are_functorch_transforms_active  # type: ignore[misc]
+    return lambda *args: function.apply(*args) if transforms_are_on() else apply(*args)
+
+
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
 

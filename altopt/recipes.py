@@ -93,7 +93,7 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
         step_in_backward(optimizer)
     elif wants_low_rank_pass(choice, model, optimizer):
         low_rank_backward(model, optimizer)
-    _prepared.add(model)
+    _prepared.update(model.modules())
     log_what_was_built(choice, model, optimizer)
     return optimizer
 

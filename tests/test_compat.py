@@ -100,6 +100,17 @@ def test_clipping_can_be_watched(monkeypatch):
     assert seen == [([weight], 2.0)]
 
 
+def test_a_function_is_applied_without_its_wrapper():
+    class Double(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, tensor: 2 * tensor)
+
+    apply = _compat.quick_apply(Double)
+    apply(weight := torch.ones((), requires_grad=True)).backward()
+    assert weight.grad == 2
+    with pytest.raises(RuntimeError, match="setup_context"):
+        torch.vmap(apply)(torch.ones(2))
+
+
 def test_signal_handlers():
     before = signal.getsignal(signal.SIGUSR1)
     _compat.set_signal_handler(int(signal.SIGUSR1), print)

@@ -17,7 +17,9 @@ class Product(NamedTuple):
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
         """The products are in the factors' dtype, or with `exactly` in fp32."""
         outer, inner = (self[1], self[0]) if transposed else self
-        if not exactly or outer.dtype is torch.float32:
+        if outer.dtype is torch.float32 and outer.is_cpu is columns.is_cpu:  # Even a cast that does nothing takes time.
+            return outer.t().mm(inner.mm(columns))
+        if not exactly:
             return outer.t().mm(inner.mm(columns.to(inner))).to(columns)
         total, tokens = columns.new_zeros(outer.shape[1], columns.shape[1]), _slab_rows(self.down)
         for outer_slab, inner_slab in zip(outer.split(tokens), inner.split(tokens), strict=True):

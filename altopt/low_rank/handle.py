@@ -103,7 +103,7 @@ class LowRankHandle:
         for weight in self._weights:
             for module in layers[weight.param]:
                 self._layers.add(layer := LowRankLayer(module, weight, self))
-                layer.install()
+                layer.install(is_root=module is model)
         self._replicas.keep_together(self._weights)
         rule.low_rank_pass = weakref.ref(self)
         guard = register_optimizer_step_pre_hook(functools.partial(_refuse_other_optimizer, weakref.ref(self)))

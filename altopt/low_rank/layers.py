@@ -71,10 +71,10 @@ class LowRankLayer(StandIn):
         if self._trims and tensor.is_cpu:
             trim_heap()
         if not _compat.saved_tensors_have_hooks():
-            return _Linear.apply(input, tensor, bias, self, None)
+            return _apply_linear(input, tensor, bias, self, None)
         # Checkpointing stops its recomputation when the last tensor is saved. torch's own layer saves before it
         # multiplies, so a block's last product is never repeated, but a `Function` saves after its `forward`.
-        output = _Linear.apply(input, tensor, bias, self, operands := list[Tensor]())
+        output = _apply_linear(input, tensor, bias, self, operands := list[Tensor]())
         with torch.no_grad():
             output.data = functional.linear(operands[0], operands[1], bias)
         return output
@@ -90,6 +90,8 @@ class LowRankLayer(StandIn):
 
     def deliver(self, accumulator: Any, input: Tensor, output_grad: Tensor) -> Tensor | None:
         """Give the weight its gradient. Returns the whole gradient where autograd itself has a use for it."""
+        if torch.compiler.is_compiling():  # A compiled function has called `backward()` on an eager graph.
+            return _deliver_untraced(self, accumulator, input, output_grad)
         if torch.is_grad_enabled():
             raise RuntimeError("low_rank_backward has no second derivatives, so it cannot take create_graph=True")
         fate, tensor = _compat.fate_of_gradient(accumulator), accumulator.variable
@@ -113,6 +115,9 @@ class LowRankLayer(StandIn):
         return zeros + functional.linear(input, matrix, module.bias)
 
 
+_deliver_untraced = _compat.never_traced(LowRankLayer.deliver)
+
+
 def _as_autocast_would(input: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
     """torch's own layer keeps these copies, so a caller may change the originals before the backward pass."""
     if not torch.is_autocast_enabled(kind := input.device.type) or input.dtype is torch.float64:
@@ -124,8 +129,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, tensor: Tensor, bias: Any, layer: LowRankLayer, for_later: Any) -> Tensor:
         """Given a list `for_later`, it leaves its operands there, and returns a tensor without values."""
-        input, matrix = _as_autocast_would(input, tensor.t() if layer.is_transposed else tensor)
-        ctx.layer = layer
+        ctx.layer, matrix = layer, tensor.t() if layer.is_transposed else tensor
+        if _compat.any_autocast_is_on():
+            input, matrix = _as_autocast_would(input, matrix)
         ctx.save_for_backward(input, matrix if ctx.needs_input_grad[0] else None)
         if for_later is not None:
             for_later += input, matrix
@@ -139,6 +145,9 @@ class _Linear(torch.autograd.Function):
         whole = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
         bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
         return None if matrix is None else grad.matmul(matrix), whole, bias_grad, None, None
+
+
+_apply_linear = _compat.quick_apply(_Linear)
 
 
 class _Lookup(torch.autograd.Function):

@@ -31,6 +31,8 @@ class ProjectedWeight:
         self._hooks: dict[Tensor, Any] = {}
         self._gathered: tuple[Tensor, int, Tensor] | None = None
         """A shard of the left basis, its version, and the whole basis, which is gathered again when they change."""
+        self._checked: tuple[Geometry | None, torch.device | None, Bases] = None, None, {}
+        """The bases that were last checked, and what they fit. A steady step only sees that they still stand."""
         self._bind(slot.param)
 
     def _bind(self, param: Any) -> None:
@@ -68,9 +70,7 @@ class ProjectedWeight:
 
     @property
     def geometry(self) -> Geometry:
-        if (geometry := geometry_in(self.group, self.param)) is None:
-            raise ValueError(f"the projection options of {self._name} changed while low_rank_backward was on")
-        return geometry
+        return self._geometry_in(self.group)
 
     @property
     def needs_basis(self) -> bool:
@@ -86,9 +86,9 @@ class ProjectedWeight:
                 return self.receive(gradient)
         refuse_graph_capture()
         self._replicas.join_pass()
-        state = self._state()
+        state, group = self._state(), self.group
         running = self._running_sum(state)
-        if refresh.is_due(state, self.group) and not (running and running.is_renewed):
+        if refresh.is_due(state, group) and not (running and running.is_renewed):
             if self._replicas.wait_for_turn(self):
                 return self.renew(gradient)
             running, whole = self.running_sum(), gradient.rows(slice(None))
@@ -96,7 +96,8 @@ class ProjectedWeight:
         elif running:
             running.values += projected(gradient, running.bases)
         else:
-            self._begin(gradient, state, self._present_bases(state))
+            geometry = self._geometry_in(group)
+            self._begin(gradient, state, geometry, self._present_bases(state, geometry))
         return None
 
     def add_own_rows(self, matrix: Tensor) -> None:
@@ -106,19 +107,22 @@ class ProjectedWeight:
     def running_sum(self) -> Projection:
         """This step's sum, begun at zero if there is none."""
         state = self._state()
-        return self._running_sum(state) or self._begin(self._nothing(), state, self._present_bases(state))
+        if running := self._running_sum(state):
+            return running
+        return self._begin(self._nothing(), state, geometry := self.geometry, self._present_bases(state, geometry))
 
+    @_compat.never_traced
     @torch.no_grad()
     def renew(self, gradient: Gradient | None) -> None:
         """Find bases for the mean of all processes' gradients, and begin a sum with them. Every process must call."""
-        state, group = self._state(), self.group
-        previous, slot = self._present_bases(state), Slot(self.param, None, group, *self._location)
+        state, group, geometry = self._state(), self.group, self.geometry
+        previous, slot = self._present_bases(state, geometry), Slot(self.param, None, group, *self._location)
         near = {left: basis.to(self.device) for left, basis in previous.items()}
         due = refresh.Due(slot, state, gradient or self._nothing(), near)
         [(due, found)] = refresh.new_bases(self._optimizer.backend_choice, [due], self._replicas.mean)
         with full_precision(self.device):
             bases = {left: basis.to(self.param.device) for left, basis in found.items()} if found else previous
-            self._begin(due.gradient, state, bases).is_renewed = found is not None
+            self._begin(due.gradient, state, geometry, bases).is_renewed = found is not None
 
     def gather_basis(self) -> None:
         """Bring the whole left basis of a sharded weight up to date. Every process must call, at the same point."""
@@ -164,9 +168,21 @@ class ProjectedWeight:
     def _nothing(self) -> Gradient:
         return Product(*(torch.empty(0, side, dtype=torch.float32, device=self.device) for side in self.param.shape))
 
-    def _present_bases(self, state: Mapping[str, Any]) -> Bases:
+    def _geometry_in(self, group: Group) -> Geometry:
+        if (geometry := geometry_in(group, self.param)) is None:
+            raise ValueError(f"the projection options of {self._name} changed while low_rank_backward was on")
+        return geometry
+
+    def _present_bases(self, state: Mapping[str, Any], geometry: Geometry) -> Bases:
         """The state's bases, whole. They are zeros before the first refresh."""
-        geometry, bases, device = self.geometry, {}, self.param.device
+        (known_geometry, known_device, bases), device = self._checked, self.param.device
+        if geometry is known_geometry and device == known_device:
+            for left, basis in bases.items():
+                if state.get(BASIS_KEYS[left]) is not basis:
+                    break
+            else:
+                return bases
+        bases = {}
         for left in geometry.sides:
             basis, shape = state.get(BASIS_KEYS[left]), geometry.basis_shape(left)
             if basis is None:
@@ -180,9 +196,10 @@ class ProjectedWeight:
                     "training, or delete the weight's entry in optimizer.state to start it afresh"
                 )
             bases[left] = local(basis).to(device, torch.float32)
+        self._checked = geometry, device, bases
         return bases
 
-    def _begin(self, gradient: Gradient, state: Mapping[str, Any], bases: Bases) -> Projection:
+    def _begin(self, gradient: Gradient, state: Mapping[str, Any], geometry: Geometry, bases: Bases) -> Projection:
         """Start a sum. It takes in what is left in `.grad`."""
         param, values, step = self.param, projected(gradient, bases), int(state.get("step", 0))
         if (left_over := param.grad) is not None:
@@ -190,9 +207,9 @@ class ProjectedWeight:
             if not earlier or earlier.step is not None:
                 values += projected(_whole(left_over), bases)
             if earlier:  # Autograd, or the user, may hold that tensor.
-                Projection.__init__(earlier, self._reference, self.geometry, values, bases, False, step, self._rows)
+                Projection.__init__(earlier, self._reference, geometry, values, bases, False, step, self._rows)
                 return earlier
-        projection = Projection(self._reference, self.geometry, values, bases, False, step, self._rows)
+        projection = Projection(self._reference, geometry, values, bases, False, step, self._rows)
         if self.is_sharded:
             param.grad = _compat.placed_like(param, standing_for(projection, local(param)))
         else:

@@ -53,9 +53,3 @@ def is_plain_product(module: nn.Module) -> bool:
     forward = type(module).forward
     conv1d = forward.__qualname__ == "Conv1D.forward" and forward.__module__.startswith("transformers.")
     return forward is nn.Linear.forward or conv1d
-
-
-def installed_in(model: nn.Module) -> set[str]:
-    """The names of altopt's methods that stand in for the `forward` of any of its layers."""
-    forwards = [vars(module).get("forward") for module in model.modules()]
-    return {each.installed_by for each in forwards if each is not None and hasattr(each, "installed_by")}

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from torch import nn
@@ -60,15 +61,20 @@ class StandIn(_Method):
         super().__init__(module)
         self.is_on, self.previous = False, vars(module).get(_home_of_forward(module))
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     @property
     def wraps_nothing(self) -> bool:
         """Whether the `forward` that it hides is simply that of the module's class."""
         inner = getattr(self.previous, "func", None) or getattr(self.previous, "__func__", None)
         return self.previous is None or inner is type(self.module).forward
 
-    def install(self) -> None:
+    def install(self, *, is_root: bool = False) -> None:
+        """The module gets a bound method, since a compiler guards any other object by its identity, and blocks could
+        then not share a graph. A model's root does not: Accelerate would bind that method's function to the model."""
         module = self.module
-        vars(module)[_home_of_forward(module)], self.is_on = self, True
+        vars(module)[_home_of_forward(module)], self.is_on = self if is_root else MethodType(_forward, self), True
         vars(module)[_NoReplica.name] = _NoReplica(module, self.installed_by)
         keep_copies_plain(module)
 
@@ -79,6 +85,17 @@ class StandIn(_Method):
             _take_out(vars(module), self)
             del vars(module)[_NoReplica.name]
             release_copies(module)
+
+
+def _forward(stand_in: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return stand_in(*args, **kwargs)
+
+
+_forward.__name__ = "__call__"  # `pickle` finds a bound method again by its name.
+
+
+def _stand_in_of(forward: Any) -> StandIn | None:
+    return found if isinstance(found := getattr(forward, "__self__", forward), StandIn) else None
 
 
 class Hook:
@@ -105,9 +122,10 @@ def stand_ins_in(model: nn.Module, kind: type[Kind]) -> list[Kind]:
     for module in model.modules():
         forward: Any = vars(module).get(_home_of_forward(module))
         while forward is not None:
-            if isinstance(forward, kind) and forward.is_on:
-                found.append(forward)
-            forward = forward.previous if isinstance(forward, StandIn) else getattr(forward, "__wrapped__", None)
+            stand_in = _stand_in_of(forward)
+            if isinstance(stand_in, kind) and stand_in.is_on:
+                found.append(stand_in)
+            forward = stand_in.previous if stand_in else getattr(forward, "__wrapped__", None)
     return found
 
 
@@ -122,11 +140,11 @@ def _home_of_forward(module: nn.Module) -> str:
 
 
 def _take_out(attributes: dict[str, Any], stand_in: StandIn) -> None:
-    if attributes.get("forward") is stand_in and stand_in.previous is None:
-        del attributes["forward"]
     for key in ("forward", _compat.FORWARD_INSIDE_HOOK):
-        if attributes.get(key) is stand_in:
+        if _stand_in_of(attributes.get(key)) is stand_in:
             attributes[key] = stand_in.previous or functools.partial(type(stand_in.module).forward, stand_in.module)
+            if key == "forward" and stand_in.previous is None:
+                del attributes[key]
 
 
 class _PlainState(_Method):
@@ -138,8 +156,8 @@ class _PlainState(_Method):
     def __call__(self) -> dict[str, Any]:
         state = dict(self.own())
         for key, value in list(state.items()):
-            if isinstance(value, StandIn):
-                _take_out(state, value)
+            if key in ("forward", _compat.FORWARD_INSIDE_HOOK) and (stand_in := _stand_in_of(value)):
+                _take_out(state, stand_in)
             elif isinstance(value, _Method):
                 del state[key]
             elif key in _compat.FORWARD_HOOKS:

@@ -115,14 +115,17 @@ class Replay:
         optimizer = altopt.GaLoreAdamW(
             [*groups, {"params": projected, **options}], args.learning_rate, eps=1e-8, weight_decay=args.weight_decay
         )
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / args.max_steps)
         if low_rank:
             altopt.low_rank_backward(model, optimizer)
-        for inputs, items in self._batches:
-            fresh.compute_loss(model, inputs, num_items_in_batch=items).backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_grad_norm)
-            optimizer.step(), schedule.step(), optimizer.zero_grad()
+        self.again(fresh, optimizer)
         assert distance(result, weights(model), start) < 1e-3
+
+    def again(self, fresh, optimizer):
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / fresh.args.max_steps)
+        for inputs, items in self._batches:
+            fresh.compute_loss(fresh.model, inputs, num_items_in_batch=items).backward()
+            torch.nn.utils.clip_grad_norm_(fresh.model.parameters(), fresh.args.max_grad_norm)
+            optimizer.step(), schedule.step(), optimizer.zero_grad()
 
 
 def loss_of(model):
