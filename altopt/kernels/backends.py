@@ -40,7 +40,7 @@ class Backend:
         return self._found[family, name]
 
     def _own(self, family: str, name: str) -> Callable[..., Any] | None:
-        """A native function takes its library first. Its module's `BACKENDS` says which libraries have the kernels."""
+        """A native function takes its library first. A module names its `BACKENDS` if not both libraries have it."""
         path = f"altopt.kernels.{family}.{'native' if self.library else self.name}"
         if self.name == "reference":
             return getattr(importlib.import_module(path), name)

@@ -51,22 +51,12 @@ def gather_now(shard: Shard, share: Share) -> Tensor:
 
 def sum_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
     """Plan to replace this process's rows of each fp32 tensor by their sum over all processes."""
-    with plan.scope():
-        own, *by_rank = _buffers(plan, shard, tensors)
-        rows, places = _places(shard, tensors, dict(enumerate(by_rank)))
-        plan.call(_compat.copy_each, places, rows)
-        plan.call(_reduce_scatter, shard, own, by_rank)
-        plan.call(_compat.copy_each, *_places(shard, tensors, {shard.rank: own}))
+    _exchange(plan, shard, tensors, sums=True)
 
 
 def share_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
     """Plan to fill in the other processes' rows of each fp32 tensor."""
-    with plan.scope():
-        own, *by_rank = _buffers(plan, shard, tensors)
-        rows, places = _places(shard, tensors, {shard.rank: own})
-        plan.call(_compat.copy_each, places, rows)
-        plan.call(_all_gather, shard, own, by_rank)
-        plan.call(_compat.copy_each, *_places(shard, tensors, dict(enumerate(by_rank))))
+    _exchange(plan, shard, tensors, sums=False)
 
 
 def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divisor: int = 1) -> None:
@@ -86,28 +76,24 @@ def with_all_at_once(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Ten
         tensor.copy_(part.view(tensor.shape))
 
 
-def _reduce_scatter(shard: Shard, own: Tensor, by_rank: list[Tensor]) -> None:
-    dist.reduce_scatter(own, by_rank, group=shard.group)
+def _exchange(plan: Plan, shard: Shard, tensors: Sequence[Tensor], *, sums: bool) -> None:
+    """One buffer holds this process's rows of all tensors, and one for each rank holds that rank's."""
+    sizes = [shard.chunk(len(tensor)) * math.prod(tensor.shape[1:]) for tensor in tensors]
 
+    def rows_and_places(buffers: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        rows, places = [], []
+        for rank, buffer in buffers.items():
+            for tensor, room in zip(tensors, buffer.split(sizes), strict=True):
+                rows.append(tensor[shard._replace(rank=rank).rows(len(tensor))].view(-1))
+                places.append(room[: len(rows[-1])])
+        return rows, places
 
-def _all_gather(shard: Shard, own: Tensor, by_rank: list[Tensor]) -> None:
-    dist.all_gather(by_rank, own, group=shard.group)
-
-
-def _buffers(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """One for this process's message, and one for each rank's."""
-    return list(plan.scratch((1 + shard.world, sum(_share_sizes(shard, tensors)))))
-
-
-def _share_sizes(shard: Shard, tensors: Sequence[Tensor]) -> list[int]:
-    return [shard.chunk(len(tensor)) * math.prod(tensor.shape[1:]) for tensor in tensors]
-
-
-def _places(shard: Shard, tensors: Sequence[Tensor], buffers: dict[int, Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The rows that these ranks have of each tensor, flat, and where those lie in the ranks' buffers."""
-    rows, places = [], []
-    for rank, buffer in buffers.items():
-        for tensor, room in zip(tensors, buffer.split(_share_sizes(shard, tensors)), strict=True):
-            rows.append(tensor[shard._replace(rank=rank).rows(len(tensor))].view(-1))
-            places.append(room[: len(rows[-1])])
-    return rows, places
+    with plan.scope():
+        own, *by_rank = plan.scratch((1 + shard.world, sum(sizes)))
+        ours, everyones = rows_and_places({shard.rank: own}), rows_and_places(dict(enumerate(by_rank)))
+        plan.call(_compat.copy_each, *reversed(everyones if sums else ours))
+        if sums:
+            plan.call(lambda *buffers: dist.reduce_scatter(*buffers, group=shard.group), own, by_rank)
+        else:
+            plan.call(lambda *buffers: dist.all_gather(*buffers, group=shard.group), by_rank, own)
+        plan.call(_compat.copy_each, *(ours if sums else everyones))

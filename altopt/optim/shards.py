@@ -97,12 +97,3 @@ def split_like(param: Any, part: Tensor, shape: Sequence[int]) -> Tensor:
 
     stride = torch.empty(tuple(shape), device="meta").stride()
     return DTensor.from_local(part, param.device_mesh, param.placements, shape=torch.Size(shape), stride=stride)
-
-
-def replicated_like(param: Any, tensor: Tensor) -> Tensor:
-    """`tensor`, which is the same on every process, as a DTensor if `param` is one."""
-    if not is_dtensor(param):
-        return tensor
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(tensor, param.device_mesh, run_check=False)

@@ -3,5 +3,4 @@
 from altopt.kernels.adam.spec import ADAM_RECORD
 from altopt.kernels.operation import native
 
-BACKENDS = ("cpp", "cuda")
 adam_update = native("adam_update", ADAM_RECORD)

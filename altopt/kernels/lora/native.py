@@ -9,8 +9,6 @@ from altopt.kernels.native.libraries import Library
 from altopt.kernels.operation import launch_native
 from altopt.kernels.plan import Plan
 
-BACKENDS = ("cpp", "cuda")
-
 
 def step_pairs(library: Library, plan: Plan, jobs: Sequence[PairJob], skipped: Tensor) -> None:
     rows = pair_rows(plan, jobs, skipped, on_gpu=library.has_cuda_kernels)

@@ -17,8 +17,6 @@ from altopt.kernels.projection.spec import (
     ProjectJob,
 )
 
-BACKENDS = ("cpp", "cuda")
-
 
 def project(library: Library, plan: Plan, jobs: Sequence[ProjectJob]) -> None:
     if library.has_cuda_kernels:

@@ -34,17 +34,11 @@ PROJECT_BACK_RECORD = Record(
 )
 
 
-class ProjectionShape(NamedTuple):
-    stack: int
-    rows: int
-    columns: int
-    rank: int
-
-
-def projection_shape(matrix: Tensor, basis: Tensor, left: bool) -> ProjectionShape:
+def projection_shape(matrix: Tensor, basis: Tensor, left: bool) -> tuple[int, int, int, int]:
+    """The stack's length, the rows, the columns and the rank."""
     *stack, height, width = matrix.shape
     rows, columns = (width, height) if left else (height, width)
-    return ProjectionShape(stack[0] if stack else 1, rows, columns, basis.shape[-1])
+    return stack[0] if stack else 1, rows, columns, basis.shape[-1]
 
 
 class ProjectJob(NamedTuple):

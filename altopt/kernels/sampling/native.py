@@ -9,8 +9,6 @@ from altopt.kernels.records import Record
 from altopt.kernels.sampling.spec import DrawJob, Rows, ThinJob
 from altopt.kernels.tensors import DTYPE_CODES
 
-BACKENDS = ("cpp", "cuda")
-
 _ROWS = "pointer rows.data rows.chosen; int rows.dtype rows.stride rows.height rows.width"
 NORMS_RECORD = Record("NormsRecord", f"{_ROWS}; pointer norms")
 GATHER_RECORD = Record("GatherRecord", f"{_ROWS}; pointer scale out")

@@ -3,5 +3,4 @@
 from altopt.kernels.operation import native
 from altopt.kernels.sgd.spec import SGD_RECORD
 
-BACKENDS = ("cpp", "cuda")
 sgd_update = native("sgd_update", SGD_RECORD)
