@@ -151,3 +151,9 @@ def test_a_distributed_checkpoint_is_not_reordered_twice():
     set_optimizer_state_dict(nn.ParameterDict(new[0]), new[1], state)
     for name in SHAPES:
         assert_identical(new[1].state[new[0][name]], old[1].state[old[0][name]])
+
+
+def test_another_arrangement_is_refused_under_the_hooks_of_step_in_backward():
+    old, new = build(("query value", {}))[1], build(("value query", {}))[1]
+    with altopt.step_in_backward(new), pytest.raises(ValueError, match="before step_in_backward"):
+        new.load_state_dict(old.state_dict())

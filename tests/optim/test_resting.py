@@ -8,19 +8,31 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import altopt
 from altopt.muon import iteration
 from altopt.optim.optimizer import RuleOptimizer
+from tests.distributed.ranks import run_ranks
+from tests.distributed.test_galore import sharded
 from tests.optim.cases import CASES
 from tests.optim.test_planned_step import BUILDS, counting_plans
-from tests.training import assert_identical, give_gradients, parameters, params_of, snapshot, through_a_file, train
+from tests.training import (
+    assert_identical,
+    give_gradients,
+    gradient,
+    parameters,
+    params_of,
+    snapshot,
+    through_a_file,
+    train,
+)
 from tests.variants import on
 
 
 def strided(**options):
     """Its kernels work on copies, so their records show no sign of whose they are."""
-    params = [torch.nn.Parameter(param.detach().T) for param in parameters((5, 6), (7, 4), (3, 9))]
+    params = [nn.Parameter(param.detach().T) for param in parameters((5, 6), (7, 4), (3, 9))]
     return altopt.ScaledSGD(
         [*zip(("lora_A", "lora_B"), parameters((2, 5), (6, 2)), strict=True), *zip("abc", params, strict=True)],
         0.1,
@@ -157,7 +169,7 @@ def test_a_warning_names_only_parameters_that_stepped():
 
 def test_the_oracle_steps_a_pair_that_lies_in_scratch_beside_one_that_rests():
     def moved(backend):
-        copied = [torch.nn.Parameter(param.detach().T) for param in parameters((5, 2), (2, 6))]
+        copied = [nn.Parameter(param.detach().T) for param in parameters((5, 2), (2, 6))]
         optimizer = altopt.ScaledSGD([*parameters((2, 5), (6, 2)), *copied], 0.1, optimizer_reg=1.0, backend=backend)
         for resting in (0, 2):
             for param in params_of(optimizer):
@@ -168,3 +180,46 @@ def test_the_oracle_steps_a_pair_that_lies_in_scratch_beside_one_that_rests():
         return params_of(optimizer)
 
     torch.testing.assert_close(moved("reference"), moved("cpp"))
+
+
+def run_sharded(projects):
+    def weights():
+        params = [nn.Parameter(sharded(param.detach())) for param in parameters(*[(12, 8)] * 6)]
+        groups = [{"params": params[:3], **({"rank": 2} if projects else {})}, {"params": params[3:]}]
+        optimizer = altopt.AdamW8bit(groups, percentile_clipping=50)
+        for step in range(5):
+            for at, param in enumerate(params):
+                param.grad = None if step and at % 4 == step % 4 else sharded(gradient(param.shape, step, at))
+            optimizer.step()
+        return [param.full_tensor().detach() for param in params]
+
+    with counting_plans() as plans:
+        found = weights()
+    with with_a_plan_for_each_set():
+        assert_identical(found, weights())
+    return plans.call_count
+
+
+def test_sharded_parameters_rest_unless_their_rule_reads_matrices():
+    assert run_ranks(2, run_sharded, False) == [1, 1]
+    assert min(run_ranks(2, run_sharded, True)) > 1
+
+
+def test_projected_gradients_of_the_low_rank_pass_keep_their_plan_too():
+    def trained():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+        optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=2, update_proj_gap=3))
+        with altopt.low_rank_backward(model, optimizer):
+            for step in range(8):
+                kept = nn.Sequential(*(layer for at, layer in enumerate(model) if not step or at != step % 4))
+                kept(torch.randn(5, 8)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return snapshot(optimizer)
+
+    with with_a_plan_for_each_set():
+        expected = trained()
+    with counting_plans() as plans:
+        assert_identical(trained(), expected)
+    assert plans.call_count == 1
