@@ -10,6 +10,7 @@ import altopt.vcas
 from tests.vcas import models
 from tests.vcas.statistics import gradient
 from tests.vcas.test_adaptive import LAVISH, always_pays
+from tests.vcas.test_stand_ins import around
 from tests.vcas.test_trainer import examples
 
 pytestmark = pytest.mark.gpu(needs=2)
@@ -38,6 +39,19 @@ def test_a_model_over_two_gpus_is_sampled_as_on_one(checkpointed, adaptive):
         for places in (OUTSIDE | {"model.layers.1": 1}, {"": 0})
     )
     torch.testing.assert_close(spread, whole, rtol=1e-3, atol=1e-5)
+
+
+def test_blocks_that_checkpoint_before_their_inputs_are_moved():
+    def sampled(device):
+        torch.manual_seed(0)
+        model, x = (
+            dispatch_model(around(), {"stem": 0, "blocks.0": 0, "blocks.1": device, "head": device}),
+            models.features(),
+        )
+        altopt.vcas.apply(model).set_ratios(act=0.5, weight=0.5)
+        return {name: grad.cpu() for name, grad in gradient(model, lambda: model(x.cuda()).square().mean()).items()}
+
+    torch.testing.assert_close(sampled(1), sampled(0), rtol=1e-3, atol=1e-5)
 
 
 class Spanning(models.Block):
