@@ -93,7 +93,7 @@ def _exchange(plan: Plan, shard: Shard, tensors: Sequence[Tensor], *, sums: bool
         ours, everyones = rows_and_places({shard.rank: own}), rows_and_places(dict(enumerate(by_rank)))
         plan.call(_compat.copy_each, *reversed(everyones if sums else ours))
         if sums:
-            plan.call(lambda *buffers: dist.reduce_scatter(*buffers, group=shard.group), own, by_rank)
+            plan.call(lambda into, sent: dist.reduce_scatter(into, sent, group=shard.group), own, by_rank)
         else:
-            plan.call(lambda *buffers: dist.all_gather(*buffers, group=shard.group), by_rank, own)
+            plan.call(lambda into, sent: dist.all_gather(into, sent, group=shard.group), by_rank, own)
         plan.call(_compat.copy_each, *(ours if sums else everyones))
