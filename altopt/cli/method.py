@@ -14,6 +14,9 @@ from torch.optim import Optimizer
 
 import altopt
 from altopt.cli.corpus import Batch, scored_in, summed_loss
+from altopt.recipes import choose
+
+USUAL_RANK = choose({}).options["rank"]
 
 
 class Section(enum.Enum):
@@ -43,7 +46,7 @@ class Snippet:
     """Lines of Python that make `optimizer` for `model`. `compare` runs the very text that `plan` prints."""
 
     template: str
-    """It has `{lr}` and `{rank}` to fill in."""
+    """It has `{lr}` to fill in, and `{own_rank}`, an argument that is left out for `prepare`'s usual rank."""
     experts: int = 0
     """With one, plain LoRA adapters are added first; with more, a mixture of them."""
 
@@ -55,7 +58,8 @@ class Snippet:
             adapters = f"model = peft.get_peft_model(model, {config})\n"
         elif self.experts == 1:  # A single expert is always chosen, with a gate of 1, which is plain LoRA.
             adapters += '[p.requires_grad_(False) for name, p in model.named_parameters() if name.endswith(".gate")]\n'
-        return (adapters + self.template).format(lr=setup.lr, rank=setup.rank)
+        own_rank = f", rank={setup.rank}" * (setup.rank != USUAL_RANK)
+        return (adapters + self.template).format(lr=setup.lr, rank=setup.rank, own_rank=own_rank)
 
     def __call__(self, model: nn.Module, setup: Setup) -> Training:
         uses_peft = "peft." in (lines := self.lines(setup))

@@ -8,9 +8,8 @@ from torch import nn
 
 import altopt
 from altopt.cli.corpus import Batch
-from altopt.cli.method import Method, Section, Setup, Snippet, Training
+from altopt.cli.method import USUAL_RANK, Method, Section, Setup, Snippet, Training
 from altopt.local.splitting import split_model
-from altopt.recipes import choose
 
 _TRAINED = "[p for p in model.parameters() if p.requires_grad]"
 _ADAMW = f"optimizer = torch.optim.AdamW({_TRAINED}, lr={{lr}}, fused=True)"
@@ -20,13 +19,11 @@ _VCAS_HALF = f"altopt.vcas.apply(model, adaptive=False).set_ratios(act=0.5, weig
 
 
 def _prepared(method: str, options: str = "", experts: int = 0) -> Snippet:
-    return Snippet(
-        f'optimizer = altopt.prepare(model, lr={{lr}}, method="{method}"{options and ", "}{options})', experts
-    )
+    return Snippet(f'optimizer = altopt.prepare(model, lr={{lr}}, method="{method}"{options})', experts)
 
 
 def _galore(name: str, summary: str, options: str = "", method: str = "galore_adamw_8bit") -> Method:
-    return Method(name, summary, _prepared(method, "rank={rank}" + options), rank=choose({}).options["rank"])
+    return Method(name, summary, _prepared(method, "{own_rank}" + options), rank=USUAL_RANK)
 
 
 def _lora(name: str, summary: str, snippet: Snippet, rate: float = 2e-3, rank: int = 8) -> Method:
@@ -90,9 +87,9 @@ FAMILIES = {
         _lora("lora-scaled-sgd", "LoRA with preconditioned SGD", _prepared("scaled_sgd", experts=1), rate=0.3),
     ],
     "muon": [
-        Method("muon-fp32", "Muon with fp32 momentum", _prepared("muon", "state_bits=32")),
-        Method("muon-8bit", "Muon with 8-bit momentum", _prepared("muon", "state_bits=8")),
-        Method("muon-4bit", "Muon with 4-bit momentum", _prepared("muon", "state_bits=4")),
+        Method("muon-fp32", "Muon with fp32 momentum", _prepared("muon", ", state_bits=32")),
+        Method("muon-8bit", "Muon with 8-bit momentum", _prepared("muon", ", state_bits=8")),
+        Method("muon-4bit", "Muon with 4-bit momentum", _prepared("muon", ", state_bits=4")),
     ],
     "vcas": [
         Method("vcas-fixed", "backward on half the samples and rows", Snippet(_VCAS_HALF)),

@@ -28,7 +28,7 @@ _OVERHEAD = {False: (120_000_000, 3 / 8), True: (50_000_000, 1 / 8)}
 _GPU_ALLOWANCE = 1_000_000_000
 """This is not measured. Without it, a job would be said to fit that leaves no room for the CUDA context."""
 _MOST_OPERATIONS = 20_000
-"""A forward and backward pass may take this many, at a few thousand a second. A Llama's takes a tenth of them."""
+"""The first set-up's passes may take this many, at a few thousand a second. The others take about as many as it."""
 
 
 class TooManyOperationsError(Exception):
@@ -59,15 +59,15 @@ class Needs(NamedTuple):
 class _Counter(_compat.TorchDispatchMode):
     """It follows the bytes of all tensors that it is shown, and of all that are made while it is on."""
 
-    def __init__(self, tokens: int, vocabulary: int) -> None:
+    def __init__(self, tokens: int, vocabulary: int, is_limited: bool) -> None:
         super().__init__()
         self.alive = self.peak = self.logits = self.logits_peak = self.freed_in_heap = self.operations = 0
-        self._logits_size, self._vocabulary = tokens * vocabulary, vocabulary
+        self._logits_size, self._vocabulary, self._is_limited = tokens * vocabulary, vocabulary, is_limited
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operations += func.namespace == "aten"
-        if self.operations > _MOST_OPERATIONS:
+        if self._is_limited and self.operations > _MOST_OPERATIONS:
             raise TooManyOperationsError("its code loops in Python, for too long; a shorter --length may do")
         if func is _compat.GROUPED_PRODUCT and args[0].dtype is torch.float32:  # Only its fake insists on bf16.
             result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).float()
@@ -126,7 +126,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
 def _passes(model: Any, held: list[Tensor], setup: Setup, job: Job, shortcut: bool) -> tuple[int, ...]:
     """What the forward and backward passes of a step need, beyond what is `held` all the time."""
     ids = torch.zeros(job.batch_shape, dtype=torch.long)
-    counter = _Counter(ids.numel(), job.config.get_text_config().vocab_size)
+    counter = _Counter(ids.numel(), job.config.get_text_config().vocab_size, is_limited=not job.passes)
     for tensor in held:
         counter.add(tensor)
     base, twins = counter.alive, Shortcut(model, counter).twins if shortcut else []

@@ -30,7 +30,7 @@ def plan(tmp_path, capsys):
     def run(*arguments, config=CONFIGS["gpt2"], status=0):
         config.save_pretrained(tmp_path)
         assert main(["plan", "--model", str(tmp_path), "--batch", "2", "--length", "64", *arguments]) == status
-        return "".join(capsys.readouterr())
+        return "".join(reversed(capsys.readouterr()))  # The printed lines come last.
 
     return run
 
@@ -159,6 +159,11 @@ def test_set_ups_that_share_a_trace_get_their_own_figures():
     for name, method in METHODS.items():
         assert tracing.trace(method, Setup(1e-4, 8), job, shortcut=True) == traced(job.config, name, 1, False), name
     assert len(job.passes) == 3
+
+
+def test_the_lines_for_a_wide_model_hold_no_setting_but_adamws_rate(plan):
+    wide = hf.LlamaConfig(**SIZES | {"hidden_size": 512, "num_hidden_layers": 1}, intermediate_size=32)
+    assert 'altopt.prepare(model, lr=0.0001, method="galore_adamw_8bit")\n' in plan("--budget", "1GB", config=wide)
 
 
 def test_only_set_ups_within_the_budget_are_named(plan):
