@@ -39,10 +39,15 @@ def _adapt_altopt():
     _part("kernels").install()
 
 
+def _show_gpu(is_shown):
+    importlib.import_module("torch").cuda.is_available = lambda: is_shown
+
+
 if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
     sys.meta_path[:0] = [
         AroundImport("torch", _adapt_torch, before=_load_library),
         AroundImport("altopt.kernels.backends", _adapt_altopt),
         AroundImport("triton.runtime.interpreter", lambda: _part("triton_launcher").install()),
+        # If it saw a GPU, it would look for its CUDA library.
+        AroundImport("bitsandbytes", lambda: _show_gpu(True), before=lambda: _show_gpu(False)),
     ]
-    sys.modules["bitsandbytes"] = None  # It would look for its CUDA library.
