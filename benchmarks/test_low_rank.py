@@ -18,6 +18,7 @@ import altopt.hf
 from altopt.cli.jobs import _resident_peak
 from altopt.cli.text import built_in_text, byte_tokens
 from benchmarks.galore_workloads import NEVER
+from tests import fake_gpu
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS, ADAMW, LORA, GALORE = "low-rank backward", "fused AdamW", "LoRA", "ordinary GaLore"
@@ -44,7 +45,7 @@ def with_adapters(model, toy):
 
 
 def galore_options(gap, toy):
-    return {"rank": 4 if toy else 64, "update_proj_gap": gap, "scale": 1.0, "embeddings": "project"}
+    return {"rank": 4 if toy else 64, "update_proj_gap": gap}
 
 
 def training_step(method, name, toy, gap=NEVER, micro_batches=1, checkpointing=False):
@@ -53,11 +54,9 @@ def training_step(method, name, toy, gap=NEVER, micro_batches=1, checkpointing=F
         model.gradient_checkpointing_enable({"use_reentrant": False})
     model, batches = with_adapters(model, toy) if method == LORA else model, itertools.cycle(rows.split(2))
     if method in (OURS, GALORE):
-        optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, **galore_options(gap, toy)), RATE)
+        optimizer = altopt.prepare(model, RATE, low_rank_backward=method == OURS, **galore_options(gap, toy))
     else:
         optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], RATE, fused=True)
-    if method == OURS:
-        altopt.low_rank_backward(model, optimizer)
 
     def step():
         for ids in itertools.islice(batches, micro_batches):
@@ -107,14 +106,9 @@ def three_steps_in_a_trainer(method, kind, toy):
         extras["processing_class"] = AutoTokenizer.from_pretrained(SMOL)
     with tempfile.TemporaryDirectory() as folder:
         args = arguments_class(folder, **settings)
-        if method == OURS:
-            extras["optimizer_cls_and_kwargs"] = altopt.hf.optimizer(
-                "galore_adamw_8bit", args, **galore_options(2, toy)
-            )
-            extras["callbacks"] = [altopt.hf.LowRankBackward()]
-        trainer_class(
-            with_adapters(model, toy) if method == LORA else model, args, train_dataset=data, **extras
-        ).train()
+        model = with_adapters(model, toy) if method == LORA else model
+        trainer = trainer_class(model, args, train_dataset=data, **extras)
+        (altopt.hf.attach(trainer, **galore_options(2, toy)) if method == OURS else trainer).train()
 
 
 def peaks(side_by_side, job, *arguments):
@@ -127,6 +121,40 @@ def peaks(side_by_side, job, *arguments):
     for method, size in found.items():
         side_by_side.figure(f"peak, MB: {method}", size)
     return found[OURS] / found[ADAMW], found[OURS] / found[LORA]
+
+
+def narrow_step(method, device):
+    """32 layers of width 32 on 8 tokens, so that the time is the host's."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 88, "num_attention_heads": 2, "num_hidden_layers": 32}
+    model = AutoModelForCausalLM.from_config(LlamaConfig(vocab_size=128, use_cache=False, **sizes)).to(device)
+    if method == OURS:
+        optimizer = altopt.prepare(model, RATE, rank=8, update_proj_gap=NEVER)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    ids = torch.randint(128, (1, 8), device=device)
+
+    def step():
+        model(ids, labels=ids).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step, model, ids
+
+
+def test_bar_host_time(side_by_side):
+    """`python -m tests.fake_gpu --kernels cpp -m pytest` runs it on the fake GPU."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    jobs = {method: narrow_step(method, device) for method in (OURS, ADAMW)}
+    side_by_side.time({method: job[0] for method, job in jobs.items()}, seconds=4, warmup=3, device=device)
+    side_by_side.bar("host time / AdamW's", side_by_side.ratio(OURS, ADAMW), at_most=1.4)
+    if fake_gpu.is_active():
+        _, model, ids = jobs[OURS]
+        model(ids, labels=ids).loss.backward()
+        with fake_gpu.counting() as counts:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        side_by_side.bar("device operations in clipping", counts.launches, at_most=40)
 
 
 def test_bar_time_of_the_wide_model(side_by_side, toy):

@@ -17,8 +17,7 @@ model = AutoModelForCausalLM.from_pretrained(name).to(device).train()
 tokens = torch.tensor(AutoTokenizer.from_pretrained(name)("\n".join(topics.values()), verbose=False).input_ids)
 windows = tokens.unfold(0, 64, 64)
 
-optimizer = altopt.AdamW8bit(altopt.galore_param_groups(model, rank=64, scale=1, embeddings="project"), lr=4e-4)
-altopt.low_rank_backward(model, optimizer)
+optimizer = altopt.prepare(model, lr=1e-4)
 
 torch.manual_seed(0)
 for step in range(1, 21):  # An ordinary loop, with two batches to a step.

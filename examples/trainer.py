@@ -1,4 +1,4 @@
-"""8-bit GaLore in the Hugging Face Trainer, stepping during backward. It needs the `hf` extra, and no download."""
+"""Train every weight in the Hugging Face Trainer, with no whole gradients. It needs the `hf` extra, and no download."""
 
 import tempfile
 from pydoc_data.topics import topics
@@ -19,18 +19,11 @@ with tempfile.TemporaryDirectory() as folder:
         max_steps=40,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
-        learning_rate=4e-3,
+        learning_rate=2e-3,
         weight_decay=0.01,
-        max_grad_norm=0,  # Clipping by the global norm needs all gradients at once.
         logging_steps=10,
         dataloader_pin_memory=torch.cuda.is_available(),
     )
-    trainer = Trainer(
-        LlamaForCausalLM(config),
-        args,
-        train_dataset=dataset,
-        optimizer_cls_and_kwargs=altopt.hf.optimizer("galore_adamw_8bit", args, rank=32, scale=1),
-        callbacks=[altopt.hf.StepInBackward()],
-    )
+    trainer = altopt.hf.attach(Trainer(LlamaForCausalLM(config), args, train_dataset=dataset))
     print(trainer.create_optimizer().memory_report())
     trainer.train()

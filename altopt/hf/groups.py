@@ -5,7 +5,7 @@ Each of our groups lies within one of the Trainer's, its origin, and has that on
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -89,28 +89,16 @@ def as_given(optimizer: Optimizer, schedulers: list[Any]) -> Iterator[None]:
             setattr(scheduler, key, scaled or values)
 
 
-def take_saved_groups(optimizer: Optimizer, saved: Sequence[Group], scheduler: Any) -> None:
-    """Group the parameters as a checkpoint does, since its scheduler has a value for each of those groups.
+def follow_saved_groups(optimizer: Optimizer, saved: Mapping[str, Any], scheduler: Any) -> None:
+    """Give the scheduler a function for each of a checkpoint's groups, which the optimizer is about to take over.
 
-    An earlier release merged and ordered a subclass's groups in another way.
+    An earlier release merged and ordered a subclass's groups in another way, and a scheduler saves no functions.
     """
-    live = {
-        name: (number, param) for number, group in enumerate(optimizer.param_groups) for name, param in _named(group)
-    }
-    names = [group.get("param_names", []) for group in saved]
-    if sorted(name for each in names for name in each) != sorted(live) or not all(names):
-        return
-    numbers = [live[each[0]][0] for each in names]
-    for each in _with_inner_ones([scheduler]):
+    home = {name: number for number, group in enumerate(optimizer.param_groups) for name in group["param_names"]}
+    firsts = [next(iter(group.get("param_names", ())), None) for group in saved.get("param_groups", ())]
+    for each in _with_inner_ones([scheduler]) if home.keys() >= set(firsts) else ():
         if len(functions := vars(each).get("lr_lambdas", ())) == len(optimizer.param_groups):
-            each.lr_lambdas = [functions[number] for number in numbers]
-    if names != [group["param_names"] for group in optimizer.param_groups]:
-        members = [{"params": [live[name][1] for name in each], "param_names": list(each)} for each in names]
-        optimizer.param_groups[:] = [optimizer.param_groups[at] | own for at, own in zip(numbers, members, strict=True)]
-
-
-def _named(group: Group) -> Iterator[tuple[str, Tensor]]:
-    return zip(group["param_names"], group["params"], strict=True)
+            each.lr_lambdas = [functions[home[name]] for name in firsts]
 
 
 def _with_inner_ones(schedulers: Sequence[Any]) -> Iterator[Any]:

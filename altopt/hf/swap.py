@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from altopt.galore import AdamW8bit
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import TRAINER_NAMES, chosen, name_in, options_in, refuse_the_trainers_options, settings_in
-from altopt.hf.groups import FromGroups, as_given, given_groups, take_saved_groups
+from altopt.hf.groups import FromGroups, as_given, follow_saved_groups, given_groups
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.recipes import BACKWARD_PASSES, Choice, choose, log_what_was_built, wants_low_rank_pass
 
@@ -140,11 +140,8 @@ def _while_training(trainer: Trainer, chooser: Chooser) -> Iterator[None]:
         with as_given(optimizer, made) if is_subclassed else contextlib.nullcontext():
             result = create_scheduler(*arguments, **keywords)
             made.append(trainer.lr_scheduler or result)
-        start.undo.enter_context(
-            optimizer.register_load_state_dict_pre_hook(
-                lambda own, saved: take_saved_groups(own, saved.get("param_groups", ()), made[0])
-            )
-        )
+        hook = functools.partial(follow_saved_groups, scheduler=made[0])
+        start.undo.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
         return result
 
     with start.undo, _replaced(trainer, "create_scheduler", with_the_trainers_groups):

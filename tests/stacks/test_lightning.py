@@ -177,3 +177,41 @@ def test_the_low_rank_backward_pass_under_ddp():
     results = run_ranks(2, under_ddp)
     assert torch.equal(*results)
     assert distance(results[0], plain_loop([1], 0.5, low_rank=True), weights(llama())) < 1e-3
+
+
+class Prepared(Module):
+    def configure_optimizers(self):
+        optimizer = altopt.lightning.prepare(self, 1e-2, rank=8, update_proj_gap=3)
+        return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def prepared_by_hand(model):
+    return altopt.prepare(model, 1e-2, rank=8, update_proj_gap=3)
+
+
+def test_prepare_is_the_plain_loops_and_a_second_fit_resumes(tmp_path):
+    def fitted(epochs, **keywords):
+        trainer = lightning.Trainer(max_epochs=epochs, accumulate_grad_batches=2, gradient_clip_val=0.5, **QUIET)
+        trainer.fit(module, **keywords)
+        return trainer
+
+    module = Prepared()
+    fitted(1).save_checkpoint(tmp_path / "saved.ckpt")
+    fitted(2, ckpt_path=tmp_path / "saved.ckpt")
+    resumed, module = weights(module), Prepared()
+    fitted(2)
+    assert torch.equal(resumed, weights(module))
+    assert distance(resumed, plain_loop([2, 2], 0.5, build=prepared_by_hand), weights(llama())) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:.*will be overridden")
+def test_a_cli_file_names_prepare_with_any_option(tmp_path, monkeypatch):
+    optimizer = {"class_path": "altopt.lightning.prepare", "init_args": {"lr": 1e-2, "rank": 8, "update_proj_gap": 3}}
+    (file := tmp_path / "config.yaml").write_text(
+        yaml.dump({"optimizer": optimizer, "trainer": QUIET | {"max_epochs": 1}})
+    )
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    cli = LightningCLI(
+        Module, args=["fit", "--config", str(file)], save_config_callback=None, seed_everything_default=False
+    )
+    assert torch.equal(weights(cli.model), plain_loop([1], build=prepared_by_hand))
