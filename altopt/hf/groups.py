@@ -99,6 +99,8 @@ def follow_saved_groups(optimizer: Optimizer, saved: Mapping[str, Any], schedule
     for each in _with_inner_ones([scheduler]) if home.keys() >= set(firsts) else ():
         if len(functions := vars(each).get("lr_lambdas", ())) == len(optimizer.param_groups):
             each.lr_lambdas = [functions[home[name]] for name in firsts]
+    for group in optimizer.param_groups if len(firsts) != len(optimizer.param_groups) else ():
+        group.pop("initial_lr", None)  # It would tell the optimizer of a scheduler that cannot follow.
 
 
 def _with_inner_ones(schedulers: Sequence[Any]) -> Iterator[Any]:
