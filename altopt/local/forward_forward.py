@@ -31,6 +31,8 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
     For a classifier those are an input with its true label written in, and with a wrong one. For a language model they
     are real text, and the same text shuffled.
 
+    >>> model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+    >>> images, labels = torch.rand(8, 784), torch.arange(8)
     >>> method = ForwardForward(model, {"threshold": "auto", "learning_rate": 1e-3})
     >>> mean_stage_loss = method.step(images, labels)
     >>> classes = method.predict(images).argmax(1)

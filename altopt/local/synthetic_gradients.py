@@ -25,6 +25,9 @@ _CLASSIFIER_RATE_SCALES = _RATE_SCALES | {"label": 1.0}
 class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
     """Each stage steps at once on a prediction of its gradient; the last stage and the head get the true one.
 
+    >>> import torch, transformers
+    >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=48, n_layer=2))
+    >>> ids = torch.randint(1000, (2, 16))
     >>> method = SyntheticGradients(model, {"synthesizer": "head", "main_learning_rate": 1e-3})
     >>> cross_entropy = method.step({"input_ids": ids}, ids)
     """

@@ -43,8 +43,10 @@ def apply(
 ) -> VcasSampleScheme:
     """Sample the backward pass of `model`'s blocks.
 
+    >>> import altopt, torch, transformers
+    >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=48, n_layer=2))
     >>> scheme = altopt.vcas.apply(model, adaptive=True)
-    >>> model(**batch).loss.backward()
+    >>> model(ids := torch.randint(1000, (2, 16)), labels=ids).loss.backward()
 
     With `adaptive` it finds its ratios by itself, and runs exactly whatever sampling would not make faster. Without,
     it starts exact, and `adapt` or `set_ratios` lowers the ratios.
