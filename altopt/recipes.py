@@ -14,7 +14,7 @@ from altopt._warnings import AltoptWarning
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
 from altopt.low_rank.geometry import geometry_of
-from altopt.low_rank.handle import handles_in, layers_by_weight, low_rank_backward
+from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
 from altopt.models.kinds import unwrapped_model
 from altopt.models.matrices import filled_groups
 from altopt.muon import Muon, muon_param_groups
@@ -103,7 +103,8 @@ def restore(model: nn.Module) -> nn.Module:
 
     It also ends `low_rank_backward` and `step_in_backward`, and does nothing to a model that has none of these.
     """
-    for handle in {*handles_in(model), *(each for param in model.parameters() for each in steppers_on(param))}:
+    handles: set[Any] = {*handles_in(model), *(each for param in model.parameters() for each in steppers_on(param))}
+    for handle in handles:
         handle.remove()
     _prepared.difference_update(model.modules())
     return model
@@ -279,10 +280,8 @@ def thawed(model: nn.Module) -> Iterator[None]:
 
 def wants_low_rank_pass(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> bool:
     """Unless the user asked for it, the pass stays off for a model that has no layer that it would cover."""
-    if choice.backward != "low_rank_backward" or choice.backward not in choice.defaulted:
-        return choice.backward == "low_rank_backward"
-    layers = layers_by_weight(model)
-    return any(geometry_of(slot) and slot.param.requires_grad and slot.param in layers for slot in optimizer.slots())
+    is_asked_for = "low_rank_backward" not in choice.defaulted
+    return choice.backward == "low_rank_backward" and (is_asked_for or bool(coverable(model, optimizer)))
 
 
 def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> None:

@@ -68,8 +68,10 @@ def install(**options: Any) -> "Installation":
     `with handle:`. A second call returns the same handle.
     """
     choose(options)
-    if options and Installation.current and Installation.current.options != options:
-        raise ValueError(f"altopt is installed already, with the options {Installation.current.options}; remove() that")
+    if options and (earlier := Installation.current) and earlier.options != options:
+        if earlier.options:
+            raise ValueError(f"altopt is installed already, with the options {earlier.options}; remove() that first")
+        earlier.remove()
     Installation.current = Installation.current or Installation(options)
     return Installation.current
 

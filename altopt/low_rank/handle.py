@@ -41,10 +41,9 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
     if rule is None or not isinstance(inner, RuleOptimizer):
         raise TypeError(f"low_rank_backward needs one of altopt's GaLore optimizers, not {type(inner).__name__}")
     _check_combination(model, inner, rule)
-    projected = [slot._replace(grad=None) for slot in inner.slots() if geometry_of(slot) and slot.param.requires_grad]
+    projected, owned = _projected(inner), set(model.parameters())
     if not projected:
         raise ValueError("the optimizer projects nothing; build it on altopt.galore_param_groups(model, rank=...)")
-    owned, layers = set(model.parameters()), layers_by_weight(model)
     for slot in projected:
         if slot.param not in owned:
             raise ValueError(
@@ -52,15 +51,24 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
                 "and build the optimizer after sharding or copying the model"
             )
         check_placement(slot)
-    if not (slots := [slot for slot in projected if slot.param in layers]):
+    if not (slots := coverable(model, inner)):
         raise ValueError("none of the projected weights is that of an nn.Linear, a Conv1D or an nn.Embedding")
     if len({_ranks_of(slot.param) for slot in slots}) > 1:
         raise ValueError("the projected weights must all be sharded over the same processes, or none be sharded")
-    return LowRankHandle(model, inner, rule, slots, layers)
+    return LowRankHandle(model, inner, rule)
 
 
-def layers_by_weight(model: nn.Module) -> dict[Any, list[nn.Module]]:
-    """The layers that the pass can stand in for."""
+def coverable(model: nn.Module, optimizer: RuleOptimizer) -> list[Slot]:
+    """The projected weights that train, in layers that the pass can stand in for."""
+    layers = _layers_by_weight(model)
+    return [slot for slot in _projected(optimizer) if slot.param in layers]
+
+
+def _projected(optimizer: RuleOptimizer) -> list[Slot]:
+    return [slot._replace(grad=None) for slot in optimizer.slots() if geometry_of(slot) and slot.param.requires_grad]
+
+
+def _layers_by_weight(model: nn.Module) -> dict[Any, list[nn.Module]]:
     layers: dict[Any, list[nn.Module]] = {}
     for module in filter(can_stand_in, model.modules()):
         layers.setdefault(dict(module.named_parameters(recurse=False)).get("weight"), []).append(module)
@@ -94,19 +102,23 @@ def _ranks_of(param: Any) -> frozenset[int]:
 class LowRankHandle:
     """What `low_rank_backward` returns. The model's layers keep it alive, and it keeps the optimizer alive."""
 
-    def __init__(
-        self, model: nn.Module, optimizer: RuleOptimizer, rule: Projected, slots: list[Slot], layers: dict[Any, Any]
-    ) -> None:
-        self.optimizer, self._rule, self._replicas = optimizer, rule, Replicas(model)
-        self._weights = [ProjectedWeight(optimizer, slot, self._replicas) for slot in slots]
+    def __init__(self, model: nn.Module, optimizer: RuleOptimizer, rule: Projected) -> None:
+        self.optimizer, self._rule, self._model = optimizer, rule, weakref.ref(model)
+        self._switch_on(model)
+
+    def _switch_on(self, model: nn.Module) -> None:
+        layers, reference, self._replicas = _layers_by_weight(model), weakref.ref(self), Replicas(model)
+        self._weights = [
+            ProjectedWeight(self.optimizer, slot, self._replicas) for slot in coverable(model, self.optimizer)
+        ]
         self._layers = weakref.WeakSet[LowRankLayer]()
         for weight in self._weights:
             for module in layers[weight.param]:
                 self._layers.add(layer := LowRankLayer(module, weight, self))
                 layer.install(is_root=module is model)
         self._replicas.keep_together(self._weights)
-        rule.low_rank_pass = weakref.ref(self)
-        guard = register_optimizer_step_pre_hook(functools.partial(_refuse_other_optimizer, weakref.ref(self)))
+        self._rule.low_rank_pass = reference
+        guard = register_optimizer_step_pre_hook(functools.partial(_refuse_other_optimizer, reference))
         self._remove_guard = weakref.finalize(self, guard.remove)
 
     @property
@@ -130,6 +142,13 @@ class LowRankHandle:
 
     def __exit__(self, *_: Any) -> None:
         self.remove()
+
+    def follow_groups(self) -> None:
+        """Let go of the weights that a loaded state has moved to a group without a rank."""
+        if not self.params <= {slot.param for slot in self.optimizer.slots() if geometry_of(slot)}:
+            self.remove()
+            if (model := self._model()) is not None and coverable(model, self.optimizer):
+                self._switch_on(model)
 
     def check_parameters(self) -> None:
         """Refuse a step after the optimizer's weights were replaced, since their gradients would all be whole."""

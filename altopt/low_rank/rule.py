@@ -68,6 +68,8 @@ class Projected(Rule):
     def gradients(self, slots: list[Slot], states: Mapping[Tensor, State]) -> list[Slot]:
         """Hand the step the projections that the backward pass has left."""
         self._renewed, result, has_whole_ones = set(), [], False
+        if not (handle := self.low_rank_pass()):
+            return slots
         for slot in slots:
             if projection := projection_of(slot[1]):
                 slot = Slot(slot[0], _for_step(projection, slot, states), slot[2], slot[3], slot[4], slot[5], True)
@@ -76,7 +78,7 @@ class Projected(Rule):
             elif "rank" in slot[2]:
                 has_whole_ones = True
             result.append(slot)
-        if has_whole_ones and (handle := self.low_rank_pass()):
+        if has_whole_ones:
             handle.check_parameters()
         return result
 
@@ -118,6 +120,10 @@ class Projected(Rule):
                     wait_if_zeroed(slot, state)
             known.update(marks)
 
+    def after_load(self) -> None:
+        if handle := self.low_rank_pass():
+            handle.follow_groups()
+
     def check_group(self, group: Group) -> None:
         if "rank" not in group:
             return
@@ -133,7 +139,7 @@ class Projected(Rule):
         if "rank" in group:
             group["has_matrices"] = any(param.ndim > 1 for param in group["params"])
         elif idle := [key for key in GROUP_DEFAULTS if key in group]:
-            warn(f"a group without a 'rank' is not projected, so its {', '.join(idle)} has no effect")
+            raise ValueError(f"a group without a 'rank' is not projected, so its {idle[0]!r} would have no effect")
         self.check_group(group)
         clamped = [slot for slot in slots if (shape := geometry_of(slot)) and shape.rank < group["rank"]]
         if clamped and not self._told_of_clamping:

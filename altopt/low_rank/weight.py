@@ -184,18 +184,18 @@ class ProjectedWeight:
                 return bases
         bases = {}
         for left in geometry.sides:
-            basis, shape = state.get(BASIS_KEYS[left]), geometry.basis_shape(left)
-            if basis is None:
-                basis = torch.zeros(shape, dtype=torch.float32, device=device)
+            kept, shape = state.get(BASIS_KEYS[left]), geometry.basis_shape(left)
+            if kept is None:
+                kept = torch.zeros(shape, dtype=torch.float32, device=device)
             elif left and self._rows:
                 self.gather_basis()
-                basis = self.gathered_from(basis)
-            if basis is None or basis.shape != shape:
+                kept = self.gathered_from(kept)
+            if kept is None or kept.shape != shape:
                 raise ValueError(
                     f"{self._name} was resized, or its rank changed, after its first step. Resize embeddings before "
                     "training, or delete the weight's entry in optimizer.state to start it afresh"
                 )
-            bases[left] = local(basis).to(device, torch.float32)
+            bases[left] = local(kept).to(device, torch.float32)
         self._checked = geometry, device, bases
         return bases
 

@@ -108,16 +108,26 @@ class BackwardStepper:
         self._arrived: set[int] = set()
         self._stepped: set[int] = set()
         self._pass_is_running: Callable[[], bool] = lambda: False
-        self._slots = [slot._replace(grad=None) for slot in optimizer.slots()]
         self._windows = self._dropped_windows = 0
         """Those finished since the last `step()`, and those dropped since the last that was finished."""
         self._step_is_promised = self._has_seen_a_pass = self._has_seen_a_step = False
-        self._units = {position: unit for unit in _stepped_together(optimizer) for position in unit}
+        self._hooks: list[_Hooks] = []
+        self._hook_on()
+        _compat.call_before_clipping(_refuse_clipping)
+
+    def _hook_on(self) -> None:
+        """Take the place of any stepper that these parameters have, this one included."""
+        self._slots = [slot._replace(grad=None) for slot in self._optimizer.slots()]
+        self._units = {position: unit for unit in _stepped_together(self._optimizer) for position in unit}
         for earlier in {stepper for slot in self._slots for stepper in steppers_on(slot.param)}:
             earlier.remove()
         self._hooks = [_Hooks(self, slot) for slot in self._slots if slot.param.is_floating_point()]
-        _compat.call_before_clipping(_refuse_clipping)
-        optimizer.stepper = self
+        self._optimizer.stepper = self
+
+    def _on_load(self) -> None:
+        """The loaded state may have arranged the parameters in another way."""
+        self._drop_window()
+        self._hook_on()
 
     def remove(self) -> None:
         """Go back to ordinary steps. Removing twice is harmless."""

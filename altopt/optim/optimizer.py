@@ -35,6 +35,8 @@ _MOST_RESTING = 16
 class Stepper(Protocol):
     def _on_step(self) -> None: ...
 
+    def _on_load(self) -> None: ...
+
     def _drop_window(self) -> None: ...
 
 
@@ -357,8 +359,6 @@ class RuleOptimizer(Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         saved = saved_groups.groups_in(state_dict, self.param_groups)
         arranged = arranged_as_saved(self.param_groups, saved, self._options_that_are("matching"))
-        if arranged is not self.param_groups and self.stepper is not None:
-            raise ValueError("the state arranges the parameters in another way; load it before step_in_backward")
         groups = [self._merged(live, each) for live, each in zip(arranged, saved, strict=True)]
         entries, live_groups = saved_groups.entries_in(state_dict), self.param_groups
         try:
@@ -377,8 +377,10 @@ class RuleOptimizer(Optimizer):
         for param, state in states.items():
             self._set_state(param, state)
         self.state.update(others)
+        for rule in self.rules:
+            rule.after_load()
         if self.stepper is not None:
-            self.stepper._drop_window()
+            self.stepper._on_load()
         for hook in post_hooks:
             hook(self)
 

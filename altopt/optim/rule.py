@@ -87,6 +87,9 @@ class Rule:
     def adopt_group(self, group: Group, slots: Sequence[Slot]) -> None:
         """Complete a new group."""
 
+    def after_load(self) -> None:
+        """Runs when a state has been loaded, which may have arranged the groups in another way."""
+
     def check_parameters(self, optimizer: Optimizer) -> None:
         """Runs after construction, and after each group that is added later."""
 

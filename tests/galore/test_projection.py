@@ -156,7 +156,7 @@ def test_bad_keys_are_refused_at_construction(keys):
 def test_keys_without_effect_are_reported():
     with pytest.raises(ValueError, match="did you mean 'update_proj_gap'"):
         altopt.AdamW8bit([{"params": parameters((8, 8)), "rank": 2, "update_gap": 5}])
-    with pytest.warns(altopt.AltoptWarning, match="without a 'rank'"):
+    with pytest.raises(ValueError, match="without a 'rank'"):
         altopt.AdamW8bit([{"params": parameters((8, 8)), "scale": 1}])
 
 

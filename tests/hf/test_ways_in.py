@@ -90,7 +90,7 @@ def test_what_the_trainer_cannot_take_is_refused_before_any_step(tmp_path):
     (on_two_gpus := altopt.hf.attach(trainer())).args._n_gpu = 2
     with pytest.raises(ValueError, match=r"sees 2 GPUs.*torchrun --nproc-per-node 2"):
         on_two_gpus.train()
-    with altopt.hf.install(rank=4), pytest.raises(ValueError, match="installed already"):
+    with altopt.hf.install(), altopt.hf.install(rank=4), pytest.raises(ValueError, match="installed already"):
         altopt.hf.install(rank=8)
 
 

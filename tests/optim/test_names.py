@@ -153,7 +153,23 @@ def test_a_distributed_checkpoint_is_not_reordered_twice():
         assert_identical(new[1].state[new[0][name]], old[1].state[old[0][name]])
 
 
-def test_another_arrangement_is_refused_under_the_hooks_of_step_in_backward():
-    old, new = build(("query value", {}))[1], build(("value query", {}))[1]
-    with altopt.step_in_backward(new), pytest.raises(ValueError, match="before step_in_backward"):
-        new.load_state_dict(old.state_dict())
+@pytest.mark.parametrize("backward", ["low_rank_backward", "step_in_backward"])
+def test_either_backward_pass_follows_the_arrangement_that_is_loaded(backward):
+    def started(projected):
+        torch.manual_seed(0)
+        named = list((model := nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))).named_parameters())
+        parts = [[each for each in named if (each[0][0] in projected) == wanted] for wanted in (False, True)]
+        optimizer = altopt.AdamW8bit([{"params": parts[0]}, {"params": parts[1], "rank": 4}])
+        getattr(altopt, backward)(*[model] * (backward == "low_rank_backward"), optimizer)
+        return model, optimizer
+
+    def trained(model, optimizer):
+        for seed in range(2):
+            model(torch.randn(8, 16, generator=torch.Generator().manual_seed(seed))).square().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        return model.state_dict()
+
+    old, new = started("01"), started("12")
+    new[0].load_state_dict(trained(*old))
+    new[1].load_state_dict(old[1].state_dict())
+    assert_identical(trained(*new), trained(*old))
