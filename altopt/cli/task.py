@@ -111,4 +111,5 @@ def _from_pretrained(name: str, dtype: torch.dtype | str) -> Any:
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+    # On a GPU, transformers would otherwise fetch kernels from the hub, and run them.
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False, use_kernels=False)
