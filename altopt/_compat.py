@@ -106,6 +106,7 @@ def asked_once_for_a_graph(function: _Function) -> _Function:
 
 
 any_autocast_is_on = torch._C._is_any_autocast_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

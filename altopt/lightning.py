@@ -111,7 +111,7 @@ class _WhileTraining(_Callback):
 
     def on_train_end(self, *_: Any) -> None:
         if self._handle:
-            self._handle.remove()
+            self._handle.abandon()
         self._handle = None
 
     def on_exception(self, *_: Any) -> None:

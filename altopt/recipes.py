@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from altopt._warnings import AltoptWarning
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
+from altopt.lora.pairing import factor_name
 from altopt.low_rank.geometry import geometry_of
 from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
 from altopt.models.kinds import unwrapped_model
@@ -81,19 +82,21 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
         lr: The rate that you would give AdamW; for "scaled_sgd", that which you would give SGD.
         method: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
         options: `weight_decay`, `betas` and `eps`, as for AdamW; and the method's own, such as `rank` (64).
+            With `step_in_backward=True`, `accumulation_steps` is the number of backward passes in a step.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"prepare takes the model first, not {type(model).__name__}")
     check_choice("method", method, tuple(METHODS))
     settings = {key: options.pop(key, ADAMW_SETTINGS[key]) for key in METHODS[method].settings}
+    window = options.pop("accumulation_steps", 1) if options.get("step_in_backward") else 1
     model, choice = unwrapped_model(model), choose({"method": method, **options}, in_a_trainer=False)
     spared = {param: Placement({"weight_decay": 0.0}) for param in never_decaying(model)}
     optimizer = build(choice, model, {"lr": lr, **settings}, spared, with_frozen=True)
     if choice.backward == "step_in_backward":
-        step_in_backward(optimizer)
+        step_in_backward(optimizer, window)
     elif wants_low_rank_pass(choice, model, optimizer):
         low_rank_backward(model, optimizer)
-    _prepared.update(model.modules())
+    _prepared.update(each for each in model.modules() if any(p.requires_grad for p in each.parameters(recurse=False)))
     log_what_was_built(choice, model, optimizer)
     return optimizer
 
@@ -185,8 +188,8 @@ def never_decaying(model: nn.Module) -> set[Tensor]:
     """Vectors, and the norms and biases that have more dimensions."""
     return {
         param
-        for module in model.modules()
-        for name, param in module.named_parameters(recurse=False)
+        for path, module in model.named_modules()
+        for name, param in module.named_parameters(path, recurse=False)
         if param.ndim < 2 or "bias" in name or re.search(r"(Layer|RMS)Norm", type(module).__name__)
     }
 
@@ -201,7 +204,7 @@ def build(
 ) -> RuleOptimizer:
     """The optimizer, given `lr` and AdamW's other `settings`. This changes nothing in the model.
 
-    `with_frozen` adds groups for the frozen parameters, which then train once they thaw, as under torch's optimizers.
+    `with_frozen` includes the frozen parameters, which then train once they thaw, as under torch's optimizers.
     """
     if not _prepared.isdisjoint(model.modules()):
         raise ValueError("the model has been prepared already; call altopt.restore(model) first")
@@ -211,13 +214,12 @@ def build(
     recipe, options, model = METHODS[choice.method], dict(choice.options), unwrapped_model(model)
     keeps_fp32 = recipe.optimizer is AdamW8bit and options.get("embeddings") is None
     group_options = {key: options.pop(key) for key in recipe.group_options if key in options}
-    groups = recipe.groups(model, **group_options)
-    frozen = _frozen_groups(recipe, model, group_options, groups) if with_frozen else []
+    groups = _with_frozen_groups(recipe, model, group_options) if with_frozen else recipe.groups(model, **group_options)
     options |= {key: settings[key] for key in ("lr", *recipe.settings)}
     if recipe.optimizer is Muon:
         check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))
         keeps_fp32, adam = embeddings != "8bit", {key: options.pop(key) for key in ("betas", "eps")}
-        for group in groups + frozen:
+        for group in groups:
             group |= {} if group["use_muon"] else adam
     placements = dict(placements)
     for table in (each.weight for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)):
@@ -226,20 +228,19 @@ def build(
     with warnings.catch_warnings():
         if "rank" in choice.defaulted:
             warnings.filterwarnings("ignore", "rank .* is above the short side", AltoptWarning)
-        parts = [*_split(groups, placements, settings["lr"]), *_split(frozen, placements, settings["lr"])]
-        return recipe.optimizer(parts, **options)
+        return recipe.optimizer(_split(groups, placements, settings["lr"]), **options)
 
 
-def _frozen_groups(recipe: Recipe, model: nn.Module, options: Mapping[str, Any], groups: list[Group]) -> list[Group]:
-    """The groups that the parameters which are in none of `groups` would be in if they trained."""
+def _with_frozen_groups(recipe: Recipe, model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
+    """The groups that the model would get if nothing were frozen. Beside adapters or codes, what is frozen is plain."""
+    if not any(factor_name(name) or not param.is_floating_point() for name, param in model.named_parameters()):
+        with thawed(model):
+            return recipe.groups(model, **options)
+    groups = recipe.groups(model, **options)
     left_out = set[Tensor](model.parameters()).difference(*(group["params"] for group in groups))
-    if not left_out:
-        return []
-    with thawed(model):  # Beside adapters, whatever else thaws is a plain parameter.
-        every = (
-            filled_groups(model, {}, [{}]) if recipe.groups is lora_param_groups else recipe.groups(model, **options)
-        )
-    return [part for group in every if (part := _with_only(group, left_out))["params"]]
+    with thawed(model):
+        [every] = filled_groups(model, {}, [{"use_muon": False} if recipe.optimizer is Muon else {}])
+    return groups + [part for part in [_with_only(every, left_out)] if part["params"]]
 
 
 def _split(groups: list[Group], placements: Mapping[Tensor, Placement], lr: float) -> list[Group]:

@@ -88,6 +88,8 @@ def test_autocast_and_the_schedulers_inside_another():
     with torch.autocast("cpu"):
         assert _compat.any_autocast_is_on()
     assert not _compat.any_autocast_is_on()
+    with TorchDispatchMode():
+        assert _compat.count_dispatch_modes() == 1
     inner = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD(nn.Linear(1, 1).parameters()))
     assert list(vars(torch.optim.lr_scheduler.ChainedScheduler([inner]))[_compat.INNER_SCHEDULERS]) == [inner]
 

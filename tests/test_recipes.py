@@ -6,6 +6,7 @@ import logging
 
 import pytest
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 import altopt
@@ -187,3 +188,36 @@ def test_at_adamws_own_rate_each_method_gains_nearly_what_adamw_gains(fine_tuned
     ours = fine_tuned(adapters, lambda model: altopt.prepare(model, rate, method=method, **options))
     assert adamw > 0.3
     assert ours > 0.9 * adamw
+
+
+def test_a_frozen_body_gets_the_groups_and_the_pass_of_one_that_trains():
+    model = llama()
+    model.model.requires_grad_(False)
+    optimizer = altopt.prepare(model, 1e-2, rank=8)
+    steps(model, optimizer, 1)
+    loss_of(model.requires_grad_()).backward()
+    assert all(projection_of(param.grad) for param in model.parameters() if param.ndim == 2)
+    resumed = altopt.prepare(llama(), 1e-2, rank=8)
+    torch.optim.lr_scheduler.ConstantLR(resumed)
+    resumed.load_state_dict(optimizer.state_dict())
+
+
+def test_models_may_share_what_has_no_weights_that_train():
+    shared = nn.GELU()
+    for _ in range(2):
+        assert altopt.prepare(nn.Sequential(nn.Linear(8, 8), shared, nn.Linear(8, 2)), 1e-3).param_groups
+
+
+def test_stepping_during_backward_accumulates_and_notices_accelerates_count():
+    def counts(**options):
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), llama()
+        optimizer = accelerator.prepare(altopt.prepare(model, 1e-3, step_in_backward=True, **options))
+        for _ in range(4):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model))
+                optimizer.step(), optimizer.zero_grad()
+        return {state["step"] for state in optimizer.state.values()}
+
+    assert counts(accumulation_steps=2) == {2}
+    with pytest.raises(ValueError, match="accumulates 2 batches"):
+        counts()

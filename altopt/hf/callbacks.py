@@ -21,7 +21,7 @@ class _WhileTraining(TrainerCallback):
     def remove(self) -> None:
         """Needed only after `train()` has raised: the Trainer tells callbacks nothing of that."""
         if self._handle:
-            self._handle.remove()
+            self._handle.abandon()
         self._handle = None
 
 
@@ -34,7 +34,7 @@ class LowRankBackward(_WhileTraining):
                 f"the Trainer sees {args.n_gpu} GPUs: {data_parallel_refusal('low_rank_backward', args.n_gpu)}"
             )
         for handle in handles_in(model):  # Of a run that was interrupted, or that ran out of memory.
-            handle.remove()
+            handle.abandon()
         self._handle = low_rank_backward(model, optimizer)
 
 

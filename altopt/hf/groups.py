@@ -3,16 +3,15 @@
 Each of our groups lies within one of the Trainer's, its origin, and has that one's rate and other keys.
 """
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 from transformers import Trainer, TrainingArguments
 
-from altopt._compat import INNER_SCHEDULERS, SCHEDULER_LAST_RATES
+from altopt._compat import INNER_SCHEDULERS, SCHEDULER_LAST_RATES, calling_objects
 from altopt.hf.choice import settings_in
 from altopt.models.kinds import unwrapped_model
 from altopt.optim.slots import Group
@@ -23,6 +22,9 @@ BY_GROUP = ("base_lrs", SCHEDULER_LAST_RATES, "lr_lambdas", "min_lrs", "max_lrs"
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "base_lrs", SCHEDULER_LAST_RATES, "max_lrs")
 given_groups = weakref.WeakKeyDictionary[Optimizer, list[Group]]()
 """For each optimizer that `FromGroups` has built, the Trainer's groups, with the names of their parameters."""
+
+_origins = weakref.WeakKeyDictionary[Optimizer, dict[Any, tuple[int, float]]]()
+"""And for each parameter's name, the index of its group among those, and its multiple of that group's rate."""
 
 
 class FromGroups(Optimizer):
@@ -52,55 +54,71 @@ class FromGroups(Optimizer):
             for param in group["params"]:
                 own = keys | {"weight_decay": 0.0} if param in missed and is_stock else keys
                 placements[param] = Placement(own, 0 if is_stock else number)
-        optimizer = build(choice, model, settings, placements)
+        optimizer = built_for_a_trainer(choice, model, args, placements)
         given_groups[optimizer] = [
             settings | shared | group | {"param_names": [names[param] for param in group["params"]]} for group in given
         ]
+        home = {name: at for at, group in enumerate(given_groups[optimizer]) for name in group["param_names"]}
+        _origins[optimizer] = {
+            name: (home[name], group["lr"] / (given_groups[optimizer][home[name]]["lr"] or 1) or 1)
+            for group in optimizer.param_groups
+            for name in group["param_names"]
+        }
         return optimizer
 
 
-def origins(optimizer: Optimizer) -> list[int]:
-    """For each of its groups, the index of the Trainer's group that it came from."""
-    home = {name: number for number, group in enumerate(given_groups[optimizer]) for name in group["param_names"]}
-    return [home[group["param_names"][0]] for group in optimizer.param_groups]
+def scheduled_as_given(optimizer: Any, create: Callable[[], Any]) -> Any:
+    """The scheduler that `create` makes for the Trainer's own groups, widened to ours; or None if it cannot be.
 
-
-@contextlib.contextmanager
-def as_given(optimizer: Optimizer, schedulers: list[Any]) -> Iterator[None]:
-    """Show the Trainer's own groups for the while, so that a scheduler may be made with a value for each of them.
-
-    Afterwards each of our groups follows its origin's schedule, in the `schedulers` that have been listed by then.
+    A subclass may give a scheduler a list with a value for each of its groups. Only in torch's own schedulers are all
+    such lists known, so any other must be made for our groups.
     """
-    ours, came_from = optimizer.param_groups, origins(optimizer)
+    ours, known = optimizer.param_groups, _origins.get(optimizer, {})
+    firsts = [next(iter(group.get("param_names", ())), None) for group in ours]
+    if not known.keys() >= set(firsts):
+        return None
+    origins, ratios = zip(*map(known.__getitem__, firsts), strict=True)
     optimizer.param_groups = given = [optimizer.defaults | group for group in given_groups[optimizer]]
     before = [dict(group) for group in given]
     try:
-        yield
+        schedulers = list(_with_inner_ones([create()]))
     finally:
         optimizer.param_groups = ours
-    ratios = [group["lr"] / (before[origin]["lr"] or 1) or 1 for group, origin in zip(ours, came_from, strict=True)]
-    for group, origin, ratio in zip(ours, came_from, ratios, strict=True):
+    if {type(each).__module__ for each in schedulers} != {lr_scheduler.__name__}:
+        return None
+    for group, origin, ratio in zip(ours, origins, ratios, strict=True):
         changed = {key: value for key, value in given[origin].items() if value is not before[origin].get(key)}
+        changed["lr"] = given[origin]["lr"]
         group |= {key: value * ratio if key in _RATES else value for key, value in changed.items()}
-    for scheduler in _with_inner_ones(schedulers):
+    for scheduler in schedulers:
         for key in (key for key in BY_GROUP if len(vars(scheduler).get(key, ())) == len(given)):
-            values = [getattr(scheduler, key)[origin] for origin in came_from]
+            values = [getattr(scheduler, key)[origin] for origin in origins]
             scaled = [value * ratio for value, ratio in zip(values, ratios, strict=True) if key in _RATES]
             setattr(scheduler, key, scaled or values)
+    return schedulers[0]
 
 
-def follow_saved_groups(optimizer: Optimizer, saved: Mapping[str, Any], scheduler: Any) -> None:
-    """Give the scheduler a function for each of a checkpoint's groups, which the optimizer is about to take over.
+def built_for_a_trainer(choice: Choice, model: nn.Module, args: TrainingArguments, placements: Any) -> Optimizer:
+    optimizer = build(choice, model, settings_in(args), placements)
+    optimizer.register_load_state_dict_pre_hook(_follow_saved_groups)
+    return optimizer
 
-    An earlier release merged and ordered a subclass's groups in another way, and a scheduler saves no functions.
+
+def _follow_saved_groups(optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    """Give the Trainer's scheduler a function for each of a checkpoint's groups, which the optimizer will take over.
+
+    An earlier release grouped some models and subclasses in another way, and a scheduler saves no functions. The
+    Trainer tells an optimizer nothing of its scheduler, so that is found among the callers.
     """
-    home = {name: number for number, group in enumerate(optimizer.param_groups) for name in group["param_names"]}
+    live = optimizer.param_groups
+    home = {name: number for number, group in enumerate(live) for name in group.get("param_names", ())}
     firsts = [next(iter(group.get("param_names", ())), None) for group in saved.get("param_groups", ())]
-    for each in _with_inner_ones([scheduler]) if home.keys() >= set(firsts) else ():
-        if len(functions := vars(each).get("lr_lambdas", ())) == len(optimizer.param_groups):
+    schedulers = {each.lr_scheduler for each in calling_objects() if isinstance(each, Trainer)}
+    for each in _with_inner_ones(list(schedulers)) if home.keys() >= set(firsts) else ():
+        if len(functions := vars(each).get("lr_lambdas", ())) == len(live):
             each.lr_lambdas = [functions[home[name]] for name in firsts]
-    for group in optimizer.param_groups if len(firsts) != len(optimizer.param_groups) else ():
-        group.pop("initial_lr", None)  # It would tell the optimizer of a scheduler that cannot follow.
+        for group in live if len(firsts) != len(live) else ():
+            group.pop("initial_lr", None)  # It would tell the optimizer of a scheduler that cannot follow.
 
 
 def _with_inner_ones(schedulers: Sequence[Any]) -> Iterator[Any]:

@@ -6,9 +6,10 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainingArguments
 
-from altopt.hf.choice import chosen, refuse_the_trainers_options, settings_in
+from altopt.hf.choice import chosen, refuse_the_trainers_options
+from altopt.hf.groups import built_for_a_trainer
 from altopt.optim.options import check_choice
-from altopt.recipes import METHODS, Placement, build
+from altopt.recipes import METHODS, Placement
 
 _CALLBACKS = {
     "low_rank_backward": "give the Trainer callbacks=[altopt.hf.LowRankBackward()]",
@@ -47,4 +48,4 @@ class _Factory:
         # The Trainer knows norms by their names, and misses a vector that is called something else.
         spared = [param for key, param in model.named_parameters() if key not in decaying or param.ndim < 2]
         placements = {param: Placement({"weight_decay": 0.0}) for param in spared}
-        return build(chosen(name, options, args), model, settings_in(args), placements)  # type: ignore[arg-type]
+        return built_for_a_trainer(chosen(name, options, args), model, args, placements)

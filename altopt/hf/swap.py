@@ -17,7 +17,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from altopt.galore import AdamW8bit
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import TRAINER_NAMES, chosen, name_in, options_in, refuse_the_trainers_options, settings_in
-from altopt.hf.groups import FromGroups, as_given, follow_saved_groups, given_groups
+from altopt.hf.groups import FromGroups, given_groups, scheduled_as_given
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.recipes import BACKWARD_PASSES, Choice, choose, log_what_was_built, wants_low_rank_pass
 
@@ -136,29 +136,30 @@ def _while_training(trainer: Trainer, chooser: Chooser) -> Iterator[None]:
     is_subclassed = getattr(create_scheduler, "__func__", None) is not Trainer.create_scheduler
 
     def with_the_trainers_groups(*arguments: Any, **keywords: Any) -> Any:
-        optimizer, made = unwrapped(trainer.optimizer), list[Any]()
-        if optimizer is None or optimizer not in given_groups or trainer.lr_scheduler is not None:
-            return create_scheduler(*arguments, **keywords)
-        with as_given(optimizer, made) if is_subclassed else contextlib.nullcontext():
+        def create() -> Any:
+            trainer.lr_scheduler = None
             result = create_scheduler(*arguments, **keywords)
-            made.append(trainer.lr_scheduler or result)
-        hook = functools.partial(follow_saved_groups, scheduler=made[0])
-        start.undo.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
-        return result
+            return trainer.lr_scheduler or result
 
-    with start.undo, _replaced(trainer, "create_scheduler", with_the_trainers_groups):
-        trainer.add_callback(start)
-        start.undo.callback(trainer.remove_callback, start)
-        yield
+        if not is_subclassed or trainer.optimizer is None or trainer.lr_scheduler is not None:
+            return create_scheduler(*arguments, **keywords)
+        return scheduled_as_given(unwrapped(trainer.optimizer), create) or create()
+
+    trainer.add_callback(start)
+    try:
+        with _replaced(trainer, "create_scheduler", with_the_trainers_groups):
+            yield
+    finally:
+        trainer.remove_callback(start)
+        start.on_train_end()
 
 
 class _Start(TrainerCallback):
     """Sees that the optimizer arrived, and sets up the backward pass that was chosen with it."""
 
     def __init__(self, chooser: Chooser) -> None:
-        self._chooser, self.undo = chooser, contextlib.ExitStack()
+        self._chooser = chooser
         self._backward: LowRankBackward | StepInBackward | None = None
-        self.undo.callback(self.on_train_end)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
         self.on_train_end()  # A search for the batch size begins again without an end.

@@ -59,13 +59,13 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
 
 
 def coverable(model: nn.Module, optimizer: RuleOptimizer) -> list[Slot]:
-    """The projected weights that train, in layers that the pass can stand in for."""
+    """The projected weights, frozen ones too, in layers that the pass can stand in for."""
     layers = _layers_by_weight(model)
     return [slot for slot in _projected(optimizer) if slot.param in layers]
 
 
 def _projected(optimizer: RuleOptimizer) -> list[Slot]:
-    return [slot._replace(grad=None) for slot in optimizer.slots() if geometry_of(slot) and slot.param.requires_grad]
+    return [slot._replace(grad=None) for slot in optimizer.slots() if geometry_of(slot)]
 
 
 def _layers_by_weight(model: nn.Module) -> dict[Any, list[nn.Module]]:
@@ -137,11 +137,17 @@ class LowRankHandle:
         if self._rule.low_rank_pass() is self:
             self._rule.low_rank_pass = lambda: None
 
+    def abandon(self) -> None:
+        """Remove it and drop the gradients that wait, as after an interruption. Whole, they might not fit in memory."""
+        for weight in self._weights:
+            weight.param.grad = None
+        self.remove()
+
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self.remove()
+    def __exit__(self, failure: Any, *_: Any) -> None:
+        self.abandon() if failure else self.remove()
 
     def follow_groups(self) -> None:
         """Let go of the weights that a loaded state has moved to a group without a rank."""
@@ -161,8 +167,8 @@ def _refuse_other_optimizer(reference: "weakref.ref[LowRankHandle]", optimizer: 
     """Another optimizer would step on gradients that were projected for ours, as after a `Trainer` was interrupted."""
     if (handle := reference()) and optimizer.param_groups is not handle.optimizer.param_groups:
         ours = handle.params
-        if any(param in ours for group in optimizer.param_groups for param in group["params"]):
-            handle.remove()
+        if any(param.requires_grad and param in ours for group in optimizer.param_groups for param in group["params"]):
+            handle.abandon()
             raise RuntimeError(
                 f"low_rank_backward was still on for another optimizer than this {type(optimizer).__name__}. "
                 "It is off now: zero the gradients, and start again"

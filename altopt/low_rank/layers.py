@@ -70,7 +70,8 @@ class LowRankLayer(StandIn):
             return functional.linear(input, tensor.mT if self.is_transposed else tensor, bias)
         if self._trims and tensor.is_cpu:
             trim_heap()
-        if not _compat.saved_tensors_have_hooks():
+        # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
+        if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes():
             return _apply_linear(input, tensor, bias, self, None)
         # Checkpointing stops its recomputation when the last tensor is saved. torch's own layer saves before it
         # multiplies, so a block's last product is never repeated, but a `Function` saves after its `forward`.

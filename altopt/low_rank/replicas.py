@@ -61,7 +61,6 @@ class Replicas(Hook):
         self._ddp: Callable[[], Any] = lambda: None
         self._weights: list[Weight] = []
         self._hooks: list[Any] = []
-        self._hidden_names: set[str] = set()
         self._groups: list[dist.ProcessGroup] = []
         self.mean: Callable[[Tensor], Tensor] | None = None
         """Averages a tensor over all processes, and may overwrite it. None in a single process."""
@@ -175,14 +174,13 @@ class Replicas(Hook):
         self._release_ddp()
         params = {weight.param for weight in self._weights}
         # DDP spells the name of a parameter of the top module with a leading dot in one place, and without in another.
-        self._hidden_names = {
+        hidden = {
             spelling
             for path, module in ddp.module.named_modules(remove_duplicate=False)
             for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
             for spelling in (f"{path}.{name}", f"{path}.{name}".lstrip("."))
             if param in params
-        } - ddp.parameters_to_ignore
-        ddp.parameters_to_ignore |= self._hidden_names
+        }
         self._ddp = weakref.ref(ddp)
         hook, state = _compat.communication_hook(ddp) or (allreduce_hook, ddp.process_group)
 
@@ -191,12 +189,14 @@ class Replicas(Hook):
             self._meet()
             return hook(state, bucket)
 
+        # The names are hidden only for the while, since a copy of the wrapper is a plain one.
+        ignored, ddp.parameters_to_ignore = ddp.parameters_to_ignore, hidden.union(ddp.parameters_to_ignore)
         _compat.rebuild_reducer(ddp, (send_in_turn, state))
+        ddp.parameters_to_ignore = ignored
         self._use_groups([ddp.process_group])
 
     def _release_ddp(self) -> None:
         if (ddp := self._ddp()) is not None and dist.is_initialized():
-            ddp.parameters_to_ignore -= self._hidden_names
             _compat.rebuild_reducer(ddp, _compat.communication_hook(ddp))
         self._ddp = lambda: None
 
@@ -217,8 +217,9 @@ class Replicas(Hook):
         self.wait_for_turn(None)
         if self._last_forward_syncs or self._some_forward_syncs:
             self._some_forward_syncs = False
-            sizes = [math.prod(weight.geometry.projected_shape) for weight in self._weights]
-            for batch in batches(range(len(sizes)), sizes, _MESSAGE_VALUES):
+            trained = [at for at, weight in enumerate(self._weights) if weight.param.requires_grad]
+            sizes = [math.prod(self._weights[at].geometry.projected_shape) for at in trained]
+            for batch in batches(trained, sizes, _MESSAGE_VALUES):
                 self._average(batch)
 
     def _average(self, indices: list[int]) -> None:

@@ -77,7 +77,7 @@ class ProjectedWeight:
         """It is the same on every process."""
         state = self._state()
         running = self._running_sum(state)
-        return refresh.is_due(state, self.group) and not (running and running.is_renewed)
+        return self.param.requires_grad and refresh.is_due(state, self.group) and not (running and running.is_renewed)
 
     def receive(self, gradient: Gradient) -> None:
         """Add one use's gradient. Autograd's recording must be off."""
@@ -138,7 +138,9 @@ class ProjectedWeight:
     def watch(self, tensor: Tensor) -> None:
         """Catch the whole gradients that other uses leave in `tensor`, which FSDP2 lends in place of the parameter."""
         if tensor not in self._hooks:
-            self._hooks[tensor] = tensor.register_post_accumulate_grad_hook(partial(_on_accumulated, self._reference))
+            trains, hook = tensor.requires_grad, partial(_on_accumulated, self._reference)
+            self._hooks[tensor] = tensor.requires_grad_().register_post_accumulate_grad_hook(hook)
+            tensor.requires_grad_(trains)
 
     def unwatch(self) -> None:
         while self._hooks:

@@ -63,7 +63,7 @@ def _is_quantized(matrix: Matrix) -> bool:
 
 
 def _why_frozen(matched: list[Matrix], matrices: list[Matrix]) -> str:
-    with_lora = "altopt.ScaledAdamW(altopt.lora_param_groups(model))"
+    with_lora = "method='scaled_adamw', or altopt.ScaledAdamW(altopt.lora_param_groups(model))"
     if any(map(_is_quantized, matched)):
         return (
             "those weights are quantized, as in a 4-bit or 8-bit bitsandbytes model, and cannot be trained. Load the "

@@ -83,7 +83,7 @@ def _check_running_loop(optimizer: RuleOptimizer, accumulation_steps: int) -> No
         if loop.accumulation_steps > accumulation_steps and not any(is_dtensor(s.param) for s in optimizer.slots()):
             raise ValueError(
                 f"the trainer accumulates {loop.accumulation_steps} batches for a step, but step_in_backward has "
-                f"accumulation_steps={accumulation_steps}; give the trainer the callback {loop.callback}()"
+                f"accumulation_steps={accumulation_steps}; {loop.advice}"
             )
 
 
@@ -139,6 +139,11 @@ class BackwardStepper:
         held, self._held = self._held, {}
         if held:
             warn("the gradients of an incomplete accumulation window were dropped; call optimizer.step() to use them")
+
+    def abandon(self) -> None:
+        """Remove it without a word on an unfinished window, as when training has been interrupted."""
+        self._held = {}
+        self.remove()
 
     def __enter__(self) -> Self:
         return self

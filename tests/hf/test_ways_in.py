@@ -120,8 +120,8 @@ class Rates(TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model, optimizer, **_):
         names = {param: name for name, param in model.named_parameters()}
-        self.by_step.append({names[p]: group["lr"] for group in optimizer.param_groups for p in group["params"]})
-        self.leading = [{names[param] for param in group["params"]} for group in optimizer.param_groups[:3]]
+        self.by_step.append({names.get(p): group["lr"] for group in optimizer.param_groups for p in group["params"]})
+        self.leading = [{names.get(param) for param in group["params"]} for group in optimizer.param_groups[:3]]
 
 
 @pytest.mark.parametrize(
@@ -159,3 +159,37 @@ def test_a_checkpoint_whose_groups_had_their_own_rates_converts(tmp_path):
         new = trainer("adamw_8bit")
         converted = altopt.hf.convert_checkpoint(new, tmp_path / "adamw_torch/checkpoint-2", tmp_path / "converted")
         assert distance(trained(new, resume_from_checkpoint=converted), expected, weights(llama())) < 1e-3
+
+
+class OwnScheduler(torch.optim.lr_scheduler.LRScheduler):
+    """It keeps a list that only it knows."""
+
+    def __init__(self, optimizer):
+        self.peaks = [group["lr"] for group in optimizer.param_groups]
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [peak * self.last_epoch / 4 for peak in self.peaks]
+
+
+@pytest.mark.parametrize("kind", ["its own class", "the Trainer's", "with a further group"])
+def test_a_subclasss_scheduler_reaches_every_weight_in_a_second_run_and_a_resumed_one(kind, tmp_path):
+    class Subclass(Trainer):
+        def create_optimizer(self, model=None):
+            if self.optimizer is None and super().create_optimizer() and kind == "with a further group":
+                self.optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+            return self.optimizer
+
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            if kind == "its own class":
+                self.lr_scheduler = OwnScheduler(self.optimizer)
+            return super().create_scheduler(num_training_steps, optimizer)
+
+    def rates(ours):
+        args, seen = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=1), Rates()
+        trainer = Subclass(llama(), args, train_dataset=DATA, callbacks=[seen])
+        for resume in (None, None, str(tmp_path / "checkpoint-1")):
+            (altopt.hf.attach(trainer) if ours and trainer.optimizer is None else trainer).train(resume)
+        return seen.by_step
+
+    assert rates(True) == rates(False)

@@ -1,11 +1,12 @@
 """A layer under the low-rank pass keeps autograd's rules as torch's own does, and costs the host little."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import altopt
 from altopt.low_rank.gradient import projection_of
@@ -153,3 +154,29 @@ def test_clipping_and_unscaling_take_a_few_launches_however_many_weights(dtype):
         with fake_gpu.counting() as counts:
             scaler.unscale_(optimizer)
         assert counts.launches <= 20
+
+
+def test_selective_checkpointing_notices_a_change_to_a_product_that_it_keeps():
+    def train(model, _):
+        def block(x):
+            hidden = model[0](x)
+            hidden += x
+            return model[1](hidden.tanh())
+
+        kept = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        with pytest.raises(RuntimeError, match="has been mutated"):
+            checkpoint(block, torch.randn(4, 12), use_reentrant=False, context_fn=kept).sum().backward()
+
+    both_ways(train, layers, at_full_rank)
+
+
+def test_an_error_ends_the_pass_without_forming_a_whole_gradient():
+    def interrupted():
+        with altopt.low_rank_backward(model, galore(model)):
+            loss_of(model, tokens(0)).backward()
+            raise InterruptedError
+
+    model = language_model()
+    with pytest.raises(InterruptedError):
+        interrupted()
+    assert all(param.grad is None for param in model.parameters() if param.ndim == 2)

@@ -353,3 +353,13 @@ def refusals():
 
 def test_what_cannot_keep_ranks_together_is_refused():
     run_ranks(2, refusals)
+
+
+def trained_copy():
+    model, optimizer, _ = prepared("ddp")
+    train(model, optimizer, range(1))
+    return train(twin := copy.deepcopy(model), torch.optim.SGD(twin.parameters(), 0.1), range(1, 3))
+
+
+def test_a_copy_of_the_wrapper_averages_all_its_gradients():
+    assert_identical(*run_ranks(2, trained_copy))

@@ -26,11 +26,10 @@ class Shapes(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.made, self.products = set(), 0
+        self.made = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        self.products += func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
         if not func.is_view:
             self.made |= {tuple(each.shape) for each in tree_leaves(result) if type(each) is torch.Tensor}
         return result
@@ -112,9 +111,10 @@ def test_checkpointing_recomputes_no_more_than_it_does_without():
         run(model, optimizer, 1)
         counts = []
         for _ in range(2):
-            with Shapes() as seen:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as seen:
                 loss_of(model, tokens(1)).backward()
-            counts.append(seen.products)
+            # A product that checkpointing cuts short has an event too, but no result.
+            counts.append(sum(event.name == "aten::mm" and event.cpu_memory_usage > 0 for event in seen.events()))
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return counts[1] - counts[0]
 
