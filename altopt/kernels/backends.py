@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import logging
 import os
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,6 @@ import torch
 from altopt._warnings import warn
 from altopt.kernels.native import libraries
 from altopt.kernels.native.libraries import BackendUnavailableError, Library
-from altopt.kernels.triton.driver import require_driver
 
 _log = logging.getLogger(__name__)
 
@@ -40,15 +40,18 @@ class Backend:
         return self._found[family, name]
 
     def _own(self, family: str, name: str) -> Callable[..., Any] | None:
-        """A native function takes its library first. A module names its `BACKENDS` if not both libraries have it."""
+        """This backend's own function for an operation, or None. A native function takes its library first."""
         path = f"altopt.kernels.{family}.{'native' if self.library else self.name}"
         if self.name == "reference":
             return getattr(importlib.import_module(path), name)
-        module = importlib.import_module(path) if importlib.util.find_spec(path) else None
-        if not hasattr(module, name) or self.name not in getattr(module, "BACKENDS", (self.name,)):
+        function = getattr(importlib.import_module(path), name, None) if importlib.util.find_spec(path) else None
+        if self.library and not function:
+            operation = getattr(importlib.import_module(f"altopt.kernels.{family}.spec"), name)
+            function = operation.launch if operation.record and self.name in operation.native else None
+        if not function:
             _log.info("the %s backend has no %s, and takes the next one's", self.name, name)
             return None
-        return functools.partial(getattr(module, name), self.library) if self.library else getattr(module, name)
+        return functools.partial(function, self.library) if self.library else function
 
     def _next(self) -> "Backend":
         try:
@@ -108,3 +111,14 @@ def _require_device(name: str, needed: str, device: torch.device) -> None:
     if needed == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < _OLDEST_GPU[name]):
         major, minor = _OLDEST_GPU[name]
         raise BackendUnavailableError(f"it needs an NVIDIA GPU of compute capability {major}.{minor} or later")
+
+
+def require_driver() -> None:
+    """Being installed is not enough for Triton to launch kernels, since it builds its launcher with a C compiler."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    # Triton asserts when it finds no libcuda.
+    except (ImportError, RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        raise BackendUnavailableError(f"triton cannot launch kernels: {error}") from error

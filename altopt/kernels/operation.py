@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,9 @@ class Operation:
 
     family: str
     name: str
+    record: Record | None = None
+    """With this, the `native` backends run it as one launch with a record for each job, unless `native.py` has it."""
+    native: tuple[str, ...] = ("cpp", "cuda")
     flags_per_job: int = 0
     oracle_takes_slabs: bool = True
     oracle_bytes: int = 96
@@ -50,6 +53,12 @@ class Operation:
             with plan.scope():
                 function(plan, *arguments)
 
+    def launch(self, library: Library, plan: Plan, jobs: Sequence[Any], flags: Tensor | None = None) -> None:
+        """The native implementation of an operation that has a `record`."""
+        assert self.record is not None
+        rows = [job.row() if flags is None else job.row(address(flags) + 4 * at) for at, job in enumerate(jobs)]
+        launch_native(library, plan, self.name, self.record, rows)
+
     def __call__(self, backend: Backend, jobs: Sequence[Any]) -> Tensor:
         """Run jobs of real tensors at once, outside a step. Returns the flags."""
         return run_now(backend, self.add_to, jobs, [""] * (self.flags_per_job * len(jobs)))
@@ -59,16 +68,6 @@ def launch_native(library: Library, plan: Plan, kernel: str, record: Record, row
     """Add a launch of an `ALTOPT_OPERATION`."""
     if rows:
         plan.launch(partial(library.start, kernel), record, rows)
-
-
-def native(kernel: str, record: Record) -> Callable[..., None]:
-    """The native implementation of an operation that is one launch, with a record for each job."""
-
-    def add(library: Library, plan: Plan, jobs: Sequence[Any], flags: Tensor | None = None) -> None:
-        rows = [job.row() if flags is None else job.row(address(flags) + 4 * at) for at, job in enumerate(jobs)]
-        launch_native(library, plan, kernel, record, rows)
-
-    return add
 
 
 def all_operations() -> list[Operation]:

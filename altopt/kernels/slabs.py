@@ -6,13 +6,14 @@ from torch import Tensor
 
 from altopt.kernels.codec import BLOCK_SIZE, block_count
 
+_PARTS = 32
 _SMALLEST_SLAB = 1 << 18
 """In elements. Below it, the calls would cost more than the memory saved is worth."""
 
 
-def slab_size(tensors: Iterable[Tensor], parts: int = 32) -> int:
-    """In elements: one of so many parts of the largest tensor."""
-    return max(_SMALLEST_SLAB, max(tensor.numel() for tensor in tensors) // parts)
+def slab_size(tensors: Iterable[Tensor]) -> int:
+    """The number of elements in a slab, which is a fixed share of the largest tensor."""
+    return max(_SMALLEST_SLAB, max(tensor.numel() for tensor in tensors) // _PARTS)
 
 
 def flat_slabs(count: int, size: int) -> list[slice]:

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import triton
 
+from altopt.kernels.backends import require_driver
 from altopt.kernels.native.libraries import BackendUnavailableError
-from altopt.kernels.triton.driver import require_driver
 
 
 @pytest.mark.parametrize(

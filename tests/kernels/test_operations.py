@@ -1,5 +1,6 @@
 """What holds for every operation: its records match the C++ structs, and it falls back on its own."""
 
+import dataclasses
 import importlib
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from altopt.cli import main
 from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.operation import all_operations
 from altopt.kernels.records import Record
-from altopt.kernels.sgd import native as sgd_native
+from altopt.kernels.sgd import spec as sgd_spec
 from altopt.kernels.sgd import triton as sgd_triton
 from tests.training import parameters, relative_error, train
 from tests.variants import compiled, on
@@ -70,7 +71,7 @@ def test_each_backend_has_every_operation_but_that_cuda_lacks_muons(variant):
 
 @pytest.fixture
 def _without_sgd(monkeypatch):
-    monkeypatch.delattr(sgd_native, "sgd_update")
+    monkeypatch.setattr(sgd_spec, "sgd_update", dataclasses.replace(sgd_spec.sgd_update, record=None))
     monkeypatch.delattr(sgd_triton, "sgd_update")
     select_backend.cache_clear()
     yield

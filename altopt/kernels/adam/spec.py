@@ -13,14 +13,13 @@ from altopt.kernels.records import Record
 from altopt.kernels.tensors import DTYPE_CODES, check_tensor
 from altopt.kernels.update import MOVE_RECORD, Move
 
-adam_update = Operation("adam", "adam_update", flags_per_job=1)
-
 COEFFICIENTS_RECORD = Record("Coefficients", "double beta1 beta2 eps correction")
 ADAM_RECORD = Record(
     "AdamRecord",
     "pointer grad target m v m_absmax v_absmax grad_scale skipped; int size grad_dtype target_dtype moves_weight; "
     f"{SEED_RECORD.member('seed')}; {COEFFICIENTS_RECORD.member('adam')}; {MOVE_RECORD.member('move')}",
 )
+adam_update = Operation("adam", "adam_update", ADAM_RECORD, flags_per_job=1)
 
 
 class Coefficients(NamedTuple):

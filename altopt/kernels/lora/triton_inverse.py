@@ -4,15 +4,7 @@ import triton
 import triton.language as tl
 
 from altopt.kernels.lora.spec import RESCUE_DAMPING, SMALLEST_PIVOT
-from altopt.kernels.lora.triton_records import (
-    DAMPING,
-    FACTOR_FIELDS,
-    LENGTH,
-    RANK,
-    WEIGHT,
-    expert_scratch,
-    tile_at,
-)
+from altopt.kernels.lora.triton_records import DAMPING, FACTOR_FIELDS, LENGTH, RANK, WEIGHT, expert_scratch, tile_at
 from altopt.kernels.triton.numerics import widen
 from altopt.kernels.triton.records import locate, read_double, read_pointer
 

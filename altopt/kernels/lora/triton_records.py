@@ -9,8 +9,7 @@ from altopt.kernels.triton.records import fields, read_pointer
 FACTOR_FIELDS = tl.constexpr(len(FACTOR_RECORD))
 WEIGHT, GRAD, M, V, STEPS, CORRECTIONS, LENGTH = fields(FACTOR_RECORD, "weight grad m v steps corrections length")
 POSITION, STEP, OFFSET = fields(FACTOR_RECORD, "seed.position seed.step seed.offset")
-BETA1, BETA2, EPS, CORRECTION = fields(FACTOR_RECORD, "adam.beta1 adam.beta2 adam.eps adam.correction")
-LR, KEEP = fields(FACTOR_RECORD, "move.lr move.keep")
+COEFFICIENTS, CORRECTION, LR, KEEP = fields(FACTOR_RECORD, "adam.beta1 adam.correction move.lr move.keep")
 SKIPPED, SCRATCH, RANK, EXPERTS = fields(PAIR_RECORD, "skipped scratch rank experts")
 INTERLEAVED, PRECONDITIONED, DAMPING = fields(PAIR_RECORD, "interleaved preconditioned damping")
 

@@ -8,8 +8,8 @@ from altopt.kernels.lora.triton_inverse import load_doubles
 from altopt.kernels.lora.triton_records import expert_scratch, expert_span, tile_at
 from altopt.kernels.triton.numerics import is_finite, widen
 from altopt.kernels.triton.random import WEIGHT_ROUNDING, stream_key
-from altopt.kernels.triton.records import locate, read_double, read_float, read_pointer
-from altopt.kernels.triton.update import adam_direction, moved_weight
+from altopt.kernels.triton.records import locate, read_float, read_pointer
+from altopt.kernels.triton.update import adam_direction, moved_weight, read_coefficients
 
 
 @triton.jit
@@ -145,9 +145,8 @@ def _step(
     if ADAM:
         ms = read_pointer(factor + fields.M, tl.float32) + start + at
         vs = read_pointer(factor + fields.V, tl.float32) + start + at
-        gain1 = (1.0 - read_double(factor + fields.BETA1)).to(tl.float32)
-        gain2 = (1.0 - read_double(factor + fields.BETA2)).to(tl.float32)
-        m, v, eps = tl.load(ms, inside, 0.0), tl.load(vs, inside, 0.0), read_float(factor + fields.EPS)
+        gain1, gain2, eps, _ = read_coefficients(factor + fields.COEFFICIENTS)
+        m, v = tl.load(ms, inside, 0.0), tl.load(vs, inside, 0.0)
         direction, m, v, usable = adam_direction(grad, m, v, gain1, gain2, eps, correction)
         tl.store(ms, m, inside)
         tl.store(vs, v, inside)

@@ -12,13 +12,12 @@ from altopt.kernels.random import SEED_RECORD, Seed
 from altopt.kernels.records import Record
 from altopt.kernels.tensors import check_tensor
 
-decode_moments = Operation("moments", "decode_moments")
-encode_moments = Operation("moments", "encode_moments")
-
 MOMENTS_RECORD = Record("Moments", "pointer m v m_absmax v_absmax")
 CONVERT_RECORD = Record(
     "ConvertRecord", f"{MOMENTS_RECORD.member('moments')}; pointer m v; int size; {SEED_RECORD.member('seed')}"
 )
+decode_moments = Operation("moments", "decode_moments", CONVERT_RECORD)
+encode_moments = Operation("moments", "encode_moments", CONVERT_RECORD)
 
 
 class Moments(NamedTuple):

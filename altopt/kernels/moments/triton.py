@@ -45,6 +45,5 @@ def _convert_kernel(table: tl.tensor, ENCODES: tl.constexpr, BLOCKS: tl.constexp
             tl.store(codes, encoded, inside)
             tl.store(absmaxes, absmax, block_inside)
         else:
-            tl.store(
-                values, decode(tl.load(codes, inside, 0), tl.load(absmaxes, block_inside, 0.0), second == 0), inside
-            )
+            decoded = decode(tl.load(codes, inside, 0), tl.load(absmaxes, block_inside, 0.0), second == 0)
+            tl.store(values, decoded, inside)

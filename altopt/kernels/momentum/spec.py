@@ -12,8 +12,6 @@ from altopt.kernels.random import SEED_RECORD, Seed
 from altopt.kernels.records import Record
 from altopt.kernels.tensors import DTYPE_CODES, check_tensor
 
-momentum_update = Operation("momentum", "momentum_update", flags_per_job=1)
-
 BLOCK_SIZES = {32: codec.BLOCK_SIZE, 8: codec.BLOCK_SIZE, 4: nibbles.BLOCK_SIZE}
 """By the momentum's bits."""
 MOMENTUM_RECORD = Record(
@@ -21,6 +19,7 @@ MOMENTUM_RECORD = Record(
     "pointer grad momentum absmax direction norms skipped; int size grad_dtype direction_dtype bits nesterov; "
     f"double beta; {SEED_RECORD.member('seed')}",
 )
+momentum_update = Operation("momentum", "momentum_update", MOMENTUM_RECORD, native=("cpp",), flags_per_job=1)
 
 
 class MomentumJob(NamedTuple):

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from altopt.kernels import codec, nibbles
+from altopt.kernels import nibbles
 from altopt.kernels.momentum.spec import BLOCK_SIZES, MOMENTUM_RECORD, MomentumJob
 from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
-from altopt.kernels.triton.codec import decode, encode
+from altopt.kernels.triton.codec import absmax_of, decode, encode
 from altopt.kernels.triton.numerics import is_finite, narrow, widen
 from altopt.kernels.triton.random import MOMENT_ROUNDING, random_bits, stream_key
 from altopt.kernels.triton.records import Launches, fields, locate, read_double, read_pointer
@@ -18,7 +18,7 @@ from altopt.kernels.triton.records import Launches, fields, locate, read_double,
 _GRAD, _MOMENTUM, _ABSMAX, _DIRECTION, _NORMS = fields(MOMENTUM_RECORD, "grad momentum absmax direction norms")
 _SKIPPED, _SIZE, _NESTEROV, _BETA = fields(MOMENTUM_RECORD, "skipped size nesterov beta")
 _POSITION, _STEP, _OFFSET = fields(MOMENTUM_RECORD, "seed.position seed.step seed.offset")
-_SMALLEST_ABSMAX, _TOP = tl.constexpr(codec.SMALLEST_ABSMAX), tl.constexpr(nibbles.TOP)
+_TOP = tl.constexpr(nibbles.TOP)
 _SPAN = 4096
 
 
@@ -68,7 +68,7 @@ def _momentum_kernel(
     m = tl.where(usable, m + gain * (grad - m), m)
     direction = tl.where(usable, m + tl.where(tl.load(record + _NESTEROV) != 0, gain, 0.0) * (grad - m), 0.0)
     tl.store(read_pointer(record + _DIRECTION, DIRECTION, ALIGNED) + start + at, narrow(direction, DIRECTION), inside)
-    largest = _absmax(direction)
+    largest = absmax_of(direction)
     scaled = direction * (1.0 / largest)
     norms = largest * tl.sqrt(tl.sum(scaled * scaled, axis=1, keep_dims=True))
     tl.store(read_pointer(record + _NORMS, tl.float32) + program * (SPAN // BLOCK) + blocks, norms, block_inside)
@@ -86,11 +86,6 @@ def _momentum_kernel(
 
 
 @triton.jit
-def _absmax(values: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.max(tl.abs(values), axis=1, keep_dims=True), _SMALLEST_ABSMAX)
-
-
-@triton.jit
 def _decode_nibbles(codes: tl.tensor, absmax: tl.tensor) -> tl.tensor:
     wide = codes.to(tl.int32)
     levels = tl.interleave(wide << 28 >> 28, wide << 24 >> 28)
@@ -99,7 +94,7 @@ def _decode_nibbles(codes: tl.tensor, absmax: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _encode_nibbles(values: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    absmax = _absmax(values)
+    absmax = absmax_of(values)
     scaled = tl.abs(values) * (_TOP / absmax) + (noise & 0xFFFF).to(tl.float32) * (1 / 65536)
     magnitudes = tl.minimum(scaled.to(tl.int32), _TOP)
     levels = tl.where(values < 0, -magnitudes, magnitudes) & 15

@@ -18,10 +18,6 @@ from altopt.kernels.records import Record
 from altopt.kernels.tensors import DTYPE_CODES, check_tensor, has_overlap
 from altopt.kernels.update import MOVE_RECORD, Move
 
-project = Operation("projection", "project")
-project_adam = Operation("projection", "project_adam", flags_per_job=1)
-project_back = Operation("projection", "project_back")
-
 MATRICES_RECORD = Record("Matrices", "pointer data; int dtype stack_stride row_stride column_stride")
 _SHAPE = "int shape.stack shape.rows shape.columns shape.rank"
 PROJECT_RECORD = Record(
@@ -32,6 +28,9 @@ PROJECT_BACK_RECORD = Record(
     f"{MATRICES_RECORD.member('weight')}; {MATRICES_RECORD.member('grad')}; pointer basis direction row_scale; "
     f"{_SHAPE} left; {SEED_RECORD.member('seed')}; {MOVE_RECORD.member('move')}",
 )
+project = Operation("projection", "project", PROJECT_RECORD)
+project_adam = Operation("projection", "project_adam", flags_per_job=1)
+project_back = Operation("projection", "project_back", PROJECT_BACK_RECORD)
 
 
 def projection_shape(matrix: Tensor, basis: Tensor, left: bool) -> tuple[int, int, int, int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
+from altopt.kernels.projection.spec import MATRICES_RECORD
 from altopt.kernels.records import Record
 from altopt.kernels.triton.numerics import narrow
 from altopt.kernels.triton.records import Launches, fields, locate, read_multiple, read_pointer
@@ -19,6 +20,7 @@ _STRIDED, _WIDE = tl.constexpr(STRIDED), tl.constexpr(WIDE)
 _WIDE_STRIDE_LIMIT = 2**31 // 128
 """Below it, offsets within a tile of 128 lines fit 32 bits."""
 
+_STACK, _DOWN, _ACROSS = fields(MATRICES_RECORD, "stack_stride row_stride column_stride")
 _PACK_RECORD = Record("PackRecord", "pointer source target; int rows rank")
 _SOURCE, _TARGET, _ROWS, _RANK = fields(_PACK_RECORD, "source target rows rank")
 _PACKED_ROWS = 64
@@ -50,12 +52,12 @@ def input_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype is torch.bfloat16 else torch.float32
 
 
-def packed(plan: Plan, launches: Launches, factor: Tensor, dtype: torch.dtype) -> int:
-    """The address of an fp32 factor as `dtype`, in aligned rows of `pitch(rank)`.
+def packed(plan: Plan, launches: Launches, factor: Tensor, matrix: Tensor) -> int:
+    """The address of an fp32 factor in the dtype that suits `matrix`, in aligned rows of `pitch(rank)`.
 
     Converting once lets the products copy their operands straight to shared memory, at half the traffic.
     """
-    rank = factor.shape[-1]
+    rank, dtype = factor.shape[-1], input_dtype(matrix.dtype)
     if dtype is torch.float32 and rank % 8 == 0 and address(factor) % 16 == 0:
         return address(factor)
     rows = factor.numel() // rank
@@ -87,17 +89,12 @@ def _pack_kernel(table: tl.tensor, DTYPE: tl.constexpr, ROWS: tl.constexpr) -> N
 
 @triton.jit
 def read_matrix(
-    data: tl.tensor,
-    strides: tl.tensor,
-    index: tl.tensor,
-    DTYPE: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ACCESS: tl.constexpr,
+    matrices: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr, TRANSPOSED: tl.constexpr, ACCESS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Matrix `index` of a stack with three `strides`, and its own two. `TRANSPOSED` if its lines are its columns."""
-    first = read_pointer(data, DTYPE, ACCESS == _WIDE) + index * read_length(strides, ACCESS)
-    line = read_length(strides + (2 if TRANSPOSED else 1), ACCESS)
-    step = tl.load(strides + (1 if TRANSPOSED else 2)) if ACCESS == _STRIDED else tl.full((), 1, tl.int64)
+    """The start and strides of one matrix of a `Matrices` record. With `TRANSPOSED`, its lines are its columns."""
+    first = read_pointer(matrices, DTYPE, ACCESS == _WIDE) + index * read_length(matrices + _STACK, ACCESS)
+    line = read_length(matrices + (_ACROSS if TRANSPOSED else _DOWN), ACCESS)
+    step = tl.load(matrices + (_DOWN if TRANSPOSED else _ACROSS)) if ACCESS == _STRIDED else tl.full((), 1, tl.int64)
     return first, step if TRANSPOSED else line, line if TRANSPOSED else step
 
 

@@ -14,19 +14,9 @@ from altopt.kernels.adam.triton import add_adam, is_aligned, update_span
 from altopt.kernels.codec import BLOCK_SIZE
 from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
+from altopt.kernels.projection import triton_operands as operands
 from altopt.kernels.projection.spec import PROJECT_RECORD, ProjectAdamJob, ProjectJob
-from altopt.kernels.projection.triton_operands import (
-    WIDE,
-    at_most,
-    input_dtype,
-    is_hopper,
-    layout_of,
-    packed,
-    pitch,
-    read_length,
-    read_matrix,
-    tile_offsets,
-)
+from altopt.kernels.projection.triton_operands import at_most, pitch, read_length, read_matrix, tile_offsets
 from altopt.kernels.records import Record
 from altopt.kernels.triton.numerics import dot, finished, widen
 from altopt.kernels.triton.records import Launches, fields, locate, read_multiple, read_pointer
@@ -35,7 +25,7 @@ _DECLARATION = f"pointer packed_basis; int lines_are_columns; {PROJECT_RECORD.me
 _RECORD = Record("Project", _DECLARATION)
 _FUSED_RECORD = Record("ProjectAdam", f"{_DECLARATION}; {ADAM_RECORD.member('adam')}")
 _BASIS, _TRANSPOSED, _LOW_RANK = fields(_RECORD, "packed_basis lines_are_columns job.low_rank")
-_GRAD, _STRIDES, _ROW_SQUARES = fields(_RECORD, "job.grad.data job.grad.stack_stride job.row_squares")
+_GRAD, _ROW_SQUARES = fields(_RECORD, "job.grad.data job.row_squares")
 _ROWS, _COLUMNS, _RANK = fields(_RECORD, "job.shape.rows job.shape.columns job.shape.rank")
 _ADAM = tl.constexpr(len(_RECORD))
 _LARGEST_TILE_RANK = 128
@@ -43,7 +33,7 @@ _LARGEST_TILE_RANK = 128
 
 def project(plan: Plan, jobs: Sequence[ProjectJob]) -> None:
     launches = Launches()
-    bases = [packed(plan, launches, job.basis, input_dtype(job.grad.dtype)) for job in jobs]
+    bases = [operands.packed(plan, launches, job.basis, job.grad) for job in jobs]
     for job, basis in zip(jobs, bases, strict=True):
         _add(plan, launches, job, basis)
     launches.add_to(plan)
@@ -51,7 +41,7 @@ def project(plan: Plan, jobs: Sequence[ProjectJob]) -> None:
 
 def project_adam(plan: Plan, jobs: Sequence[ProjectAdamJob], skipped: Tensor) -> None:
     launches, unfused = Launches(), []
-    bases = [packed(plan, launches, job.project.basis, input_dtype(job.project.grad.dtype)) for job in jobs]
+    bases = [operands.packed(plan, launches, job.project.basis, job.project.grad) for job in jobs]
     for index, (job, basis) in enumerate(zip(jobs, bases, strict=True)):
         flag = address(skipped) + 4 * index
         if _can_fuse(job):
@@ -75,9 +65,9 @@ def _add(
     plan: Plan, launches: Launches, job: ProjectJob, basis: int, adam: tuple[Any, ...] = (), quantized: bool = False
 ) -> None:
     """`adam` is the row of a fused update."""
-    (flipped, access), (*stack, rows, rank) = layout_of(job.grad), job.low_rank.shape
+    (flipped, access), (*stack, rows, rank) = operands.layout_of(job.grad), job.low_rank.shape
     # Narrow accesses, and the three products that make one in fp32, need more registers for each element.
-    fast = job.grad.dtype is torch.bfloat16 and access == WIDE
+    fast = job.grad.dtype is torch.bfloat16 and access == operands.WIDE
     tile_rows, tile_rank = 128 if fast else 64, 32 if rank <= 32 else 64 if rank <= 64 else _LARGEST_TILE_RANK
     launches.add(
         _project_kernel,
@@ -85,7 +75,7 @@ def _add(
         (basis, flipped != job.left, *job.row(), *adam),
         math.prod(stack) * -(-rows // tile_rows) * -(-rank // tile_rank),
         GRAD=job.grad.dtype,
-        INPUT=input_dtype(job.grad.dtype),
+        INPUT=operands.input_dtype(job.grad.dtype),
         ACCESS=access,
         ALIGNED=address(job.low_rank) % 16 == 0 and rank % 8 == 0,  # The result's rows are whole aligned runs of 8.
         SQUARES=job.row_squares is not None,
@@ -95,7 +85,7 @@ def _add(
         COLUMNS=64 if fast else 32,
         RANK=tile_rank,
         # With 128 registers two programs share a multiprocessor, and one loads while the other updates its moments.
-        maxnreg=128 if fast and adam and is_hopper(plan.device) else None,
+        maxnreg=128 if fast and adam and operands.is_hopper(plan.device) else None,
         num_warps=8,
         num_stages=3,
     )
@@ -159,7 +149,7 @@ def _multiply(
     """A tile of the product and, with `SQUARES`, the squared norms of its rows of the gradient."""
     rows = read_length(record + _ROWS, ACCESS) if TRANSPOSED else tl.load(record + _ROWS)
     columns = tl.load(record + _COLUMNS) if TRANSPOSED else read_length(record + _COLUMNS, ACCESS)
-    grad, row_stride, column_stride = read_matrix(record + _GRAD, record + _STRIDES, matrix, GRAD, TRANSPOSED, ACCESS)
+    grad, row_stride, column_stride = read_matrix(record + _GRAD, matrix, GRAD, TRANSPOSED, ACCESS)
     grad += first_row * row_stride
     basis_pitch = pitch(tl.load(record + _RANK).to(tl.int32))
     basis = read_pointer(record + _BASIS, INPUT, True) + matrix * columns * basis_pitch

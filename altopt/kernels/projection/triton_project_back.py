@@ -13,20 +13,9 @@ import triton.language as tl
 
 from altopt.kernels.operands import address
 from altopt.kernels.plan import Plan
-from altopt.kernels.projection.spec import ProjectBackJob
-from altopt.kernels.projection.triton_operands import (
-    STRIDED,
-    WIDE,
-    at_most,
-    input_dtype,
-    is_hopper,
-    layout_of,
-    packed,
-    pitch,
-    read_length,
-    read_matrix,
-    tile_offsets,
-)
+from altopt.kernels.projection import triton_operands as operands
+from altopt.kernels.projection.spec import MATRICES_RECORD, ProjectBackJob, matrix_fields
+from altopt.kernels.projection.triton_operands import at_most, pitch, read_length, read_matrix, tile_offsets
 from altopt.kernels.random import SEED_RECORD
 from altopt.kernels.records import Record
 from altopt.kernels.triton.numerics import dot, widen
@@ -36,23 +25,19 @@ from altopt.kernels.triton.update import moved_weight
 
 _RECORD = Record(
     "ProjectBack",
-    f"pointer weight grad down across row_scale; {SEED_RECORD.member('seed')}; double lr keep; "
-    "int weight_stack_stride weight_line_stride weight_place_stride grad_stack_stride grad_line_stride "
-    "grad_place_stride lines length rank flipped",
+    f"{MATRICES_RECORD.member('weight')}; {MATRICES_RECORD.member('grad')}; pointer down across row_scale; "
+    f"{SEED_RECORD.member('seed')}; double lr keep; int lines length rank flipped",
 )
-_WEIGHT, _GRAD, _DOWN, _ACROSS, _ROW_SCALE = fields(_RECORD, "weight grad down across row_scale")
+_WEIGHT, _GRAD, _DOWN, _ACROSS, _ROW_SCALE = fields(_RECORD, "weight.data grad.data down across row_scale")
 _POSITION, _STEP, _OFFSET, _LR, _KEEP = fields(_RECORD, "seed.position seed.step seed.offset lr keep")
-_WEIGHT_STRIDES, _GRAD_STRIDES = fields(_RECORD, "weight_stack_stride grad_stack_stride")
 _LINES, _LENGTH, _RANK, _FLIPPED = fields(_RECORD, "lines length rank flipped")
 
 
 def project_back(plan: Plan, jobs: Sequence[ProjectBackJob]) -> None:
     launches = Launches()
-    factors = [
-        [packed(plan, launches, factor, input_dtype(job.weight.dtype)) for factor in (job.direction, job.basis)]
-        for job in jobs
-    ]
-    for job, (direction, basis) in zip(jobs, factors, strict=True):
+    directions = [operands.packed(plan, launches, job.direction, job.weight) for job in jobs]
+    bases = [operands.packed(plan, launches, job.basis, job.weight) for job in jobs]
+    for job, direction, basis in zip(jobs, directions, bases, strict=True):
         _add(plan, launches, job, direction, basis)
     launches.add_to(plan)
 
@@ -60,25 +45,25 @@ def project_back(plan: Plan, jobs: Sequence[ProjectBackJob]) -> None:
 def _add(plan: Plan, launches: Launches, job: ProjectBackJob, direction: int, basis: int) -> None:
     """`direction` and `basis` are the addresses of the packed factors."""
     weight, left, _, _, move, seed, grad, row_scale = job
-    (*stack, height, width), (flipped, access) = weight.shape, layout_of(weight)
+    (*stack, height, width), (flipped, access) = weight.shape, operands.layout_of(weight)
     if grad is not None:
-        grad_flipped, grad_access = layout_of(grad)
-        access = min(access, grad_access) if grad_flipped == flipped else STRIDED
+        grad_flipped, grad_access = operands.layout_of(grad)
+        access = min(access, grad_access) if grad_flipped == flipped else operands.STRIDED
+    wide = access == operands.WIDE
     # With 128 registers two programs share a multiprocessor, and one computes while the other waits for memory.
-    large = weight.dtype is torch.bfloat16 and access == WIDE and grad is None and is_hopper(plan.device)
-    tile_lines, tile_length = 128 if access == WIDE else 64, 128 if large else 64
+    large = weight.dtype is torch.bfloat16 and wide and grad is None and operands.is_hopper(plan.device)
+    tile_lines, tile_length = 128 if wide else 64, 128 if large else 64
     lines, length = (width, height) if flipped else (height, width)
     down, across = (direction, basis) if left == flipped else (basis, direction)
-    pointers = address(weight), address(grad), down, across, address(row_scale)
-    strides = *_strides(weight, flipped), *_strides(weight if grad is None else grad, flipped)
+    tensors = *matrix_fields(weight, flipped), *matrix_fields(grad, flipped), down, across, address(row_scale)
     launches.add(
         _project_back_kernel,
         _RECORD,
-        (*pointers, *seed, move.lr, move.keep, *strides, lines, length, job.basis.shape[-1], flipped),
+        (*tensors, *seed, move.lr, move.keep, lines, length, job.basis.shape[-1], flipped),
         math.prod(stack) * -(-lines // tile_lines) * -(-length // tile_length),
         WEIGHT=weight.dtype,
         GRAD=None if grad is None else grad.dtype,
-        INPUT=input_dtype(weight.dtype),
+        INPUT=operands.input_dtype(weight.dtype),
         ACCESS=access,
         SCALES_LINES=grad is not None and left == flipped,
         STOCHASTIC=move.is_stochastic_for(weight),
@@ -89,11 +74,6 @@ def _add(plan: Plan, launches: Launches, job: ProjectBackJob, direction: int, ba
         num_warps=8,
         num_stages=3,
     )
-
-
-def _strides(matrix: torch.Tensor, flipped: bool) -> tuple[int, int, int]:
-    *stack, down, across = matrix.stride()
-    return (sum(stack), across, down) if flipped else (sum(stack), down, across)
 
 
 @triton.jit
@@ -131,9 +111,7 @@ def _project_back_kernel(
         b = tl.load(across + (place * rank + ranks[:, None]), place_inside & (ranks[:, None] < rank), 0.0)
         update = dot(a, b, update)
 
-    weights, line_stride, place_stride = read_matrix(
-        record + _WEIGHT, record + _WEIGHT_STRIDES, matrix, WEIGHT, False, ACCESS
-    )
+    weights, line_stride, place_stride = read_matrix(record + _WEIGHT, matrix, WEIGHT, False, ACCESS)
     weights += first_line * line_stride + first_place * place_stride
     weights += tile_offsets(line, place, line_stride, place_stride, ACCESS)
     weight = tl.load(weights, inside)
@@ -143,9 +121,7 @@ def _project_back_kernel(
             scale = tl.load(scales + stacked_line + line, line_inside, 0.0)
         else:
             scale = tl.load(scales + stacked_place + place, place_inside, 0.0)
-        grads, line_stride, place_stride = read_matrix(
-            record + _GRAD, record + _GRAD_STRIDES, matrix, GRAD, False, ACCESS
-        )
+        grads, line_stride, place_stride = read_matrix(record + _GRAD, matrix, GRAD, False, ACCESS)
         grads += first_line * line_stride + first_place * place_stride
         grad = widen(tl.load(grads + tile_offsets(line, place, line_stride, place_stride, ACCESS), inside))
         update += tl.where(scale != 0, scale * grad, 0.0)

@@ -25,10 +25,8 @@ def fold_residual(jobs: Sequence[ResidualJob]) -> None:
         ceiling = job.growth_limit * job.last_norm.to(norm.dtype)
         limit = torch.where((ceiling > 0) & (norm > ceiling), ceiling / norm, 1.0)
         # A stored norm near zero would switch the residual off for good.
-        limited = (norm * limit).float()
-        job.last_norm.copy_(
-            torch.where((outside > job.negligible * whole) & limited.isfinite(), limited, job.last_norm)
-        )
+        limited, matters = (norm * limit).float(), outside > job.negligible * whole
+        job.last_norm.copy_(torch.where(matters & limited.isfinite(), limited, job.last_norm))
         job.row_scale.mul_(limit.float().unsqueeze(-1))
         scale = job.row_scale.unsqueeze(-1)
         job.direction.sub_(torch.where(scale != 0, scale * job.low_rank, 0.0))

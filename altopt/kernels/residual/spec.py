@@ -10,16 +10,15 @@ from altopt.kernels.operation import Operation
 from altopt.kernels.records import Record
 from altopt.kernels.tensors import check_tensor
 
-measure_residual = Operation("residual", "measure_residual", oracle_takes_slabs=False, oracle_bytes=8)
-"""Fills `row_scale` and `sums`."""
-fold_residual = Operation("residual", "fold_residual", oracle_takes_slabs=False, oracle_bytes=12)
-"""Limits `row_scale`, advances `last_norm`, and takes out of `direction` what the scaled gradient adds again."""
-
 RESIDUAL_RECORD = Record(
     "ResidualRecord",
     "pointer low_rank direction row_squares row_scale sums last_norm; int stack rows rank; "
     "double negligible growth_limit",
 )
+measure_residual = Operation("residual", "measure_residual", RESIDUAL_RECORD, oracle_takes_slabs=False, oracle_bytes=8)
+"""It fills `row_scale` and `sums`."""
+fold_residual = Operation("residual", "fold_residual", RESIDUAL_RECORD, oracle_takes_slabs=False, oracle_bytes=12)
+"""It limits `row_scale`, advances `last_norm`, and takes out of `direction` what the scaled gradient adds again."""
 NORM_EPS = 1e-8
 GROWTH_LIMIT = 1.01
 NO_LIMIT = 0.0

@@ -76,14 +76,6 @@ class DrawJob(NamedTuple):
     offset: int
     out: Draw
 
-    def check(self) -> None:
-        device, shape = self.scores.device, (self.scores.numel(),)
-        _check_real("the scores", self.scores, device, shape, torch.float32)
-        if self.factors is not None:
-            _check_real("the scores' factors", self.factors, device, shape, torch.float32)
-        if self.survivors is not None:
-            _check_real("the count of survivors", self.survivors, device, (), torch.int64)
-
 
 class ThinJob(NamedTuple):
     """Find the rows of `grad` that are not zero, draw from them if they are more than the target, and gather them."""
@@ -190,9 +182,12 @@ def draw(
     )
     numerator, denominator = survivors or (None, 1)
     units = min(round(target * CERTAIN), slots * CERTAIN) // denominator
-    job = DrawJob(scores, factors, units, numerator, offset, out)
-    job.check()
-    _function(backend, _DRAW)(job)
+    _check_real("the scores", scores, device, (size,), torch.float32)
+    if factors is not None:
+        _check_real("the scores' factors", factors, device, (size,), torch.float32)
+    if numerator is not None:
+        _check_real("the count of survivors", numerator, device, (), torch.int64)
+    _function(backend, _DRAW)(DrawJob(scores, factors, units, numerator, offset, out))
     return out
 
 

@@ -14,10 +14,9 @@ _TILE = 4096
 
 def row_norms(rows: Rows, norms: Tensor) -> None:
     tile_rows, tile_columns = _tile(rows)
+    tiles = -(-rows.height // tile_rows)
     with torch.cuda.device_of(norms):
-        _norms_kernel[(-(-rows.height // tile_rows),)](
-            *_operand(rows), norms, rows.height, ROWS=tile_rows, COLUMNS=tile_columns
-        )
+        _norms_kernel[(tiles,)](*_operand(rows), norms, rows.height, ROWS=tile_rows, COLUMNS=tile_columns)
 
 
 def gather_rows(rows: Rows, scale: Tensor | None, out: Tensor) -> None:
@@ -31,12 +30,8 @@ def _operand(rows: Rows) -> tuple[Tensor, Tensor | None, int, int]:
     return rows.matrix, rows.chosen, rows.matrix.stride(0), rows.width
 
 
-def _power_of_two(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
 def _tile(rows: Rows) -> tuple[int, int]:
-    columns = min(1024, _power_of_two(rows.width))
+    columns = min(1024, max(16, 1 << (rows.width - 1).bit_length()))  # Triton needs a power of two.
     return _TILE // columns, columns
 
 

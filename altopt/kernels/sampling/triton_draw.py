@@ -15,18 +15,9 @@ def draw(job: DrawJob) -> None:
     block, warps = (128, 1) if size <= 128 else (2048, 16)
     # In halves that fit 32 bits, because an integer's size decides its type, and each type is compiled anew.
     halves = (*divmod(job.target, 1 << 31), *divmod(job.offset, 1 << 31))
+    tensors, slots = (job.scores, job.factors, job.survivors, *job.out), job.out.chosen.numel()
     with torch.cuda.device_of(job.scores):
-        _draw_kernel[(1,)](
-            job.scores,
-            job.factors,
-            job.survivors,
-            *job.out,
-            size,
-            job.out.chosen.numel(),
-            *halves,
-            BLOCK=block,
-            num_warps=warps,
-        )
+        _draw_kernel[(1,)](*tensors, size, slots, *halves, BLOCK=block, num_warps=warps)
 
 
 @triton.jit

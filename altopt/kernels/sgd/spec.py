@@ -11,13 +11,12 @@ from altopt.kernels.records import Record
 from altopt.kernels.tensors import DTYPE_CODES, check_tensor
 from altopt.kernels.update import MOVE_RECORD, Move
 
-sgd_update = Operation("sgd", "sgd_update", flags_per_job=1)
-
 SGD_RECORD = Record(
     "SgdRecord",
     "pointer direction weight skipped; int size direction_dtype weight_dtype; "
     f"{SEED_RECORD.member('seed')}; {MOVE_RECORD.member('move')}",
 )
+sgd_update = Operation("sgd", "sgd_update", SGD_RECORD, flags_per_job=1)
 
 
 class SgdJob(NamedTuple):

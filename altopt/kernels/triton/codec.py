@@ -15,6 +15,11 @@ _ONE_BITS, _DROPPED_BITS = tl.constexpr(oracle.ONE_BITS), tl.constexpr(oracle.DR
 
 
 @triton.jit
+def absmax_of(values: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.max(tl.abs(values), axis=1, keep_dims=True), _SMALLEST_ABSMAX)
+
+
+@triton.jit
 def decode(codes: tl.tensor, absmax: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     wide = codes.to(tl.int8, bitcast=True).to(tl.int32) if SIGNED else codes.to(tl.int32)
     bits = ((wide & 0x7F if SIGNED else wide) << _DROPPED_BITS) + _ONE_BITS
@@ -29,7 +34,7 @@ def encode(
     values: tl.tensor, key: tl.tensor, block_starts: tl.tensor, SIGNED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes, rounded stochastically, and each row's absolute maximum. `block_starts` count in the whole tensor."""
-    absmax = tl.maximum(tl.max(tl.abs(values), axis=1, keep_dims=True), _SMALLEST_ABSMAX)
+    absmax = absmax_of(values)
     scaled = tl.abs(values) * ((_SIGNED_TOP if SIGNED else _UNSIGNED_TOP) / absmax)
     bits = random_bits(key, block_starts >> 8)
     pattern = tl.arange(0, BLOCK)[None, :] * (_SIGNED_STRIDE if SIGNED else _UNSIGNED_STRIDE) & 0xFFFF
