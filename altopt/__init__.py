@@ -3,50 +3,37 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "AdamW8bit",
-    "AdamWr",
-    "AltoptWarning",
-    "ForwardForward",
-    "GaLoreAdamW",
-    "GaLoreAdamW8bit",
-    "Muon",
-    "PagedAdamW8bit",
-    "SGDr",
-    "ScaledAdamW",
-    "ScaledSGD",
-    "SyntheticGradients",
-    "add_moe_lora",
-    "galore_param_groups",
-    "load_foreign_state",
-    "local",
-    "lora",
-    "lora_param_groups",
-    "low_rank_backward",
-    "muon_param_groups",
-    "prepare",
-    "remove_moe_lora",
-    "restore",
-    "step_in_backward",
-    "vcas",
-]
-
 if TYPE_CHECKING:
     from altopt import galore as galore
     from altopt import hf as hf
     from altopt import lightning as lightning
-    from altopt import local, lora, vcas
-    from altopt._warnings import AltoptWarning
-    from altopt.foreign import load_foreign_state
-    from altopt.galore import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, PagedAdamW8bit, galore_param_groups
-    from altopt.local import ForwardForward, SyntheticGradients
-    from altopt.lora import AdamWr, ScaledAdamW, ScaledSGD, SGDr, add_moe_lora, lora_param_groups, remove_moe_lora
-    from altopt.low_rank import low_rank_backward
-    from altopt.muon import Muon, muon_param_groups
-    from altopt.optim.in_backward import step_in_backward
-    from altopt.recipes import prepare, restore
+    from altopt import local as local
+    from altopt import lora as lora
+    from altopt import vcas as vcas
+    from altopt._warnings import AltoptWarning as AltoptWarning
+    from altopt.foreign import load_foreign_state as load_foreign_state
+    from altopt.galore import AdamW8bit as AdamW8bit
+    from altopt.galore import GaLoreAdamW as GaLoreAdamW
+    from altopt.galore import GaLoreAdamW8bit as GaLoreAdamW8bit
+    from altopt.galore import PagedAdamW8bit as PagedAdamW8bit
+    from altopt.galore import galore_param_groups as galore_param_groups
+    from altopt.local import ForwardForward as ForwardForward
+    from altopt.local import SyntheticGradients as SyntheticGradients
+    from altopt.lora import AdamWr as AdamWr
+    from altopt.lora import ScaledAdamW as ScaledAdamW
+    from altopt.lora import ScaledSGD as ScaledSGD
+    from altopt.lora import SGDr as SGDr
+    from altopt.lora import add_moe_lora as add_moe_lora
+    from altopt.lora import lora_param_groups as lora_param_groups
+    from altopt.lora import remove_moe_lora as remove_moe_lora
+    from altopt.low_rank import low_rank_backward as low_rank_backward
+    from altopt.muon import Muon as Muon
+    from altopt.muon import muon_param_groups as muon_param_groups
+    from altopt.optim.in_backward import step_in_backward as step_in_backward
+    from altopt.recipes import prepare as prepare
+    from altopt.recipes import restore as restore
 else:
-    # Each method loads on first use, so a program pays for those it names. Two need their library.
+    # Each method loads on first use, so that a program pays only for those that it names.
     _MODULES = ("galore", "hf", "lightning", "local", "lora", "vcas")
     _NAMES = {
         "_warnings": ("AltoptWarning",),
@@ -59,6 +46,8 @@ else:
         "optim.in_backward": ("step_in_backward",),
         "recipes": ("prepare", "restore"),
     }
+    # A star import leaves out `hf` and `lightning`, which need their libraries.
+    __all__ = ["local", "lora", "vcas"] + [name for names in _NAMES.values() for name in names]
 
     def __getattr__(name: str) -> Any:
         if name in _MODULES:

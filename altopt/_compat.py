@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import functools
 import inspect
 import logging
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,7 @@ tree_flatten, tree_unflatten, tree_map_only = _pytree.tree_flatten, _pytree.tree
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 DataDependentError = fake_tensor.DataDependentOutputException
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
+schema_of = operator.attrgetter("_schema")
 FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO-3 leave one of these on a parameter that they take over."""
 
@@ -77,10 +79,6 @@ def fake_tensors() -> Any:
     return mode
 
 
-def schema_of(operation: Any) -> Any:
-    return operation._schema
-
-
 _aten = torch.ops.aten
 EACH = {name: getattr(_aten, f"_foreach_{name}") for name in ("zero_", "mul_", "div_", "norm")}
 EACH["unscale_"] = _aten._amp_foreach_non_finite_check_and_unscale_
@@ -107,6 +105,9 @@ def asked_once_for_a_graph(function: _Function) -> _Function:
 
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+sequence_number, next_sequence_number = operator.methodcaller("_sequence_nr"), torch.autograd._get_sequence_nr
+"""The second gives the least number that a node can have, if this thread makes it from now on."""
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -117,10 +118,6 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def backward_is_running() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def running_node() -> Node | None:
-    return torch._C._current_autograd_node()
 
 
 def queue_for_end_of_backward(callback: Callable[[], None]) -> None:
@@ -139,15 +136,6 @@ def fate_of_gradient(accumulator: Node) -> Literal["accumulated", "returned", "u
         if "autograd.grad()" not in str(error):
             raise
         return "returned"
-
-
-def next_sequence_number() -> int:
-    """Nodes that this thread makes from now on have this number or a higher one."""
-    return torch.autograd._get_sequence_nr()
-
-
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
 
 
 def saved_tensors_have_hooks() -> bool:
@@ -173,6 +161,7 @@ def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
 # Modules and optimizers.
 
 with_parameters = _reparametrize_module
+own_buffers = operator.attrgetter("_buffers")
 Convolution = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 """The base classes of all of them, the lazy and synchronised ones too."""
@@ -188,10 +177,6 @@ REPLICATE = "_replicate_for_data_parallel"
 DYNAMO = "torch._dynamo"
 SCALER_GOOD_STEPS = "_growth_tracker"
 """The key of a `GradScaler`'s state dict that counts the steps since its scale changed."""
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
 
 
 def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:

@@ -26,9 +26,8 @@ def draw(finished: Sequence[Result], pretrained: str | None) -> Figure:
         backwards = "Adapters on the trained model, writing backwards" * (result.method.section is Section.ADAPTERS)
         by_task.setdefault(pretrained or backwards or "A small transformer", []).append(result)
     figure = Figure(figsize=(12, 4.5 * len(by_task)), dpi=120, layout="constrained")
-    for (curves, memory), (title, results) in zip(
-        figure.subplots(len(by_task), 2, squeeze=False), by_task.items(), strict=True
-    ):
+    rows = figure.subplots(len(by_task), 2, squeeze=False)
+    for (curves, memory), (title, results) in zip(rows, by_task.items(), strict=True):
         for result, style in zip(results, _styles(results), strict=True):
             _, seconds, losses = zip(*result.curve, strict=True)
             curves.plot(seconds, losses, **style)

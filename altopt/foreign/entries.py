@@ -8,7 +8,7 @@ from torch import Tensor
 
 from altopt._compat import BITSANDBYTES_STATE
 from altopt.optim.formats.base import Float32
-from altopt.optim.formats.eight_bit import CodeTable
+from altopt.optim.formats.coded import CodeTable
 from altopt.optim.formats.stored import Stored
 
 _BLOCK_SIZES = (256, 2048)  # The second is that of older bitsandbytes.

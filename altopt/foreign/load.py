@@ -50,9 +50,8 @@ def load_foreign_state(
         raise TypeError(f"load_foreign_state loads into AdamW8bit, GaLoreAdamW or Muon, not {type(inner).__name__}")
     slots = inner.slots()
     sources: Any = path_or_state if isinstance(path_or_state, list | tuple) else [path_or_state]
-    entries = matched(
-        [each for source in sources for each in entries_by_group(optimizer_state_in(source))], slots, order
-    )
+    saved = [each for source in sources for each in entries_by_group(optimizer_state_in(source))]
+    entries = matched(saved, slots, order)
     state = {slot.position: _state(inner, slot, entry) for slot in slots if (entry := entries[slot.param]).state}
     groups, disputed = [], set()
     for live in inner.param_groups:
@@ -65,16 +64,14 @@ def load_foreign_state(
                 f"the group of {own[0].name} was trained at the rates {sorted(rates)}, and its own is {rate}. "
                 "Make the groups as they were, or give this group one of those rates"
             )
+        alike = [each for each in saved_groups if ("ns_steps" in each) == bool(live.get("use_muon"))]
         if live.get("use_muon"):
             group["transposed"] = False  # torch's Muon reads every weight as it is stored.
             if any("ns_steps" not in each and each["eps"] != ADAMW_EPS for each in saved_groups):
                 disputed.add("eps")
         for option in _ADAM_OPTIONS + _PROJECTION_OPTIONS * ("rank" in live) + _MUON_OPTIONS * ("ns_steps" in live):
             # In a group that mixes them, a vector's AdamW has no say in the iteration's `eps`.
-            voters = [
-                each for each in saved_groups if option != "eps" or ("ns_steps" in each) == bool(live.get("use_muon"))
-            ]
-            values = [each[option] for each in voters if option in each]
+            values = [each[option] for each in (alike if option == "eps" else saved_groups) if option in each]
             if any(value != values[0] for value in values):
                 disputed.add(option)
             elif values:

@@ -88,16 +88,13 @@ def _by_model(groups: list[list[Entry]], slots: Sequence[Slot], model: nn.Module
     projected = {param for param, slot in live.items() if geometry_of(slot)}
     # Where only one side is projected, the refusal that names that comes later.
     tells = bool(projected) and any(entry.is_projected for group in groups for entry in group)
-
     has_both = len({entry.is_muon for group in groups for entry in group}) > 1
 
     def fits(entry: Entry, param: Tensor) -> bool:
         orthogonalised = param in live and bool(live[param].group.get("use_muon")) and param.ndim > 1
-        if entry.state and has_both and entry.is_muon != orthogonalised:
-            return False
-        return not entry.state or (
-            entry.shape == param.shape and (not tells or entry.is_projected == (param in projected))
-        )
+        same_method = not has_both or entry.is_muon == orthogonalised
+        same_projection = not tells or entry.is_projected == (param in projected)
+        return not entry.state or (same_method and entry.shape == param.shape and same_projection)
 
     # For each count of entries taken from every group, up to two ways of getting there.
     ways: dict[tuple[int, ...], list[tuple[Entry, ...]]] = {(0,) * len(groups): [()]}

@@ -5,8 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from altopt.lora.rule import PairRule
-from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
+from altopt.lora.rule import PairRule, ScaledOptimizer, ScaledPairRule
 from altopt.optim.adamw import STORAGE_DEFAULTS, AdamWRule
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.rule import Rule

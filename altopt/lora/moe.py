@@ -180,7 +180,6 @@ def _targets(model: nn.Module, target_modules: Targets) -> dict[str, nn.Module]:
         if f".{name}".endswith(endings) and next(layer.children(), None) is None:
             check_target(name, layer)
     linear = {each.owner: each for each in matrices_of(layers[""]) if is_linear(each.owner)}
-    named = [
-        linear[each]._replace(name=f"{name}.weight".lstrip(".")) for name, each in layers.items() if each in linear
-    ]
+    weights = {f"{name}.weight".lstrip("."): layer for name, layer in layers.items() if layer in linear}
+    named = [linear[layer]._replace(name=name) for name, layer in weights.items()]
     return {each.names[0]: each.owner for each in targeted(named, target_modules, "adapt", lambda found, _: found)}

@@ -30,7 +30,7 @@ def save_moe_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
     A transformers classifier's head is written even if it is frozen, since `from_pretrained` may have drawn it at
     random. Under FSDP2 every process calls this, and the first writes.
     """
-    import safetensors.torch  # The import waits for the first use, to keep `import altopt` light.
+    import safetensors.torch  # The import waits for the first use, since most programs save no experts.
 
     layers, root = moe.required_adapters(model), moe.named_layers(model)[""]
     heads = [each.owner for each in matrices_of(root) if each.role is Role.HEAD and is_pretrained_model(root)]
@@ -112,9 +112,8 @@ def _load_folder(model: nn.Module, folder: Path) -> None:
     live = {key: value for key, value in layers[""].state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     moe.restore_names(layers[""], saved, list(params | live))
     was_loaded = Path(getattr(layers[""], "name_or_path", "")).resolve() == folder.resolve()
-    if strays := [
-        key for key in saved.keys() - params.keys() - live.keys() if moe.is_of_experts(key) or not was_loaded
-    ]:
+    unknown = saved.keys() - params.keys() - live.keys()
+    if strays := [key for key in unknown if moe.is_of_experts(key) or not was_loaded]:
         raise ValueError(f"{folder} has {min(strays)!r}, and the model has no such weight; use from_pretrained(folder)")
     # A quantized weight cannot have trained, and the folder may hold it in another form.
     _copy({key: value for key, value in live.items() if key in saved and value.is_floating_point()} | params, saved)

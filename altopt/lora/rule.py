@@ -1,4 +1,4 @@
-"""The rule for the two factors of an adapter. Parameters in no pair go to the plain rule that it is built on."""
+"""The rules for the two factors of an adapter. Parameters in no pair go to the plain rule that they are built on."""
 
 import copy
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from altopt.kernels.plan import Plan
 from altopt.lora import pairing
 from altopt.lora.pairing import Pair
 from altopt.lora.step import PairOperands, plan_pairs
+from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.options import check_flag, check_integer, check_number
 from altopt.optim.rule import Operands, Rule
-from altopt.optim.slots import Group, Location, Slot
+from altopt.optim.slots import Group, Location, Slot, slots_of
 from altopt.optim.state import Count, Field, Layout, Moment
 
 _PAIRING_KEYS = ("precondition", "number_experts", "param_names", "packed")
@@ -74,10 +75,8 @@ class PairRule(Rule):
         experts = pairing.shape_of(self._groups, self._pairs[slot.position]).experts
         if experts > 1:  # Each counts its own steps, so rounding to 8 bits needs another count to draw from.
             rounds = any(isinstance(entry, Moment) and entry.format.block for entry in layout.values())
-            layout |= {
-                "step": Field((experts,), torch.int64),
-                "rounding_step": Count(optional=True) if rounds else None,
-            }
+            layout["step"] = Field((experts,), torch.int64)
+            layout["rounding_step"] = Count(optional=True) if rounds else None
         return layout
 
     def numbers(self, group: Group, step: int) -> dict[str, float]:
@@ -103,3 +102,65 @@ def _check_names(group: Group) -> None:
         _check_packed("packed", group["packed"] if "param_names" in group else None)
         for name, experts in group["packed"].items():
             check_integer(f"packed[{name!r}]", experts, 1)
+
+
+def _check_experts(name: str, count: Any) -> None:
+    if count is not None:
+        check_integer(name, count, 1)
+
+
+class ScaledPairRule(PairRule):
+    """Preconditions each factor's gradient by its partner."""
+
+    options = PairRule.options | {
+        "optimizer_reg": check_number,
+        "number_experts": _check_experts,
+        "simultaneous": check_flag,
+    }
+
+    def preconditioning(self, group: Group) -> tuple[float | None, bool]:
+        return float(group["optimizer_reg"]), bool(group.get("simultaneous", True))
+
+    def find_pairs(self, optimizer: Optimizer) -> list[Pair]:
+        groups, experts = optimizer.param_groups, getattr(optimizer, "number_experts", None)
+        _check_experts("number_experts", experts)
+        pairs = pairing.pairs_by_name(groups) + pairing.pairs_by_position(groups, experts or 1)
+        if not pairs:
+            shown = " and ".join(slot.name for slot in slots_of(groups)[:2])
+            raise ValueError(
+                f"{type(optimizer).__name__} found no LoRA pair among its parameters, which begin with {shown}: pass "
+                "altopt.lora_param_groups(model), parameters named lora_A and lora_B, or a list [A, B, A, B, ...]"
+            )
+        return pairs
+
+    def check_parameters(self, optimizer: Optimizer) -> None:
+        """`optimizer.number_experts` may yet be set, so the groups that depend on it wait for the first step."""
+        groups = optimizer.param_groups
+        unset = ("param_names" not in group and not group["number_experts"] for group in groups if group["params"])
+        if getattr(optimizer, "number_experts", None) is None and any(unset):
+            pairing.pairs_by_name(groups)
+            pairing.pairs_by_position(groups, None)
+        else:
+            self.survey(optimizer)
+
+
+class ScaledOptimizer(RuleOptimizer):
+    """The base class of the two preconditioned optimizers, with the attributes that the research code's scripts set."""
+
+    number_experts: int | None = None
+    """Bare lists pair by this unless the argument is given. Set it on the class or the instance, at any time."""
+
+    @property
+    def reg(self) -> float:
+        """The damping: that of the first group. Setting it sets every group's."""
+        return self.param_groups[0]["optimizer_reg"]
+
+    @reg.setter
+    def reg(self, value: float) -> None:
+        check_number("optimizer_reg", value)
+        for group in (self.defaults, *self.param_groups):
+            group["optimizer_reg"] = value
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The class attribute may be unset, or another, where this is unpickled.
+        return super().__getstate__() | ({"number_experts": self.number_experts} if self.number_experts else {})

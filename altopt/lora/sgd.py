@@ -5,8 +5,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from altopt._warnings import warn
-from altopt.lora.rule import PairRule
-from altopt.lora.scaled import ScaledOptimizer, ScaledPairRule
+from altopt.lora.rule import PairRule, ScaledOptimizer, ScaledPairRule
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.rule import Rule
 from altopt.optim.sgd import SgdRule

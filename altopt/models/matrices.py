@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from altopt.models.roles import Matrix, Role, matrices_of
+from altopt.models.roles import BODY_ROLES, TOKEN_ROLES, Matrix, Role, matrices_of
 from altopt.models.targets import Targets, targeted
 
 
@@ -43,23 +43,19 @@ def filled_groups(
 
 def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
     """The weights of its embeddings, and of each head that has a row for each token."""
-    return {each.param for each in matrices_of(model) if each.role in (Role.TABLE, Role.TOKEN_HEAD)}
+    return {each.param for each in matrices_of(model) if each.role in TOKEN_ROLES}
 
 
 def trains_tables_beside_adapters(model: nn.Module) -> bool:
     """Whether adapters train in the body's place, and an embedding or a token head trains whole."""
     roles = {each.role for each in matrices_of(model) if each.param.requires_grad}
-    return (
-        Role.ADAPTER in roles and not roles & {Role.BODY, Role.EXPERTS} and bool(roles & {Role.TABLE, Role.TOKEN_HEAD})
-    )
+    return Role.ADAPTER in roles and roles.isdisjoint(BODY_ROLES) and not roles.isdisjoint(TOKEN_ROLES)
 
 
 def _is_quantized(matrix: Matrix) -> bool:
     """bitsandbytes' classes are known by name, since it need not be installed. Its codes may be stored as floats."""
-    dtype = matrix.param.dtype
-    return type(matrix.param).__name__ in ("Params4bit", "Int8Params") or not (
-        dtype.is_floating_point or dtype.is_complex
-    )
+    holds_integers = not (matrix.param.dtype.is_floating_point or matrix.param.dtype.is_complex)
+    return holds_integers or type(matrix.param).__name__ in ("Params4bit", "Int8Params")
 
 
 def _why_frozen(matched: list[Matrix], matrices: list[Matrix]) -> str:

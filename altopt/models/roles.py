@@ -28,7 +28,8 @@ class Role(enum.Enum):
     OTHER = "a convolution, or a tensor that is no linear map, such as a bias for each attention head"
 
 
-_LINEAR_MAPS = (Role.BODY, Role.EXPERTS, Role.TOKEN_HEAD, Role.HEAD)
+BODY_ROLES, TOKEN_ROLES = (Role.BODY, Role.EXPERTS), (Role.TABLE, Role.TOKEN_HEAD)
+_LINEAR_MAPS = (*BODY_ROLES, Role.TOKEN_HEAD, Role.HEAD)
 
 
 class Matrix(NamedTuple):
@@ -74,8 +75,8 @@ def matrices_of(model: nn.Module) -> list[Matrix]:
 
 def body_of(matrices: list[Matrix]) -> list[Matrix]:
     """What "all-linear" means: the body's maps and experts, without any that is tied to a table or a token head."""
-    tied = {each.param for each in matrices if each.role in (Role.TABLE, Role.TOKEN_HEAD)}
-    return [each for each in matrices if each.role in (Role.BODY, Role.EXPERTS) and each.param not in tied]
+    tied = {each.param for each in matrices if each.role in TOKEN_ROLES}
+    return [each for each in matrices if each.role in BODY_ROLES and each.param not in tied]
 
 
 def _placed(matrix: Matrix, parts: dict[str, Role]) -> Matrix:

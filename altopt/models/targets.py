@@ -15,10 +15,8 @@ def listed(targets: Targets) -> list[str]:
     entries = [targets] if isinstance(targets, str) else list(targets)
     if strays := [entry for entry in entries if not isinstance(entry, str)]:
         raise TypeError(f"target_modules holds names and regular expressions, not {strays[0]!r}")
-    parts = (
-        part for entry in entries for part in (entry.split(",") if re.fullmatch(r"[\w\s.,-]*", entry) else [entry])
-    )
-    return [part.strip() for part in parts if part.strip()]
+    split = (entry.split(",") if re.fullmatch(r"[\w\s.,-]*", entry) else [entry] for entry in entries)
+    return [part.strip() for parts in split for part in parts if part.strip()]
 
 
 def means_all_linear(target: str) -> bool:

@@ -18,9 +18,8 @@ from altopt.optim.state import Count, Layout
 ADAMW_EPS = 1e-8
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "correct_bias": True}
 _GALORES = ("rank", "scale", "embeddings")
-_NOT_FOR_MATRICES = dict.fromkeys(_GALORES) | {
-    key: STORAGE_DEFAULTS[key] for key in ("percentile_clipping", "is_paged")
-}
+_ADAMWS = {key: STORAGE_DEFAULTS[key] for key in ("percentile_clipping", "is_paged")}
+_NOT_FOR_MATRICES = dict.fromkeys(_GALORES) | _ADAMWS
 _check_bits = partial(check_choice, choices=(4, 8, 32))
 
 

@@ -15,8 +15,7 @@ from altopt.kernels.sgd.spec import SgdJob
 from altopt.models.matrices import read_as_matrices
 from altopt.muon import iteration, owners
 from altopt.optim.formats.base import Float32
-from altopt.optim.formats.eight_bit import EightBit
-from altopt.optim.formats.four_bit import FourBit
+from altopt.optim.formats.coded import EightBit, FourBit
 from altopt.optim.formats.stored import SCALES, Stored
 from altopt.optim.rule import Operands
 from altopt.optim.shards import Shard, shard_of
@@ -67,9 +66,8 @@ def scratch_bytes(slots: Sequence[Slot]) -> int:
         kind, stack = _kind_of(slot), _shape_of(slot)[0]
         most = _run_length(kind, slot.param.device) if stack else _batch_size(kind, slot.param.device)
         matrices[kind] = min(most, stack[0] if stack else matrices.get(kind, 0) + 1)
-    return max(
-        (3 * count * kind.height * kind.width * kind.dtype.itemsize for kind, count in matrices.items()), default=0
-    )
+    sizes = (count * kind.height * kind.width * kind.dtype.itemsize for kind, count in matrices.items())
+    return 3 * max(sizes, default=0)
 
 
 def plan_step(plan: Plan, parameters: Sequence[Operands]) -> None:

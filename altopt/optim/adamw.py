@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -13,26 +14,23 @@ from altopt.kernels.moments.spec import Moments
 from altopt.kernels.plan import Plan
 from altopt.kernels.update import Move
 from altopt.optim.formats.base import Float32
-from altopt.optim.formats.eight_bit import EightBit
+from altopt.optim.formats.coded import EightBit
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.options import check_betas, check_choice, check_flag, check_integer, check_number
-from altopt.optim.percentile import HISTORY, plan_clipping
 from altopt.optim.rule import Operands, Rule, move_numbers
+from altopt.optim.shards import splitting_groups
 from altopt.optim.slots import Group, Slot
-from altopt.optim.staging import plan_adam
+from altopt.optim.staging import plan_adam, slab_rows
 from altopt.optim.state import Count, Field, Layout, Moment
 
 STORAGE_DEFAULTS = {"state_bits": 32, "min_8bit_size": 4096, "percentile_clipping": 100, "is_paged": False}
+HISTORY = 100
 
 
 def bias_correction(step: Any, beta1: float, beta2: float) -> tuple[Any, Any]:
     """The factor of `M / √V`, and what `√V` is too small by. `step` is a number, or a tensor of them."""
     root = (1 - beta2**step) ** 0.5
     return root / (1 - beta1**step), root
-
-
-def storage_option(group: Group, key: str) -> Any:
-    return group.get(key, STORAGE_DEFAULTS[key])
 
 
 class AdamWRule(Rule):
@@ -57,7 +55,7 @@ class AdamWRule(Rule):
     def layout(self, slot: Slot, shape: tuple[int, ...] | None = None) -> Layout:
         """`shape` is that of the moments, if it is not the parameter's."""
         shape = tuple(slot.param.shape) if shape is None else shape
-        bits, smallest, percentile, paged = (storage_option(slot.group, key) for key in STORAGE_DEFAULTS)
+        bits, smallest, percentile, paged = (slot.group.get(key, default) for key, default in STORAGE_DEFAULTS.items())
         format = EightBit if bits == 8 and math.prod(shape) >= smallest else Float32
         paged = paged and not slot.param.is_cpu
         return {
@@ -81,7 +79,7 @@ class AdamWRule(Rule):
 
 def adam_job(plan: Plan, of: Operands, grad: Tensor, target: Tensor, move: Move | None, offset: int) -> AdamJob:
     """`offset` is that of this process's part of the moments. Clipping is planned here, so `grad` must be ready."""
-    scale = plan_clipping(plan, of, grad) if "grad_norms" in of.state else None
+    scale = _plan_clipping(plan, of, grad) if "grad_norms" in of.state else None
     return AdamJob(grad, target, moments_of(of), coefficients_of(of), of.seed._replace(offset=offset), move, scale)
 
 
@@ -103,9 +101,34 @@ class AdamW(RuleOptimizer):
         self, params: ParamsT, lr: float, *, weight_decay: float = 1e-2, state_bits: int = 32, backend: str = "auto"
     ) -> None:
         adam = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": weight_decay, "correct_bias": True}
-        super().__init__(
-            params, adam | STORAGE_DEFAULTS | {"state_bits": state_bits, "stochastic_rounding": True}, backend
-        )
+        storage = STORAGE_DEFAULTS | {"state_bits": state_bits, "stochastic_rounding": True}
+        super().__init__(params, adam | storage, backend)
 
     def _make_rules(self) -> list[Rule]:
         return [AdamWRule()]
+
+
+def _plan_clipping(plan: Plan, parameter: Operands, grad: Tensor) -> Tensor:
+    """Record the gradient's norm, without a host sync. Returns the factor that clips it to the recorded percentile."""
+    slot, scale, grad = parameter.slot, plan.scratch(()), grad if grad.ndim else grad.view(1)
+    options = splitting_groups(slot.param), parameter.seed.step, slot.group["percentile_clipping"]
+    with plan.scope():
+        slab = plan.scratch((max(1, min(len(grad), slab_rows(grad))), *grad.shape[1:]))
+        plan.call(_clip, grad, slab, parameter.state["grad_norms"], scale, *options, temporary_bytes=1 << 16)
+    return scale
+
+
+def _clip(
+    grad: Tensor, slab: Tensor, history: Tensor, scale: Tensor, groups: list[Any], step: int, percentile: int
+) -> None:
+    """Zeros in `history` are empty places: counting them would scale the first gradients to nothing."""
+    squares = [slab[: len(rows)].copy_(rows).square_().nan_to_num_(0.0, 0.0).sum() for rows in grad.split(len(slab))]
+    square = torch.stack(squares).sum()
+    for group in groups:
+        torch.distributed.all_reduce(square, group=group)
+    norm = square.sqrt().nan_to_num(posinf=torch.finfo(torch.float32).max ** 0.5)
+    history[(step - 1) % HISTORY] = norm
+    recorded = history.count_nonzero()
+    place = (HISTORY - recorded + recorded * percentile // 100).clamp(max=HISTORY - 1)
+    limit = history.sort().values.gather(0, place.view(1)).view(())
+    scale.copy_(torch.where(norm > limit, limit / norm, 1.0))

@@ -358,8 +358,13 @@ class RuleOptimizer(Optimizer):
             state_dict = dict(state_dict)
             state_dict = hook(self, state_dict) or state_dict
         saved = saved_groups.groups_in(state_dict, self.param_groups)
-        arranged = arranged_as_saved(self.param_groups, saved, self._options_that_are("matching"))
-        groups = [self._merged(live, each) for live, each in zip(arranged, saved, strict=True)]
+        matching = [key for rule in self.rules for key in rule.matching]
+        kept = [key for rule in self.rules for key in rule.kept]
+        arranged, groups = arranged_as_saved(self.param_groups, saved, matching), []
+        for live, each in zip(arranged, saved, strict=True):
+            unsaved = {key: default for key, default in self._late_defaults.items() if key in live}
+            groups.append(saved_groups.merged_group(live, unsaved | each, matching, kept))
+            self._check_group(groups[-1])
         entries, live_groups = saved_groups.entries_in(state_dict), self.param_groups
         try:
             self.param_groups = groups  # The rules find pairs there.
@@ -384,15 +389,6 @@ class RuleOptimizer(Optimizer):
         for hook in post_hooks:
             hook(self)
 
-    def _options_that_are(self, kind: str) -> list[str]:
-        return [key for rule in self.rules for key in getattr(rule, kind)]
-
-    def _merged(self, live: Group, saved: Group) -> Group:
-        unsaved = {key: default for key, default in self._late_defaults.items() if key in live}
-        group = saved_groups.merged_group(live, unsaved | saved, *map(self._options_that_are, ("matching", "kept")))
-        self._check_group(group)
-        return group
-
     def _restored_states(self, saved: list[Group], entries: dict[Any, Any]) -> dict[Tensor, State]:
         """Each parameter's state, taken out of `entries` and checked. The live groups must mirror the saved ones."""
         states = {}
@@ -401,18 +397,15 @@ class RuleOptimizer(Optimizer):
         for slot in self.slots():
             group = saved[slot.group_number]
             if entry := entries.pop(group["params"][slot.index_in_group], None):
-                then = slot._replace(
-                    group={**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
-                )
+                as_saved = {**slot.group, **self._late_defaults, **group, "params": slot.group["params"]}
                 layout, user_keys = self.layout_of(slot, entry), group.get(saved_groups.USER_KEYS, ())
-                saved_state.check_all_arrived(slot, layout, self.layout_of(then, entry), entry)
+                saved_state.check_all_arrived(slot, layout, self.layout_of(slot._replace(group=as_saved), entry), entry)
                 states[slot.param] = saved_state.restored_state(slot, layout, entry, group["format_version"], user_keys)
         return states
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            key: getattr(self, key) for key in ("_backend_choice", "_last_backend", "_reads_shapes")
-        }
+        own = {key: getattr(self, key) for key in ("_backend_choice", "_last_backend", "_reads_shapes")}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -37,9 +37,8 @@ def widened(slot: Slot, state: Mapping[str, Any]) -> Slot:
 def _overrides(param: Tensor) -> dict[str, Any]:
     if not (manager := _manager()):
         return {}
-    configs = [
-        config for owner, name, config in manager.module_weight_config_triple if getattr(owner, name, None) is param
-    ]
+    by_module = manager.module_weight_config_triple
+    configs = [config for owner, name, config in by_module if getattr(owner, name, None) is param]
     return dict(ChainMap(*configs, manager.pid2config.get(id(param), {})))
 
 

@@ -33,14 +33,8 @@ def arranged_as_saved(live: list[Group], saved: list[Group], matching: Sequence[
     for group in saved:
         members = [slots[name] for name in _names(group)]
         shared = Counter(slot.group_number for slot in members)
-        likeness = [
-            (
-                shared[at] == len(members) == our_sizes[at],
-                all(group.get(k) == each.get(k) for k in matching),
-                shared[at],
-            )
-            for at, each in enumerate(live)
-        ]
+        agrees = [all(group.get(key) == each.get(key) for key in matching) for each in live]
+        likeness = [(shared[at] == len(members) == size, agrees[at], shared[at]) for at, size in enumerate(our_sizes)]
         names = [slot.group["param_names"][slot.index_in_group] for slot in members]
         contents = {"params": [slot.param for slot in members], "param_names": names}
         groups.append(live[likeness.index(max(likeness))] | contents)

@@ -11,23 +11,11 @@ from torch import Tensor
 
 from altopt.optim import tiles
 from altopt.optim.formats.base import Float32
-from altopt.optim.formats.eight_bit import EightBit, eight_bit_of_version
+from altopt.optim.formats.coded import EightBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
 from altopt.optim.shards import Tile, is_dtensor, is_misplaced_for, local, own_elements, part_of, split_like
 from altopt.optim.slots import Slot
-from altopt.optim.state import (
-    Count,
-    Field,
-    Layout,
-    Moment,
-    State,
-    as_count,
-    described,
-    fields_of,
-    keys_of,
-    placed,
-    settled,
-)
+from altopt.optim.state import Field, Layout, Moment, State, as_count, described, fields_of, keys_of, placed, settled
 
 _log = logging.getLogger(__name__)
 
@@ -90,12 +78,12 @@ def restored_state(
         raise ValueError(f"the saved state of {slot.name} has the keys {sorted(saved)}, not {sorted(needed)}")
     state = {key: copy.deepcopy(saved[key]) for key in saved.keys() - keys_of(layout)}
     for key, entry in layout.items():
-        if key in saved and isinstance(entry, Count):
-            state[key] = as_count(f"the saved {key} of {slot.name}", saved[key])
+        if isinstance(entry, Moment):
+            state |= placed(slot, entry, _own_moment(slot, key, entry, saved, version), copy=True).as_state(key)
         elif key in saved and isinstance(entry, Field):
             state[key] = _own_part(slot, key, entry, saved[key]).to(slot.param.device, copy=True)
-        elif isinstance(entry, Moment):
-            state |= placed(slot, entry, _own_moment(slot, key, entry, saved, version), copy=True).as_state(key)
+        elif key in saved and entry is not None:
+            state[key] = as_count(f"the saved {key} of {slot.name}", saved[key])
     return settled(slot, layout, state)
 
 

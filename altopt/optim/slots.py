@@ -77,15 +77,12 @@ def check_slot(slot: Slot) -> None:
     check_placement(slot)
     if has_overlap(local(param)):
         raise ValueError(f"{slot.name} has elements that share memory; clone it")
-    if grad is not None and (grad.device != param.device or (not slot.condensed and _misfits(grad, param))):
+    misfits = grad is not None and not slot.condensed and local(grad).shape != local(param).shape
+    if grad is not None and (grad.device != param.device or misfits):
         raise ValueError(f"{slot.name} on {param.device} has a gradient of shape {tuple(grad.shape)} on {grad.device}")
     check_addressable(slot.name, local(param))
     if grad is not None:
         check_addressable(f"the gradient of {slot.name}", local(grad))
-
-
-def _misfits(grad: Tensor, param: Tensor) -> bool:
-    return local(grad).shape != local(param).shape
 
 
 def check_placement(slot: Slot) -> None:

@@ -38,9 +38,7 @@ def plan_adam(plan: Plan, jobs: Sequence[AdamJob], names: Sequence[str]) -> None
             continue
         for slab in _slabs(job):
             with plan.scope():
-                moments = Moments._make(
-                    each if each is None else plan.dense(each, written=True) for each in slab.moments
-                )
+                moments = Moments(*(plan.dense(each, written=True) for each in slab.moments if each is not None))
                 grad, target = plan.dense(slab.grad), plan.dense(slab.target, written=True)
                 own = cut_at_first_block(slab._replace(grad=grad, target=target, moments=moments))
                 adam_update.add_to(plan, own, [name] * len(own))

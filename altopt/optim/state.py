@@ -13,8 +13,7 @@ from torch import Tensor
 
 from altopt.kernels.tensors import check_addressable
 from altopt.optim.formats.base import Float32, Format
-from altopt.optim.formats.eight_bit import eight_bit_of_version
-from altopt.optim.formats.four_bit import FourBit
+from altopt.optim.formats.coded import FourBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
 from altopt.optim.saved_groups import FORMAT_VERSION
 from altopt.optim.shards import local, own_elements, own_shape, part_of
@@ -102,9 +101,8 @@ def settled(slot: Slot, layout: Layout, state: Mapping[str, Any]) -> State:
             result |= placed(slot, entry, _live_moment(slot, key, entry, state), copy=False).as_state(key)
         elif isinstance(entry, Field):
             value, shape = state[key], entry.own_shape(slot.param)
-            if entry.dtype is torch.int64 and (
-                not isinstance(value, Tensor) or value.ndim == 0
-            ):  # One for all experts.
+            is_one_for_all_experts = not isinstance(value, Tensor) or value.ndim == 0
+            if entry.dtype is torch.int64 and is_one_for_all_experts:
                 value = torch.full(shape, as_count(f"the {key} of {slot.name}", value))
             tensor = _live_tensor(slot, key, value, shape, entry.dtype)
             result[key] = tensor.to(slot.param.device, entry.dtype).contiguous()

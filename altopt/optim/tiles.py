@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from altopt.kernels.codec import SMALLEST_ABSMAX, block_count
-from altopt.optim.formats.eight_bit import EightBit
+from altopt.optim.formats.coded import EightBit
 from altopt.optim.formats.stored import Stored
 from altopt.optim.shards import local, splitting_groups
 

@@ -7,7 +7,7 @@ from altopt.kernels.adam.spec import AdamJob, Coefficients, adam_update
 from altopt.kernels.codec import BLOCK_SIZE, decode
 from altopt.kernels.moments.spec import Moments
 from altopt.kernels.random import Seed, moment_noise
-from altopt.optim.formats.eight_bit import eight_bit_of_version
+from altopt.optim.formats.coded import eight_bit_of_version
 from tests.kernels.arena import Arena, beside_oracle
 from tests.kernels.cases import SEED, assert_adam_agrees, moment_values, stored_moments
 from tests.variants import compiled

@@ -1,4 +1,4 @@
-"""A byte for each value: today's codes, and the tables of format version 1 and bitsandbytes, which are only read."""
+"""Today's 8-bit and 4-bit codes, and the tables of format version 1 and bitsandbytes, which are only read."""
 
 import functools
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from altopt.kernels import codec
+from altopt.kernels import codec, nibbles
 from altopt.optim.formats.base import Format
 
 
@@ -21,6 +21,20 @@ class EightBit(Format):
 
     def encode(self, moment: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return codec.encode(moment, absmax=scales, signed=self.signed)
+
+
+class FourBit(Format):
+    """The codes of `kernels/nibbles.py`, which are only for a signed moment."""
+
+    dtype = torch.uint8
+    block = nibbles.BLOCK_SIZE
+    packing = 2
+
+    def decode(self, values: Tensor, scales: Tensor) -> Tensor:
+        return nibbles.decode(values, scales)
+
+    def encode(self, moment: Tensor, scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return nibbles.encode(moment, absmax=scales)
 
 
 @dataclass(frozen=True)
