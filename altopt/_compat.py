@@ -94,7 +94,7 @@ ATTENTION_BACKWARDS = (
 # Autograd.
 
 never_traced = torch._disable_dynamo
-"""Keeps `torch.compile` out of a function. A traced graph may free a tensor whose address a kernel holds."""
+"""It keeps `torch.compile` out of a function. A traced graph may free a tensor whose address a kernel holds."""
 
 
 def asked_once_for_a_graph(function: _Function) -> _Function:
@@ -154,7 +154,7 @@ def tensor_hooks(tensor: Any) -> dict[int, Callable[..., Any]]:
 
 
 def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
-    """Those from `register_post_accumulate_grad_hook`."""
+    """The hooks from `register_post_accumulate_grad_hook`."""
     return list((param._post_accumulate_grad_hooks or {}).values())
 
 
@@ -164,7 +164,7 @@ with_parameters = _reparametrize_module
 own_buffers = operator.attrgetter("_buffers")
 Convolution = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
-"""The base classes of all of them, the lazy and synchronised ones too."""
+"""These are the base classes of all convolutions and batch norms, the lazy and synchronised ones too."""
 COMPILED_MODULE, CHECKPOINTED_MODULE = "_orig_mod", "_checkpoint_wrapped_module"
 """Where the wrappers of `torch.compile` and of activation checkpointing keep their module."""
 FORWARD_BEFORE_ACCELERATE = "_original_forward"
@@ -180,7 +180,7 @@ SCALER_GOOD_STEPS = "_growth_tracker"
 
 
 def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
-    """Those to call before `load_state_dict`, and after it."""
+    """The hooks to call before `load_state_dict`, and after it."""
     before, after = optimizer._optimizer_load_state_dict_pre_hooks, optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())
 

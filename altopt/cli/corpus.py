@@ -14,7 +14,7 @@ HELD_OUT_EVERY, HELD_OUT_BATCHES = 10, 8
 class Batch(NamedTuple):
     ids: Tensor
     labels: Tensor
-    """They are not shifted."""
+    """The labels are not shifted."""
     scored: int
     mask: Tensor | None = None
     """Padding is on the right, where a causal model's scored tokens do not see it."""

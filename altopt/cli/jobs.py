@@ -43,7 +43,7 @@ def _in_new_process(method: Method, task: Task) -> Result:
     hugging_face = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "peft"]
     context.set_forkserver_preload([__name__, DYNAMO, *hugging_face * task.pretrained])
     receiver, sender = context.Pipe(duplex=False)
-    # Pickled here, since multiprocessing would put the tensors in shared memory, of which a container has little.
+    # Left to multiprocessing, the tensors would go through shared memory, of which a container has little.
     job = pickle.dumps((method, task))
     process = context.Process(target=_measure, args=(job, torch.get_num_threads(), sender), daemon=True)
     process.start()

@@ -85,7 +85,7 @@ def longest_row(config: Any, options: Namespace) -> int:
 
 
 def checkpointing_method() -> str:
-    """The name of a Hugging Face model's method that switches it on, which changed within version 5."""
+    """The name of the method that switches checkpointing on, which changed within transformers 5."""
     from transformers import PreTrainedModel
 
     name = "activation_checkpointing_enable"

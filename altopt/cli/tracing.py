@@ -142,7 +142,7 @@ def _passes(model: Any, held: list[Tensor], setup: Setup, job: Job, shortcut: bo
 
 
 def _steady_state(optimizer: Optimizer) -> list[Tensor]:
-    """Give it the state of its second step, and return the tensors. altopt's kernels cannot run on fake tensors."""
+    """Allocate the state of a second step, and return its tensors. altopt's kernels cannot run on fake tensors."""
     if isinstance(optimizer, RuleOptimizer):
         for slot in (slot for slot in optimizer.slots() if slot.param.requires_grad):
             optimizer.state[slot.param] = settled(slot, optimizer.layout_of(slot), {}) | {"step": 1}

@@ -46,7 +46,7 @@ class Entry(NamedTuple):
         return "projector" in self.state
 
     def bases(self) -> dict[bool, Tensor]:
-        """With the vectors in columns, keyed by whether they are the left one."""
+        """The projector's bases, with their vectors in columns. The key of the left one is True."""
         projector, (rows, columns) = self.state["projector"], self._stored(1).shape
         saved = projector.ortho_matrix
         if projector.proj_type == "full":
@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """The parameter's, as far as its state tells."""
+        """The parameter's shape, as far as its state tells."""
         if not self.state:
             return None
         stored = tuple(self._stored(1).shape)
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
         return len(bases[True]) if True in bases else stored[0], len(bases[False]) if False in bases else stored[1]
 
     def moment(self, number: int) -> Stored:
-        """The first or second as it was saved. Loading converts it slab by slab."""
+        """The first or second moment, as it was saved. Loading converts it slab by slab."""
         stored, signed = self._stored(number).detach(), number == 1
         if stored.is_floating_point():
             return Stored(Float32(signed), stored, torch.empty(0))

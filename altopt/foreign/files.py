@@ -11,7 +11,7 @@ import torch
 
 
 class _Projector:
-    """Receives the attributes of galore-torch's pickled projector, whose own class is never imported."""
+    """It receives the attributes of galore-torch's pickled projector, whose own class is never imported."""
 
 
 def optimizer_state_in(source: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ BLOCK_SIZE = 256
 TOP = {True: 247.0, False: 63487.0}
 """The scaled value of the top code, for a signed moment and an unsigned one."""
 SMALLEST_ABSMAX = 2.0**-110
-"""Keeps the factor that scales a block finite."""
+"""This floor keeps the factor that scales a block finite."""
 ONE_BITS = 0x3F800000
 DROPPED_BITS = 19
 NEAREST = 0x8000
@@ -48,7 +48,7 @@ def absmax_of(values: Tensor, given: Tensor | None = None, block: int = BLOCK_SI
 
 
 def in_blocks(values: Tensor, block: int = BLOCK_SIZE) -> Tensor:
-    """One in each row, the last padded with zeros."""
+    """A matrix with one block of the values in each row. The last row is padded with zeros."""
     return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % block)).view(-1, block)
 
 

@@ -11,7 +11,7 @@ _log = logging.getLogger(__name__)
 
 
 def factorise(name: str, matrix: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    """`torch.linalg`'s "eigh", "qr" or "svd"."""
+    """Call `torch.linalg`'s function of this name, which is "eigh", "qr" or "svd"."""
     try:
         return tuple(getattr(torch.linalg, name)(matrix, **options))
     except NotImplementedError:
@@ -20,7 +20,7 @@ def factorise(name: str, matrix: Tensor, **options: Any) -> tuple[Tensor, ...]:
 
 
 def on_host(tensor: Tensor) -> np.ndarray:
-    """In fp64."""
+    """A copy of the tensor as a NumPy array, in fp64."""
     return tensor.float().numpy(force=True).astype(np.float64)
 
 

@@ -14,7 +14,7 @@ TOP = 7
 
 
 def decode(codes: Tensor, absmax: Tensor) -> Tensor:
-    """Both are flat, here and below."""
+    """The codes are flat, and so is the result. `encode` takes flat values too."""
     levels = (torch.stack([codes & 15, codes >> 4], dim=1).flatten() ^ 8).float() - 8
     return levels * by_element(absmax * (1 / TOP), levels, BLOCK_SIZE)
 

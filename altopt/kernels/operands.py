@@ -21,7 +21,7 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A value that may change from run to run, such as a rate: the index of it among a run's numbers."""
+    """A value that may change from run to run, such as a rate. `index` is its place among a run's numbers."""
 
     index: int
     kind: type
@@ -32,14 +32,14 @@ class Number:
 
 
 class AddressSpace:
-    """Makes operands."""
+    """It makes operands, as views of one huge meta tensor for each dtype."""
 
     def __init__(self) -> None:
         self._wholes: dict[torch.dtype, Tensor] = {}
 
     def operand(self, start: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         if dtype not in self._wholes:
-            with torch.inference_mode(False):  # Or writes would not be counted.
+            with torch.inference_mode(False):  # A tensor from inference mode does not count its writes.
                 self._wholes[dtype] = torch.empty((1 << 62) // dtype.itemsize, dtype=dtype, device="meta")
         return self._wholes[dtype].as_strided(shape, strides, start // dtype.itemsize)
 
@@ -49,7 +49,7 @@ class AddressSpace:
 
 
 def address(operand: Tensor | None) -> int:
-    """The placeholder, or 0 for None."""
+    """The placeholder for the operand's address, or 0 for None."""
     if operand is None:
         return 0
     start = int(operand.storage_offset()) * operand.itemsize

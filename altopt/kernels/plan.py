@@ -30,7 +30,7 @@ class Run(NamedTuple):
 
     actions: list[Callable[[], object]]
     tensors: list[Any]
-    """Keeps alive what the kernels will reach by address."""
+    """This list keeps alive what the kernels will reach by address."""
     calls_torch: bool
 
     @property
@@ -83,7 +83,7 @@ class Plan:
     def __init__(self, backend: Backend, device: torch.device, weight_bytes: int = 0) -> None:
         self.backend, self.device = backend, device
         self.weight_bytes = weight_bytes
-        """Of all the weights that it steps. Scratch may be a small share of that."""
+        """The size of all the weights that it steps. Scratch may be a small share of that."""
         self.flag_names: list[str] = []
         self.inseparable: list[Any] = []
         """Indices of the caller's tensors that one call needs, so that all of them must rest or none."""
@@ -96,7 +96,7 @@ class Plan:
         self._number_fields: dict[str, list[tuple[int, int, float]]] = {"int": [], "double": []}
 
     def operand(self, tensor: Tensor, name: str = "a tensor") -> Tensor:
-        """What stands for `tensor`. Each run takes its tensors in the order of these calls."""
+        """Return the operand that stands for `tensor`. Each run takes its tensors in the order of these calls."""
         check_addressable(name, tensor)
         if tensor.device != self.device:
             self._elsewhere.add(len(self._remainders))
@@ -110,12 +110,12 @@ class Plan:
         return self._space.operand(start, dtype, shape, strides)
 
     def number(self, kind: type = float) -> Any:
-        """What stands for a number. Each run takes its numbers in the order of these calls."""
+        """Return a placeholder for a number. Each run takes its numbers in the order of these calls."""
         self._number_count += 1
         return Number(self._number_count - 1, kind)
 
     def times(self, number: Any, factor: float) -> Any:
-        """What stands for a multiple of a number."""
+        """Return a placeholder for a multiple of a number."""
         return replace(number, factor=number.factor * factor)
 
     def flags(self, names: Sequence[str]) -> Tensor:
@@ -125,7 +125,7 @@ class Plan:
         return self._space.operand(start, torch.int32, (len(names),), (1,))
 
     def scratch(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-        """Contiguous and uninitialised. It lasts until the innermost `scope` ends."""
+        """Return a contiguous, uninitialised operand, which lasts until the innermost `scope` ends."""
         start = (_SCRATCH << OFFSET_BITS) + self._scratch_used
         self._scratch_used += -(-math.prod(shape) * dtype.itemsize // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
         self._scratch_bytes = max(self._scratch_bytes, self._scratch_used)
@@ -219,7 +219,7 @@ class Plan:
             else functools.partial(each.start, filled, each.span, each.size)
             for each in chosen
         ]
-        if self._spare_bytes:  # Freed at once: a GPU's allocator keeps it, and hands it out to the temporaries.
+        if self._spare_bytes:  # This is freed at once, and a GPU's allocator keeps it for the temporaries.
             torch.empty(self._spare_bytes, dtype=torch.uint8, device=self.device)
         return Run(actions, real, _Call in map(type, chosen))
 

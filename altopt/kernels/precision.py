@@ -13,7 +13,7 @@ _holders: list[torch.device] = []
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """fp64, or fp32 on a device that has none, such as Apple's and some of Intel's."""
+    """Return fp64, or fp32 on a device that has no fp64, such as Apple's and some of Intel's."""
     if device.type != "cuda":
         try:
             torch.ones((), dtype=torch.float64, device=device)

@@ -62,5 +62,5 @@ def moment_noise(like: Tensor, seed: Seed) -> tuple[Tensor, Tensor]:
 
 
 def refresh_seed(position: int, step: int, expert: int) -> int:
-    """For a generator of torch's."""
+    """The seed of the `torch.Generator` that one matrix's refresh draws from."""
     return mix_bits(stream_key(position, step, REFRESH) ^ expert)

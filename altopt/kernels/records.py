@@ -43,4 +43,4 @@ class Table:
 
 
 Start = Callable[[Table, slice, int], None]
-"""Starts a kernel on some bytes of a table, for so many records or programs. All that it touches is in those."""
+"""It starts a kernel on some bytes of a table, for so many records or programs. Those name all that it touches."""

@@ -8,7 +8,7 @@ from altopt.kernels.codec import BLOCK_SIZE, block_count
 
 _PARTS = 32
 _SMALLEST_SLAB = 1 << 18
-"""In elements. Below it, the calls would cost more than the memory saved is worth."""
+"""In a slab of fewer elements, the calls would cost more than the memory saved is worth."""
 
 
 def slab_size(tensors: Iterable[Tensor]) -> int:
@@ -23,7 +23,7 @@ def flat_slabs(count: int, size: int) -> list[slice]:
 
 
 def matrix_slabs(shape: Sequence[int], size: int) -> Iterator[tuple[slice, slice]]:
-    """Of a stack of matrices, runs of whole ones or of one's rows, of at most `size` elements or one row."""
+    """Cut a stack into runs of whole matrices, or of one's rows. Each has at most `size` elements, or one row."""
     stack, height, width = shape
     rows = max(1, size // max(1, width))
     if rows < height and rows > 128:

@@ -52,7 +52,7 @@ class ExpertAdapters(nn.Module):
         self.lora_B = nn.Parameter(self.lora_A.new_zeros(num_experts, out_features, rank))
         self.gate = uniform(num_experts, in_features, bound=1 / math.sqrt(in_features))
         self.usage = torch.zeros(num_experts, dtype=torch.int64, device="cpu")
-        """Not a buffer, which DDP would overwrite with the first process's."""
+        """It is not a buffer, which DDP would overwrite with the first process's."""
         self.routing: tuple[Tensor, Tensor] | None = None
         """The last forward pass's gate logits (tokens, experts) and choices (tokens, top_k)."""
         self.hooks: list[RemovableHandle] = []
@@ -90,7 +90,7 @@ class ExpertAdapters(nn.Module):
 
 
 def _mix(hidden: Tensor, gates: Tensor, up: Tensor) -> Tensor:
-    """From (experts, rank, tokens), (experts, 1, tokens) and (experts·rank, out), to (tokens, out)."""
+    """It maps (experts, rank, tokens), (experts, 1, tokens) and (experts·rank, out) to (tokens, out)."""
     return (hidden * gates).flatten(0, 1).T @ up
 
 

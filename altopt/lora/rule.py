@@ -26,7 +26,7 @@ def _check_packed(name: str, packed: Any) -> None:
 
 
 class PairRule(Rule):
-    """Steps without preconditioning. Of the pairs it takes only packed experts, so that idle ones rest."""
+    """This rule does not precondition. Of the pairs it takes only packed experts, so that idle ones rest."""
 
     options = {"lr_ratio": check_number, "precondition": check_flag, "packed": _check_packed}  # noqa: RUF012
     scheduled = ("lr_ratio",)
@@ -110,7 +110,7 @@ def _check_experts(name: str, count: Any) -> None:
 
 
 class ScaledPairRule(PairRule):
-    """Preconditions each factor's gradient by its partner."""
+    """This rule preconditions each factor's gradient by its partner."""
 
     options = PairRule.options | {
         "optimizer_reg": check_number,

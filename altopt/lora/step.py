@@ -24,7 +24,7 @@ from altopt.optim.shards import Shard, shard_of
 from altopt.optim.staging import cut_at_first_block
 
 BUCKET_ELEMENTS = 1 << 22
-"""Of gathered factors; with gradients and moments, a bucket is 64 MB in fp32."""
+"""A bucket's gathered factors have this many values. With gradients and moments, that is 64 MB in fp32."""
 
 
 class PairOperands(NamedTuple):

@@ -117,7 +117,7 @@ def release_copies(module: nn.Module) -> None:
 
 
 def stand_ins_in(model: nn.Module, kind: type[Kind]) -> list[Kind]:
-    """Those of this class that are on in any of the model's modules, also below a library's wrapper."""
+    """The stand-ins of this class that are on in any of the model's modules, also below a library's wrapper."""
     found = []
     for module in model.modules():
         forward: Any = vars(module).get(_home_of_forward(module))

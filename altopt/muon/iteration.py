@@ -23,7 +23,7 @@ class Numbers(NamedTuple):
 
 
 def rounds_of(steps: int, height: int, width: int, dtype: torch.dtype) -> list[int]:
-    """The steps in each. Longer rounds pay for oblong matrices, and need fp32's precision."""
+    """The number of steps in each round. Longer rounds pay for oblong matrices, and need fp32's precision."""
     is_oblong = max(height, width) >= 2 * min(height, width)
     count = -(-steps // _MOST_STEPS_IN_A_ROUND) if is_oblong and dtype is torch.float32 else steps
     return [(steps + at) // count for at in range(count)]

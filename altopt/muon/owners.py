@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 
 class Turn(NamedTuple):
-    """One exchange."""
+    """One exchange of matrices between all processes."""
 
     shard: Shard
     counts: list[int]

@@ -76,7 +76,7 @@ class OthersRule(AdamWRule):
     exclusive_state = ("exp_avg",)
 
     def adopt_group(self, group: Group, slots: Sequence[Slot]) -> None:
-        """They are not among the defaults, where a scheduler would cycle `betas` in place of `momentum`."""
+        """AdamW's options are not among the defaults, where a scheduler would cycle `betas` in place of `momentum`."""
         group.update(_ADAMW_DEFAULTS | group)
 
     def layout(self, slot: Slot, shape: tuple[int, ...] | None = None) -> Layout:

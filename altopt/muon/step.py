@@ -44,10 +44,10 @@ class _Kind(NamedTuple):
     height: int
     width: int
     dtype: torch.dtype
-    """Of the iteration."""
+    """The dtype in which the iteration runs."""
     bits: int
     shard: Shard | None
-    """None if they are whole here, as the experts of a sharded stack are."""
+    """It is None if they are whole here, as the experts of a sharded stack are."""
 
 
 def momentum_of(slot: Slot) -> Moment:
@@ -117,7 +117,7 @@ def _batch_size(kind: _Kind, device: torch.device) -> int:
 
 
 def _experts_to_an_edge(kind: _Kind) -> int:
-    """After how many a block of codes ends with a matrix. It is 1 for all usual shapes."""
+    """The number of experts after which a block of codes and a matrix end together. It is 1 for all usual shapes."""
     block = 1 if kind.bits == 32 else BLOCK_SIZES[kind.bits]
     return block // math.gcd(kind.height * kind.width, block)
 
@@ -127,7 +127,7 @@ def _run_length(kind: _Kind, device: torch.device) -> int:
 
 
 def _runs_of_experts(stack: Operands, kind: _Kind, count: int) -> Iterator[slice]:
-    """Each ends on the edge of a block of codes, or with this process's part."""
+    """Each run ends on the edge of a block of codes, or with this process's part."""
     lead, held = stack.seed.offset // (kind.height * kind.width) % _experts_to_an_edge(kind), len(stack.weight)
     for first in range(-lead, held, count) if held else ():
         yield slice(max(first, 0), min(first + count, held))
@@ -157,7 +157,7 @@ def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owner
 
 
 def _plan_momentum(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], directions: Tensor, norms: Tensor | None) -> None:
-    """Both results hold the pieces' one after the other. `norms` is for pieces that begin on a block's edge."""
+    """`directions` and `norms` hold the pieces in order. With `norms`, each piece must begin on a block's edge."""
     jobs, names, format = [], [], _FORMATS[kind.bits](signed=True)
     with plan.scope():
         for at, ((of, rows), direction) in enumerate(zip(pieces, directions.view(-1).chunk(len(pieces)), strict=True)):

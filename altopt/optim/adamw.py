@@ -93,7 +93,7 @@ def coefficients_of(parameter: Operands) -> Coefficients:
 
 
 class AdamW(RuleOptimizer):
-    """What the local methods step their blocks with."""
+    """The plain optimizer with which the local methods step their blocks."""
 
     _algorithm = "adamw"
 

@@ -26,7 +26,7 @@ def hugging_face_loop(args: Any, optimizer: Any) -> Loop:
 
 
 def running_loop() -> Loop | None:
-    """That of a Lightning or Hugging Face `Trainer` that is training further up the stack, or else of Accelerate."""
+    """The loop of a Lightning or Hugging Face `Trainer` that is training further up the stack, or of Accelerate."""
     for caller in (callers := calling_objects()):
         homes = {each.__module__.partition(".")[0] for each in type(caller).__mro__ if each.__name__ == "Trainer"}
         if homes & {"lightning", "pytorch_lightning"}:

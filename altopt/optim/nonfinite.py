@@ -17,7 +17,7 @@ class SkipWatch:
         self._pending: deque[tuple[Tensor, Sequence[str], set[str], torch.Event | None]] = deque()
 
     def add(self, flags: Tensor, names: Sequence[str], resting: set[str]) -> None:
-        """Send for the flags of a run, which are about the parameters of these names. Resting ones' mean nothing."""
+        """Start to copy a run's flags to the host. Each is about one of `names`, and is ignored if that one rests."""
         arrived = None
         if not flags.is_cpu:
             device, flags, arrived = flags.device, flags.to("cpu", non_blocking=True), torch.Event(flags.device)
@@ -25,7 +25,7 @@ class SkipWatch:
         self._pending.append((flags, names, resting, arrived))
 
     def report(self) -> None:
-        """Warn of all that have reached the host."""
+        """Warn of all the flags that have reached the host."""
         flagged: dict[str, None] = {}
         while self._pending and ((arrived := self._pending[0][3]) is None or arrived.query()):
             flags, names, resting, _ = self._pending.popleft()

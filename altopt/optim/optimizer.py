@@ -50,7 +50,7 @@ class RuleOptimizer(Optimizer):
     _late_defaults: ClassVar[Mapping[str, Any]] = {"maximize": False}
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
     stepper: Stepper | None = None
-    """Set while `step_in_backward` has taken over."""
+    """It is set while `step_in_backward` has taken over."""
     _constructed = False
     _reads_shapes = False
     """Whether any matrix that it was given has a rule that is not elementwise."""
@@ -71,7 +71,7 @@ class RuleOptimizer(Optimizer):
         self._check_parameters(self.slots())
 
     def _make_rules(self) -> Sequence[Rule]:
-        """The last one takes all parameters that the others leave."""
+        """The last rule takes all parameters that the others leave."""
         raise NotImplementedError
 
     def _start_afresh(self) -> None:
@@ -82,9 +82,9 @@ class RuleOptimizer(Optimizer):
         self._current_codes = WeakIdKeyDictionary()
         """The moments that are known to be in today's format, whatever their group's label says."""
         self._planned: dict[Hashable, PlannedStep] = {}
-        """Mostly by the position of the first parameter, since stepping during backward takes a few at a time."""
+        """Most keys are the position of the first parameter, since stepping during backward takes a few at a time."""
         self._forms: dict[tuple[int, torch.Size], GradientForm] = {}
-        """By a parameter's position and shape, how its gradient last came."""
+        """The form in which each gradient last came, by its parameter's position and shape."""
 
     @property
     def backend(self) -> str | None:
@@ -174,7 +174,7 @@ class RuleOptimizer(Optimizer):
         return [rule.survey(self) for rule in self.rules]
 
     def _rule_of(self, slot: Slot) -> Rule:
-        """It holds from the last `_survey` on."""
+        """The rule that takes this slot, as of the last `_survey`."""
         return next(rule for rule in self.rules if rule.takes(slot))
 
     def layout_of(self, slot: Slot, state: Mapping[str, Any] | None = None) -> Layout:
@@ -236,7 +236,7 @@ class RuleOptimizer(Optimizer):
         self._skips.report()
 
     def _resting(self, every: Sequence[Slot]) -> list[Slot]:
-        """Those without a gradient that have stepped before, and may again.
+        """The parameters without a gradient that have stepped before, and may again.
 
         This follows from the state alone, so that a resumed run forms the same batches, and rounds in the same way.
         """
@@ -245,7 +245,7 @@ class RuleOptimizer(Optimizer):
         return [slot for slot, step in steps if isinstance(step, Tensor) or step]
 
     def _widest_plan(self, slots: Sequence[Slot], resting: list[Slot], undo: ExitStack) -> tuple[PlannedStep, Inputs]:
-        """One that covers the resting parameters too, where that can be, so that it lasts while gradients vary."""
+        """Choose a plan that covers the resting parameters too, if possible, so that it lasts while gradients vary."""
         if not resting:
             return self._kept_plan(slots[0].position, slots, undo)
         if len(resting) < _MOST_RESTING * len(slots):
@@ -302,7 +302,7 @@ class RuleOptimizer(Optimizer):
         return PlannedStep(self, slots, options, units, layouts, forms, self._backend_choice)
 
     def _set_state(self, param: Tensor, new: State) -> None:
-        """In place, since the user may hold the dict."""
+        """Replace a parameter's state in place, since the user may hold the dict."""
         self.state[param].clear()
         self.state[param].update(new)
         self._current_codes.update(dict.fromkeys(saved_state.codes_in(new)))
@@ -325,7 +325,7 @@ class RuleOptimizer(Optimizer):
             group["format_version"] = newest
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain values only. With sharded parameters, every process must call it."""
+        """The result has only tensors and plain values. With sharded parameters, every process must call it."""
         self._migrate_live_state()
         with self.register_state_dict_post_hook(lambda _, packed: self._export(packed), prepend=True):
             return super().state_dict()
@@ -374,7 +374,7 @@ class RuleOptimizer(Optimizer):
         others = copy.deepcopy(entries)  # What is left is under keys that are no parameters.
         if arranged is not live_groups:
             _log.warning("the state has the same parameters in another arrangement of groups, which is taken over")
-        for live, group in zip(live_groups, groups, strict=False):  # In place, since the user may hold these.
+        for live, group in zip(live_groups, groups, strict=False):  # The user may hold these very dicts.
             live.clear()
             live.update(group)
         live_groups[:] = live_groups[: len(groups)] + groups[len(live_groups) :]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 Check = Callable[[str, Any], None]
-"""Takes an option's name and value, and raises `ValueError` if the value will not do."""
+"""A check takes an option's name and value, and raises `ValueError` if the value will not do."""
 NOT_OFFERED = ("amsgrad", "capturable", "differentiable")
 TORCH_KEYWORDS = ("maximize", "foreach", "fused", *NOT_OFFERED)
 _SYNONYMS = {

@@ -14,7 +14,7 @@ WIDENED = "overridden_to_fp32"
 
 
 def count_of_overrides() -> int:
-    """It changes when one is added, which bitsandbytes allows after the optimizer is built."""
+    """The count changes when an override is added, which bitsandbytes allows after the optimizer is built."""
     manager = _manager()
     return len(manager.module_weight_config_triple) + sum(map(len, manager.pid2config.values())) if manager else 0
 
@@ -43,6 +43,6 @@ def _overrides(param: Tensor) -> dict[str, Any]:
 
 
 def _manager() -> Any:
-    """None unless the user has imported bitsandbytes."""
+    """The manager, or None unless the user has imported bitsandbytes."""
     module = sys.modules.get("bitsandbytes.optim")
     return module and module.GlobalOptimManager.get_instance()

@@ -211,7 +211,7 @@ class PlannedStep:
         return True
 
     def _batches(self, units: Sequence[Unit], tensors: list[Tensor]) -> dict[torch.device, dict[Any, list[Slot]]]:
-        """By device, then by turn and rule. A unit that shares memory with another gets a turn of its own."""
+        """Sort the slots by device, turn and rule. A unit that shares memory with another gets a turn of its own."""
         names = self._names + [f"the {key} of {self._names[index]}" for index, key in self._fields]
         shared = sharing_memory(tensors, names, len(self._names))
         batches: dict[torch.device, dict[Any, list[Slot]]] = {}
@@ -228,7 +228,7 @@ class PlannedStep:
     def _write_plans(
         self, slots: Sequence[Slot], units: Sequence[Unit], tensors: list[Tensor], forms: Sequence[GradientForm]
     ) -> list[Plan]:
-        """One for each device. Each parameter has numbers of its own in them, since counts may drift apart."""
+        """Write a plan for each device. Each parameter has numbers of its own, since counts may drift apart."""
         rules, counts = {i: rule for rule, own in self._stepped.items() for i in own}, dict(reversed(self._advancing))
         kinds = {i: {"step": int} | dict.fromkeys(rule.numbers(slots[i].group, 1), float) for i, rule in rules.items()}
         self._numbered = [(rules[i], slots[i].group_number, i, counts.get(i, ""), len(kinds[i])) for i in rules]

@@ -42,7 +42,7 @@ def arranged_as_saved(live: list[Group], saved: list[Group], matching: Sequence[
 
 
 def _names(group: Group) -> list[str]:
-    """Without what wrappers add, and empty for a parameter that has none.
+    """The parameters' names, without what wrappers add. A parameter that has none gets an empty one.
 
     torch.distributed.checkpoint puts names in place of the positions, and reorders those but not 'param_names'.
     """

@@ -24,10 +24,10 @@ class Operands(NamedTuple):
     name: str
     weight: Tensor
     grad: Any
-    """None only for a frozen parameter that another one steps together with."""
+    """It is None only for a frozen parameter that another one steps together with."""
     state: Mapping[str, Tensor]
     numbers: Mapping[str, Any]
-    """Those of `Rule.numbers`."""
+    """The placeholders for the results of `Rule.numbers`."""
     seed: Seed
     """Its step is the number of this step, and its offset that of the weight's part."""
 
@@ -79,7 +79,7 @@ class Rule:
         return (slot.location,)
 
     def check_group(self, group: Group) -> None:
-        """Runs when a group is added or loaded, and before each step."""
+        """This runs when a group is added or loaded, and before each step."""
         for key, check in self.options.items():
             if key in group:
                 check(key, group[key])
@@ -88,10 +88,10 @@ class Rule:
         """Complete a new group."""
 
     def after_load(self) -> None:
-        """Runs when a state has been loaded, which may have arranged the groups in another way."""
+        """This runs when a state has been loaded, which may have arranged the groups in another way."""
 
     def check_parameters(self, optimizer: Optimizer) -> None:
-        """Runs after construction, and after each group that is added later."""
+        """This runs after construction, and after each group that is added later."""
 
     def survey(self, optimizer: Optimizer) -> Any:
         """Look over all groups, before `takes` or `together` is asked. When the result changes, so does the plan."""

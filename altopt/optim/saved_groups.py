@@ -12,7 +12,7 @@ from altopt.optim.slots import Group
 
 FORMAT_VERSION = 2
 USER_KEYS = "user_state_keys"
-"""Lists the keys that the user added to the state of a group's parameters. Any other unknown key is damage."""
+"""This key lists those that the user added to the state of a group's parameters. Any other unknown key is damage."""
 DEVICE_HINT = "device_hint"
 _NEVER_LOADED = ("params", "param_names", "algorithm", "format_version", USER_KEYS, DEVICE_HINT)
 
@@ -74,7 +74,7 @@ def groups_in(state_dict: Any, live_groups: list[Group]) -> list[Group]:
 
 
 def entries_in(state_dict: Mapping[str, Any]) -> dict[Any, Any]:
-    """Its state, under the keys that its groups list. `dcp_to_torch_save` and JSON turn those into strings."""
+    """The saved state, under the keys that its groups list. `dcp_to_torch_save` and JSON turn those into strings."""
     listed = {str(key): key for saved in state_dict["param_groups"] for key in saved["params"]}
     entries = {listed.get(str(key), key): entry for key, entry in state_dict["state"].items()}
     unlisted = {str(key): entry for key, entry in entries.items() if str(key) not in listed}

@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def saved_state(slot: Slot, layout: Layout, state: State) -> State:
-    """Split tensors become DTensors, so that they can be resharded."""
+    """The state as it is saved. Split tensors become DTensors, so that they can be resharded."""
     moments = {key: entry for key, entry in layout.items() if isinstance(entry, Moment)}
     if any(moment.paged for moment in moments.values()):
         torch.accelerator.synchronize(slot.param.device)  # The last step's moments may still be on their way.
@@ -47,7 +47,7 @@ def codes_in(state: State) -> list[Tensor]:
 
 
 def migrated(slot: Slot, layout: Layout, state: State, version: int, current: Container[Tensor]) -> State:
-    """Live state whose codes are of that version, but for those in `current`, with today's."""
+    """Convert live state from the codes of that version to today's. Those in `current` are today's already."""
     new = dict(state)
     for key, entry in layout.items():
         if isinstance(entry, Moment) and key + SCALES in state and state[key] not in current:

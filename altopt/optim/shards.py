@@ -47,7 +47,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def part_of(param: Any) -> Shard | Tile | None:
-    """None for a parameter that is whole on this process."""
+    """This process's share of a parameter, or None if it has the whole."""
     if type(param) in PLAIN_TYPES or not is_dtensor(param) or not (split := _split_axes(param)):
         return None
     placement, mesh = param.placements[split[0]], param.device_mesh
@@ -57,7 +57,7 @@ def part_of(param: Any) -> Shard | Tile | None:
 
 
 def shard_of(param: Any) -> Shard | None:
-    """For the rules that read matrices. They are given no tile."""
+    """`part_of` for the rules that read matrices, which are never given a tile."""
     part = part_of(param)
     assert not isinstance(part, Tile)
     return part

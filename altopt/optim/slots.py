@@ -28,13 +28,13 @@ class Location(NamedTuple):
     index_in_group: int
 
     def slot(self, groups: Sequence[Group]) -> "Slot":
-        """With no gradient."""
+        """The slot at this location, without its gradient."""
         group = groups[self.group_number]
         return Slot(group["params"][self.index_in_group], None, group, *self)
 
 
 class Slot(NamedTuple):
-    """Made anew for each step."""
+    """A parameter with its gradient and its group. Each step makes its slots anew."""
 
     param: Tensor
     grad: Tensor | None
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """How error messages refer to the parameter."""
         names = self.group.get("param_names", ())
         label = repr(names[self.index_in_group]) if len(names) == len(self.group["params"]) else self.position
         return f"parameter {label} (shape {tuple(self.param.shape)})"
@@ -63,7 +63,7 @@ def slots_of(groups: Sequence[Group], first_group: int = 0) -> list[Slot]:
     for number, group in enumerate(groups[first_group:], first_group):
         grads, positions = map(attrgetter("grad"), group["params"]), count(skipped + len(slots))
         fields = zip(group["params"], grads, repeat(group), positions, repeat(number), count(), repeat(False))
-        slots += map(tuple.__new__, repeat(Slot), fields)  # In a third of the time of `Slot(...)`.
+        slots += map(tuple.__new__, repeat(Slot), fields)  # This takes a third of the time of `Slot(...)`.
     return slots
 
 

@@ -29,7 +29,7 @@ def is_dense(plan: Plan, job: AdamJob) -> bool:
 
 
 def plan_adam(plan: Plan, jobs: Sequence[AdamJob], names: Sequence[str]) -> None:
-    """One operation for all ordinary jobs; the others go slab by slab through copies in scratch."""
+    """All ordinary jobs share one operation. The others go slab by slab through copies in scratch."""
     parts, owners = [], []
     for job, name in zip(jobs, names, strict=True):
         if is_dense(plan, job):

@@ -58,7 +58,7 @@ class Moment(NamedTuple):
     """Whether its rule ever keeps it in 4 bits."""
 
     def fields(self, key: str, format: Format | None = None) -> dict[str, Field]:
-        """As it is saved, in its own format or another."""
+        """The tensors that the moment is saved as, in its own format or another."""
         format = format or self.format
         scales = Field((len(blocks_of(format, range(math.prod(self.shape)))),))
         values = Field(format.stored_shape(self.shape), format.dtype, split=True, signed=format.signed)
@@ -165,7 +165,7 @@ def _live_moment(slot: Slot, key: str, moment: Moment, state: Mapping[str, Any])
 
 
 def _live_tensor(slot: Slot, key: str, value: Any, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Any float will do for another."""
+    """Check a tensor of the live state, and return its local part. Any float type will do for another."""
     tensor = local(value)
     fits = isinstance(tensor, Tensor) and tensor.shape == shape
     if not fits or not (tensor.dtype is dtype or (tensor.is_floating_point() and dtype.is_floating_point)):

@@ -42,7 +42,7 @@ def as_saved(param: Any, live: Stored) -> Stored:
 
 
 def as_live(param: Any, saved: Stored) -> Stored:
-    """The reverse, from 8-bit codes of any format."""
+    """Undo `as_saved`. The 8-bit codes may be of any format."""
     codes = saved.values.reshape(-1)
     whole = saved.scales.to(codes.device)
     live = Stored.zeros(EightBit(saved.format.signed), saved.shape, 0, codes.device)
@@ -53,7 +53,7 @@ def as_live(param: Any, saved: Stored) -> Stored:
 
 
 def _recoded(source: Stored, codes: Tensor, old_scales: Tensor, new_scales: Tensor) -> Tensor:
-    """There is a scale for each code."""
+    """Express the codes under new scales. Both kinds of scale come with one for each code."""
     format, ones = EightBit(source.format.signed), old_scales.new_ones(block_count(len(codes)))
     fractions = source.format.decode(codes, ones) * (old_scales / new_scales.clamp(min=SMALLEST_ABSMAX))
     recoded, _ = format.encode(fractions, ones)

@@ -19,11 +19,11 @@ def adam_update(jobs: Sequence[AdamJob], skipped: Tensor) -> None:
 
 
 def _update(job: AdamJob) -> Tensor:
-    """Returns whether an entry was skipped."""
+    """Update one slab, and return whether an entry was skipped."""
     grad = job.grad.float() if job.grad_scale is None else job.grad.float() * job.grad_scale
     skipped = ~grad.square().isfinite().all()
     m, v = load(job.moments)
-    direction = adam_direction(grad, m, v, job.coefficients)  # From unrounded moments: 8 bits only limit the memory.
+    direction = adam_direction(grad, m, v, job.coefficients)  # The moments are not yet rounded to 8 bits here.
     store(job.moments, m, v, job.seed)
     if job.move:
         move_weight(job.target, direction, job.move, job.seed)

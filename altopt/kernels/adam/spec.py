@@ -36,7 +36,7 @@ class AdamJob(NamedTuple):
 
     grad: Tensor
     target: Tensor
-    """With `move`, the weight. Without, an fp32 tensor that receives the direction; it may be `grad` itself."""
+    """With `move` it is the weight. Without, it is fp32, receives the direction, and may be `grad` itself."""
     moments: Moments
     coefficients: Coefficients
     seed: Seed

@@ -52,7 +52,7 @@ def precondition(grad: Tensor, partner: Tensor, damping: float) -> Tensor:
 
 
 def _precondition_on_host(grad: np.ndarray, partner: np.ndarray, damping: float) -> np.ndarray:
-    """For a device without fp64: in fp32, a Gram matrix as badly conditioned as a young `B`'s keeps no digit."""
+    """`precondition` for a device without fp64. In fp32, the Gram matrix of a young `B` would keep no digit."""
     gram = np.nan_to_num(partner @ partner.swapaxes(1, 2))
     largest = gram.diagonal(axis1=1, axis2=2).max(axis=1)
     sound = np.linalg.eigvalsh(gram)[:, 0] + damping > SMALLEST_PIVOT * (largest + damping)

@@ -23,7 +23,7 @@ MAX_RANK = 256
 SMALLEST_PIVOT = 1e-12
 """A factorisation has failed where a pivot is no more than this share of its diagonal entry."""
 RESCUE_DAMPING = 1e-6
-"""Then this share of the Gram matrix's largest entry (of 1, if that is zero) joins the damping, which is enough."""
+"""After such a failure, this share of the Gram matrix's largest entry (of 1, if that is zero) joins the damping."""
 
 FACTOR_RECORD = Record(
     "FactorRecord",
@@ -47,14 +47,14 @@ class Factor(NamedTuple):
 
     weight: Tensor
     grad: Tensor | None = None
-    """None for a frozen factor, which is only read."""
+    """It is None for a frozen factor, which is only read."""
     m: Tensor | None = None
     """Without the two fp32 moments, the step is SGD's."""
     v: Tensor | None = None
     steps: Tensor | None = None
-    """For packed experts, in place of the seed's step: the int64 steps each has taken. The operation advances them."""
+    """The int64 steps that each packed expert has taken. They replace the seed's step, and the kernel adds 1."""
     corrections: Tensor | None = None
-    """For packed experts, in place of the coefficients' one: the bias correction of each one's next step, in fp32."""
+    """The fp32 bias correction of each packed expert's next step, which replaces that of the coefficients."""
     seed: Seed = Seed(0, 0)
     coefficients: Coefficients = Coefficients(0.0, 0.0, 0.0, 1.0)
     move: Move = Move(0.0, 1.0, False)
@@ -104,7 +104,7 @@ class PairJob(NamedTuple):
     damping: float | None
     """None leaves the gradients as they are."""
     simultaneous: bool
-    """`B` is preconditioned by `A` as it was before its step, not after."""
+    """Whether `B` is preconditioned by `A` as it was before its step, and not after."""
 
     def check(self) -> None:
         a, b, shape = self[:3]
@@ -114,7 +114,7 @@ class PairJob(NamedTuple):
         b.check(shape)
 
     def scratch_size(self) -> int:
-        """In doubles, on a GPU: for each expert whether it was used, two inverses, and the parts of a Gram matrix."""
+        """The doubles that a GPU needs: for each expert a flag of its use, two inverses, and a Gram matrix's parts."""
         rank, experts, _ = self.shape
         return experts * (1 + (self.damping is not None) * (2 + gram_splits(rank)) * rank**2)
 

@@ -21,7 +21,7 @@ def encode_moments(jobs: Sequence[ConvertJob]) -> None:
 
 
 def load(moments: Moments) -> tuple[Tensor, Tensor]:
-    """In fp32: the moments' own tensors, if they are that already."""
+    """Both moments in fp32. Those that are stored in fp32 are not copied."""
     if moments.m_absmax is None or moments.v_absmax is None:
         return moments.m, moments.v
     return decode(moments.m, moments.m_absmax, signed=True), decode(moments.v, moments.v_absmax, signed=False)

@@ -39,7 +39,7 @@ class Moments(NamedTuple):
                 check_tensor("a moment's absmax", absmax, (block_count(shape.numel()),), torch.float32)
 
     def part(self, elements: slice, lead: int = 0) -> "Moments":
-        """Flat. `lead` is how far into its block the first of all the elements lies."""
+        """A flat view of these elements. `lead` is how far into its block the first of all the elements lies."""
         blocks = slice((lead + elements.start) // BLOCK_SIZE, block_count(lead + elements.stop))
         absmax = (None if each is None else each[blocks] for each in self[2:])
         return Moments(self.m.view(-1)[elements], self.v.view(-1)[elements], *absmax)

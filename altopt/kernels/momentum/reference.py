@@ -19,7 +19,7 @@ def momentum_update(jobs: Sequence[MomentumJob], skipped: Tensor) -> None:
 
 
 def _update(job: MomentumJob, elements: slice) -> Tensor:
-    """Returns whether an entry was skipped."""
+    """Update one slab, and return whether an entry was skipped."""
     block, packing = BLOCK_SIZES[job.bits], 2 if job.bits == 4 else 1
     blocks = slice(elements.start // block, codec.block_count(elements.stop, block))
     grad, stored = job.grad[elements].float(), job.momentum[elements.start // packing : elements.stop // packing]

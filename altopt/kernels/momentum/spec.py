@@ -13,7 +13,7 @@ from altopt.kernels.records import Record
 from altopt.kernels.tensors import DTYPE_CODES, check_tensor
 
 BLOCK_SIZES = {32: codec.BLOCK_SIZE, 8: codec.BLOCK_SIZE, 4: nibbles.BLOCK_SIZE}
-"""By the momentum's bits."""
+"""The number of values that share a scale, for each width of the momentum."""
 MOMENTUM_RECORD = Record(
     "MomentumRecord",
     "pointer grad momentum absmax direction norms skipped; int size grad_dtype direction_dtype bits nesterov; "
@@ -31,11 +31,11 @@ class MomentumJob(NamedTuple):
     grad: Tensor
     momentum: Tensor
     absmax: Tensor | None
-    """None with 32 bits."""
+    """It is None for a momentum of 32 bits."""
     direction: Tensor
-    """Receives the new, unrounded `M`; with `nesterov`, `β·M + (1 − β)·G` of that."""
+    """It receives the new, unrounded `M`; with `nesterov`, `β·M + (1 − β)·G` of that."""
     norms: Tensor
-    """Receives the direction's Euclidean norm in each block. Unlike sums of squares, these stay within fp32's range."""
+    """It receives the direction's Euclidean norm in each block. Sums of squares could leave fp32's range."""
     bits: int
     nesterov: bool
     beta: float

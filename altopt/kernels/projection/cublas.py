@@ -23,7 +23,7 @@ SLAB_RECORD = Record(
     f"int stack rows columns row_step column_step; {SEED_RECORD.member('seed')}; {MOVE_RECORD.member('move')}",
 )
 _SMALLEST_SLAB, _LARGEST_SLAB = 1 << 18, 1 << 26
-"""In elements. Below the first, launches would cost more than the memory saved is worth."""
+"""These count elements. Below the first, launches would cost more than the memory saved is worth."""
 
 
 def project(library: Library, plan: Plan, jobs: Sequence[ProjectJob]) -> None:
@@ -50,7 +50,7 @@ def project_back(library: Library, plan: Plan, jobs: Sequence[ProjectBackJob]) -
 
 
 def _project_back(library: Library, plan: Plan, job: ProjectBackJob, size: int) -> None:
-    """Works on the weight, or its transpose if that is how it lies in memory."""
+    """Work on the weight, or its transpose if that is how it lies in memory."""
     flipped = job.weight.stride(-2) < job.weight.stride(-1)
     weight = stacked(job.weight.mT if flipped else job.weight)
     down, across = (job.direction, job.basis.mT) if job.left == flipped else (job.basis, job.direction.mT)
@@ -100,12 +100,12 @@ def _move_by_product(weight: Tensor, down: Tensor, across: Tensor, move: Move) -
 
 @functools.cache
 def _input_dtype(matrix: torch.dtype, device: torch.device) -> torch.dtype:
-    """bf16 beside a bf16 matrix, except on a T4, which lacks it. fp16 is no substitute: gradients leave its range."""
+    """A bf16 matrix gets bf16 factors, except on a T4, which lacks them. Gradients would leave fp16's range."""
     is_offered = device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if matrix is torch.bfloat16 and is_offered else torch.float32
 
 
 def _slab_size(plan: Plan, matrices: Sequence[Tensor]) -> int:
-    """In fp32 elements: an eighth of the largest matrix's memory or, to save launches, a 32nd of the whole model's."""
+    """A slab takes an eighth of the largest matrix's memory or, to save launches, a 32nd of the whole model's."""
     largest = max(matrix.nbytes for matrix in matrices)
     return max(_SMALLEST_SLAB, largest // 8 // 4, min(plan.weight_bytes // 32 // 4, _LARGEST_SLAB))

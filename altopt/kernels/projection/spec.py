@@ -48,7 +48,7 @@ class ProjectJob(NamedTuple):
     basis: Tensor
     low_rank: Tensor
     row_squares: Tensor | None = None
-    """Receives the squared norm of each row of the gradient."""
+    """It receives the squared norm of each row of the gradient."""
 
     def check(self) -> None:
         _check_projection("the gradient", self.grad, self.left, self.basis, self.low_rank, self.row_squares)
@@ -84,7 +84,7 @@ class ProjectBackJob(NamedTuple):
     seed: Seed
     grad: Tensor | None = None
     row_scale: Tensor | None = None
-    """Comes with `grad`. A row whose scale is zero adds nothing, even if it is not finite."""
+    """It comes with `grad`. A row whose scale is zero adds nothing, even if it is not finite."""
 
     def check(self) -> None:
         _check_projection("the weight", self.weight, self.left, self.basis, self.direction, self.row_scale)

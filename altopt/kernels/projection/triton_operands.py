@@ -18,7 +18,7 @@ STRIDED, CONTIGUOUS, WIDE = range(3)
 """What a kernel may assume of a matrix's lines: nothing, unit stride, or whole aligned runs of 8 elements too."""
 _STRIDED, _WIDE = tl.constexpr(STRIDED), tl.constexpr(WIDE)
 _WIDE_STRIDE_LIMIT = 2**31 // 128
-"""Below it, offsets within a tile of 128 lines fit 32 bits."""
+"""Below this stride, offsets within a tile of 128 lines fit 32 bits."""
 
 _STACK, _DOWN, _ACROSS = fields(MATRICES_RECORD, "stack_stride row_stride column_stride")
 _PACK_RECORD = Record("PackRecord", "pointer source target; int rows rank")
@@ -38,7 +38,7 @@ def layout_of(matrix: Tensor) -> tuple[bool, int]:
 
 
 def is_hopper(device: torch.device) -> bool:
-    """Its tensor cores read shared memory, so large tiles fit few registers."""
+    """Hopper's tensor cores read shared memory, so large tiles fit few registers."""
     return _generation(device) == 9
 
 
@@ -102,7 +102,7 @@ def read_matrix(
 def tile_offsets(
     row: tl.tensor, column: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, ACCESS: tl.constexpr
 ) -> tl.tensor:
-    """From a tile's corner. In 32 bits where those are enough, which saves registers."""
+    """The offsets from a tile's corner. They have 32 bits where those are enough, which saves registers."""
     INDEX: tl.constexpr = tl.int32 if ACCESS == _WIDE else tl.int64
     return row * row_stride.to(INDEX) + column * column_stride.to(INDEX)
 

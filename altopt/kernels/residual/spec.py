@@ -30,14 +30,14 @@ def negligible_share(grad_dtype: torch.dtype) -> float:
 
 
 class ResidualJob(NamedTuple):
-    """Two operations share it, so that shards can add up `sums` between them."""
+    """Two operations share this job, so that shards can add up `sums` between them."""
 
     low_rank: Tensor
     direction: Tensor
     row_squares: Tensor
     row_scale: Tensor
     sums: Tensor
-    """In the widest float, three a matrix: the squared norms of the residual's update, the residual, and the gradient.
+    """For each matrix, the squared norms of the residual's update, the residual and the gradient, in the widest float.
 
     The last is infinite if a row was left out, so that such a step is not remembered.
     """

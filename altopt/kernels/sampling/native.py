@@ -23,7 +23,7 @@ THIN_RECORD = Record(
 
 
 def thin_rows(library: Library, job: ThinJob) -> tuple[int, int]:
-    """The CPU's alone."""
+    """Only the CPU's library has this kernel."""
     counts, inputs = array("q", (0, 0)), (0,) * 6 if job.inputs is None else _fields(job.inputs)
     values = *_fields(Rows(job.grad)), *inputs, *map(_pointer, job[2:6]), counts.buffer_info()[0], *job[6:]
     library.run_by_value("thin_rows", THIN_RECORD, values, job.grad.device)

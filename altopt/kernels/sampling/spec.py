@@ -60,7 +60,7 @@ class Draw(NamedTuple):
     drawn: Tensor
     """How many slots hold a drawn item."""
     probabilities: Tensor
-    """Of every item, drawn or not."""
+    """The probability of every item, drawn or not."""
 
 
 class DrawJob(NamedTuple):
@@ -68,11 +68,11 @@ class DrawJob(NamedTuple):
 
     scores: Tensor
     factors: Tensor | None
-    """Multiplies `scores`, in fp64."""
+    """They multiply `scores`, in fp64."""
     target: int
     """What the probabilities add up to, in units of 1 / CERTAIN."""
     survivors: Tensor | None
-    """Multiplies `target`: a count that only the device knows."""
+    """This count, which only the device knows, multiplies `target`."""
     offset: int
     out: Draw
 
@@ -82,11 +82,11 @@ class ThinJob(NamedTuple):
 
     grad: Tensor
     inputs: Rows | None
-    """The layer's, row for row; None if its weight needs no gradient."""
+    """The layer's inputs, row for row, or None if its weight needs no gradient."""
     live: Tensor
     left: Tensor | None
     right: Tensor | None
-    """Receive the scaled rows of `grad`, and those of `inputs`."""
+    """These two receive the scaled rows of `grad`, and those of `inputs`."""
     scores: Tensor | None
     target: int
     offset: int
@@ -113,7 +113,7 @@ def thin_rows(
     *,
     packs: bool = True,
 ) -> Thinned:
-    """For `cpp` and `reference` on a CPU, where counts are free to read. It draws as `draw` does, by the rows' norms.
+    """Draw as `draw` does, by the rows' norms. Only `cpp` and `reference` do, on a CPU, where counts are free.
 
     `scores` receives each row's product of them. Without `packs`, only a draw gathers rows.
     """

@@ -11,7 +11,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
-    """fp32, bf16 or fp16 as fp32."""
+    """Convert fp32, bf16 or fp16 to fp32."""
     if _INTERPRETED and values.dtype == tl.bfloat16:
         wide = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -28,7 +28,7 @@ def carry_to_bfloat16(values: tl.tensor, carry: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """fp32 rounded to the nearest `DTYPE`."""
+    """Round fp32 to the nearest value of `DTYPE`."""
     if _INTERPRETED and tl.bfloat16 == DTYPE:
         rounded = carry_to_bfloat16(values, ((values.to(tl.uint32, bitcast=True) >> 16) & 1) + 0x7FFF)
     else:

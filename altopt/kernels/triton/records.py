@@ -37,7 +37,7 @@ def launch(
 
 
 class Launches:
-    """Gathers jobs into one launch for each kernel and set of constants, in order of first appearance."""
+    """It gathers jobs into one launch for each kernel and set of constants, in order of first appearance."""
 
     def __init__(self) -> None:
         self._work: dict[tuple[Any, ...], tuple[Any, Record, list[Any], list[int], dict[str, Any]]] = {}
@@ -70,7 +70,7 @@ def locate(table: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def read_double(field: tl.tensor) -> tl.tensor:
-    """Integers are read by `tl.load`."""
+    """A table's words are int64, so a double needs a cast of its bits, and an integer only `tl.load`."""
     return tl.load(field).to(tl.float64, bitcast=True)
 
 

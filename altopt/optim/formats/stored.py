@@ -33,7 +33,7 @@ class Stored(NamedTuple):
     format: Format
     values: Tensor
     scales: Tensor
-    """Empty if the format has none."""
+    """It is empty if the format has no scales."""
     start: int = 0
     """The row-major index of the first value in the whole tensor."""
 
@@ -49,7 +49,7 @@ class Stored(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the moment itself."""
+        """The shape of the moment itself, which packing does not change."""
         return (*self.values.shape[:-1], self.values.shape[-1] * self.format.packing) if self.values.ndim else ()
 
     def as_state(self, key: str) -> dict[str, Tensor]:
@@ -74,7 +74,7 @@ class Stored(NamedTuple):
         return copy
 
     def with_whole_scales(self, shard: Shard, size: int, device: torch.device) -> "Stored":
-        """As a shard is saved: with the scales of all shards. The halves of a cut block take the larger one."""
+        """The shard as it is saved, with the scales of all shards. The halves of a cut block take the larger one."""
         block, elements = self.format.block, self.elements
         if not block:
             return self
@@ -97,7 +97,7 @@ class Stored(NamedTuple):
         return self.start % self.format.block if self.format.block and self.elements else 0
 
     def part(self, elements: range) -> "Stored":
-        """A flat view."""
+        """A flat view of these elements of the whole tensor."""
         first, blocks = blocks_of(self.format, self.elements).start, blocks_of(self.format, elements)
         start, stop = ((end - self.start) // self.format.packing for end in (elements.start, elements.stop))
         values = self.values.view(-1)[start:stop]
