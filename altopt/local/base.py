@@ -52,7 +52,7 @@ class LocalMethod(Generic[Settings]):
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """For schedulers: one for each stage, then the head's, then the synthesizers' if there are any."""
+        """The optimizers, for schedulers: each stage's, the head's, and then the synthesizers' if there are any."""
         return [stage.optimizer for stage in self._stages]
 
     def set_accelerator(self, accelerator: Any) -> None:

@@ -59,7 +59,7 @@ class Classification(Task):
         return inputs + (codes @ _patterns(classes, inputs.shape[1:]).to(codes)).view(inputs.shape)
 
     def wrong_labels(self, labels: Tensor, logits: Tensor, generator: torch.Generator) -> Tensor:
-        """They are drawn by their probabilities under `logits`, since a plainly wrong label teaches little."""
+        """Draw wrong labels by their probabilities under `logits`, since a plainly wrong label teaches little."""
         noise = torch.empty_like(logits, dtype=torch.float32).exponential_(generator=generator)
         return (logits.nan_to_num() - noise.log()).scatter_(1, labels[:, None], -torch.inf).argmax(1)
 
@@ -67,7 +67,7 @@ class Classification(Task):
         return functional.one_hot(labels, self._pieces.classes).float()
 
     def _try(self, samples: Tensor) -> None:
-        """A block that failed on its input would do so after those below had stepped."""
+        """Run a new kind of input through the model. In a step, a block would fail after those below had stepped."""
         pieces, outputs = self._pieces, []
         with evaluating(pieces.model):
             try:

@@ -57,7 +57,7 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
             self._threshold_checked = True  # Each block's input has unit size, so any threshold can be reached.
 
     def goodness(self, batch: Mapping[str, Tensor] | Tensor) -> Tensor:
-        """The mean over the stages: for each row of text, or for each sample under each label. Nothing trains."""
+        """The stages' mean goodness, for each row of text, or for each sample under each label. Nothing trains."""
         with torch.no_grad(), self._runtime.autocast():
             inputs, mask = self._task.read_inputs(batch)
             if isinstance(self._task, Classification):
@@ -72,7 +72,7 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
             return super()._scores(inputs, mask)
         if self._config.predict_by == "head":
             return self._pieces.logits(_neutral_features(self._task, *self._start(inputs, None)))
-        # As logarithms, so that each stage has a say whatever the size of its outputs.
+        # They are logarithms, so that each stage has a say whatever the size of its outputs.
         return self._goodness_by_label(self._task, inputs).clamp(min=1e-30).log().mean(0)
 
     def _goodness_by_label(self, task: Classification, inputs: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
         return figures, hidden
 
     def _generator(self) -> torch.Generator:
-        """Its seed depends on the step, so that a resumed run shuffles alike without the global generator."""
+        """The seed depends on the step, so that a resumed run shuffles alike without the global generator."""
         key = np.random.SeedSequence([self._config.seed, self._runtime.rank, self.steps])
         return torch.Generator(self._device).manual_seed(int(key.generate_state(1)[0]))
 
@@ -159,12 +159,12 @@ def _neutral_features(task: Classification, first: Tensor, stages: list[Block]) 
 
 
 def _goodnesses(hidden: Tensor, stages: list[Block], count: int) -> Tensor:
-    """For each stage, that of `count` samples or tokens."""
+    """For each stage, the goodness of `count` samples or tokens."""
     return torch.stack([_goodness((hidden := stage(hidden)).reshape(count, -1)) for stage in stages])
 
 
 def _of_unit_size(hidden: Tensor) -> Tensor:
-    """Each sample with a mean square of 1."""
+    """Scale each sample to a mean square of 1."""
     return functional.rms_norm(hidden.float(), hidden.shape[1:], eps=1e-12).to(hidden.dtype)
 
 

@@ -48,5 +48,6 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 def _chunks(pieces: Pieces, hidden: Tensor, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
     count = -(-batch.targets.numel() * pieces.classes // _MOST_LOGITS)
-    for rows, targets in zip(batch.by_target(hidden).chunk(count), batch.targets.flatten().chunk(count), strict=True):
+    by_target = hidden.flatten(0, batch.targets.ndim - 1)
+    for rows, targets in zip(by_target.chunk(count), batch.targets.flatten().chunk(count), strict=True):
         yield rows.detach(), targets

@@ -14,7 +14,7 @@ from altopt.optim.collectives import sum_whole
 
 
 class Runtime:
-    """With neither of them, a step runs in one process, in the model's own precision."""
+    """Without an Accelerator or DDP, a step runs in one process, in the model's own precision."""
 
     _ddp: Any = None
 
@@ -37,7 +37,7 @@ class Runtime:
 
     @property
     def loss_scale(self) -> tuple[float, int] | None:
-        """With the number of steps since it changed."""
+        """The scaler's scale, and the number of steps since that changed."""
         state = self.scaler.state_dict() if self.scaler else None
         return (state["scale"], state[SCALER_GOOD_STEPS]) if state else None
 
@@ -46,13 +46,13 @@ class Runtime:
         self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, SCALER_GOOD_STEPS: good_steps})
 
     def backward(self, output: Tensor, grad: Tensor | None = None) -> None:
-        """From a loss, or from `grad` at `output`. A frozen piece has nothing to do."""
+        """Backpropagate from a loss, or from `grad` at `output`. A frozen piece has nothing to do."""
         if output.requires_grad:
             grad = torch.ones_like(output) if grad is None else grad
             output.backward((self.scaler.scale(grad.float()) if self.scaler else grad).to(output.dtype))
 
     def gradient_at(self, hidden: Tensor) -> Tensor:
-        """What `backward` left there, in fp32."""
+        """The gradient that `backward` left at `hidden`, unscaled and in fp32."""
         assert hidden.grad is not None
         grad = hidden.grad.float()
         return grad / self.scaler.scale(grad.new_ones(())) if self.scaler else grad

@@ -34,7 +34,7 @@ class GradientSynthesizer(nn.Module):
 
 
 class Synthesizers(nn.Module):
-    """One for each stage but the last. They work in units where a target's entries have a mean square of 1."""
+    """A synthesizer for each stage but the last. In their units, a target's entries have a mean square of 1."""
 
     target_norms: Tensor
     """A running mean for each stage, which gives a prediction the size of a real gradient again."""
@@ -138,9 +138,8 @@ class Synthesis:
             if self._synthesizers.kind == "label":
                 targets = self._batch.targets.flatten().repeat_interleave(places)
                 codes = self._task.label_codes(targets.clamp(min=0)).mul_((targets != IGNORED)[:, None])
-            self._by_shape[shape] = _Rows(
-                reached, weights * (count > 1), weights * (2 / shape[1]), (count * shape[1]).sqrt_(), codes
-            )
+            unit_norm = (count * shape[1]).sqrt_()
+            self._by_shape[shape] = _Rows(reached, weights * (count > 1), weights * (2 / shape[1]), unit_norm, codes)
         return self._by_shape[shape]
 
 

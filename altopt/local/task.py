@@ -21,10 +21,6 @@ class Batch(NamedTuple):
     labelled: Tensor
     """How many targets are not ignored."""
 
-    def by_target(self, hidden: Tensor) -> Tensor:
-        """The hidden states with one entry along the first axis for each target."""
-        return hidden.flatten(0, self.targets.ndim - 1)
-
 
 class Task:
     label_width: int

@@ -42,7 +42,7 @@ class _Call(NamedTuple):
 
 
 class _LastBlockReached(BaseException):
-    """Ends a forward pass before its head."""
+    """It is raised to end a forward pass before its head."""
 
 
 class _StandIn(nn.Module):

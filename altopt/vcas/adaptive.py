@@ -42,13 +42,11 @@ class Outlook:
     @functools.cached_property
     def least_tokens_to_measure(self) -> list[float]:
         """For each block, the number of tokens below which not even the best case would pay."""
-        best_cases = (
-            [self._layer(number, 1, _BEST_CASE, _BEST_CASE) for number in numbers] for numbers in self._layers_of_blocks
-        )
-        return [
-            min(payoff.verdict(layers, keep, self.device).least_tokens for keep in (1, _BEST_CASE))
-            for layers in best_cases
-        ]
+        least = []
+        for numbers in self._layers_of_blocks:
+            layers = [self._layer(number, 1, _BEST_CASE, _BEST_CASE) for number in numbers]
+            least.append(min(payoff.verdict(layers, keep, self.device).least_tokens for keep in (1, _BEST_CASE)))
+        return least
 
     @property
     def paying(self) -> list[payoff.Verdict]:

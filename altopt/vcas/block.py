@@ -109,9 +109,8 @@ class BlockForward(VcasStandIn):
             output = self._checkpoint(plan, recomputations, checkpointing, functools.partial(forward, **kwargs), *args)
         elif checkpoints_itself and (own := vars(self.module).get(_compat.CHECKPOINT_FUNCTION)):
             try:  # A transformers block hands its forward pass to this function, which the model gave it.
-                vars(self.module)[_compat.CHECKPOINT_FUNCTION] = functools.partial(
-                    self._checkpoint, plan, recomputations, own
-                )
+                ours = functools.partial(self._checkpoint, plan, recomputations, own)
+                vars(self.module)[_compat.CHECKPOINT_FUNCTION] = ours
                 output = self.run(plan, forward, *args, **kwargs)
             finally:
                 vars(self.module)[_compat.CHECKPOINT_FUNCTION] = own

@@ -25,7 +25,7 @@ _LONGER_PAUSE = 28  # Where sampling does not pay, measuring is all that it cost
 
 
 class Reader(NamedTuple):
-    """Weak references to the methods of a controller's scheme."""
+    """Weak references to the methods of a controller's scheme. Pickles of release 0.1.0 name this class."""
 
     follow: Callable[[], Any]
     """That method takes up new curves, and says whether sampling pays anywhere."""
@@ -77,7 +77,7 @@ class Controller:
         return {"table": self.table.clone(), "wait": self._wait, "readings": self._readings, "sent": self._sent}
 
     def load_state_dict(self, state: Any) -> None:
-        """It changes nothing if the state is damaged."""
+        """A damaged state is refused before anything changes."""
         if not isinstance(state, Mapping) or state.keys() != {"table", "wait", "readings", "sent"}:
             raise ValueError("the saved controller of the scheme is damaged")
         for table in [state["table"]] + [state["sent"]] * (state["sent"] is not None):

@@ -17,7 +17,7 @@ COLUMNS = HELD.stop
 
 
 def curves_of(scores: Tensor, sizes: Tensor, tokens: Tensor) -> Tensor:
-    """A row for each of `scores`, whose ratios are of `sizes` items. It is zero if they are, or are not finite."""
+    """A row for each of `scores`, whose ratios are of `sizes` items. Zero or non-finite scores give zeros."""
     count = scores.shape[1]
     ordered = torch.nn.functional.pad(scores, (1, 0)).sort(dim=1).values
     largest = ordered[:, -1:].clone()
@@ -39,7 +39,7 @@ def curves_of(scores: Tensor, sizes: Tensor, tokens: Tensor) -> Tensor:
 
 
 def least_ratios(table: Tensor, budget: float) -> list[float]:
-    """For each row, the least whose variance is within the budget; 1 for a row of which nothing is known."""
+    """For each row, the least ratio whose variance is within the budget; 1 for a row of which nothing is known."""
     over = (table[:, VARIANCE] > budget) | (table[:, COUNT, None] == 0)
     return [min(1.0, (count + 1) / RATIOS) for count in over.sum(dim=1).tolist()]
 

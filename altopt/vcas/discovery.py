@@ -36,7 +36,7 @@ def callers_of(model: nn.Module, path: str) -> list[nn.Module]:
 
 
 def linear_layers(block: nn.Module) -> list[nn.Module]:
-    """Those whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its projection."""
+    """The layers whose `forward` is the plain product. `nn.MultiheadAttention` never calls that of its own."""
     uncalled = {each.out_proj for each in block.modules() if isinstance(each, nn.MultiheadAttention)}
     return [each for each in block.modules() if each is not block and is_plain_product(each) and each not in uncalled]
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-import altopt.vcas.compact_layers  # noqa: F401  (registers its rules)
 from altopt._compat import never_traced, sequence_number
 from altopt.vcas.compact import dense
 

@@ -37,11 +37,8 @@ class _OutputWatch(Hook):
         keep_copies_plain(caller)
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if (
-            not torch.compiler.is_compiling()
-            and is_distributed()
-            and (controller := self._planner.controller_of_pass())
-        ):
+        has_peers = not torch.compiler.is_compiling() and is_distributed()
+        if has_peers and (controller := self._planner.controller_of_pass()):
             for tensor in tensors_in(output):
                 if tensor.grad_fn is not None:
                     controller.watch(tensor)
@@ -87,7 +84,7 @@ class Installation:
 
     @property
     def device(self) -> torch.device:
-        """That of the first layer. One that Accelerate has offloaded has its weight on "meta" between its calls."""
+        """The first layer's device. A layer that Accelerate has offloaded is on "meta" between its calls."""
         devices = (layer.weight.device for layer in self.layers() if layer is not None)
         return next((each for each in devices if each.type != "meta"), torch.device("cpu"))
 

@@ -29,7 +29,7 @@ class Owner(Protocol):
 
 
 class LinearForward(VcasStandIn):
-    """Stands in for the `forward` of an `nn.Linear`, or of a `Conv1D`, whose weight is the transpose."""
+    """It stands in for the `forward` of an `nn.Linear`, or of a `Conv1D`, whose weight is the transpose."""
 
     __slots__ = ("index", "owner", "size", "transposed")
 
@@ -85,9 +85,9 @@ class VcasLinear(torch.autograd.Function):
         if torch.is_grad_enabled() and not plan.is_exact(layer.index):
             refuse_double_backward()
         x, weight = ctx.saved_tensors
-        selection, grad = (
-            (grad.selection, grad.kept) if isinstance(grad, Compact) and grad.ndim > 1 else (None, dense(grad))
-        )
+        selection = None
+        if isinstance(grad, Compact):
+            selection, grad = (grad.selection, grad.kept) if grad.ndim > 1 else (None, dense(grad))
         rows, inputs = as_matrix(grad), None
         if x is not None:
             x = as_matrix(x)
@@ -128,7 +128,7 @@ def _thinned_on_host(
 
 
 def _weight_grad(layer: LinearForward, plan: Plan, grad: Tensor, inputs: Rows, survivors: Any) -> Tensor:
-    """With shapes that do not depend on values. `inputs` are the rows that those of `grad` belong to."""
+    """The weight's gradient, with no shape that depends on values. `inputs` match `grad` row for row."""
     ratio, backend = plan.row_ratio(layer.index), plan.sampler.backend(grad)
     variance = grad.new_zeros((), dtype=widest_float(grad.device)) if plan.probe and plan.row_ratios else None
     if ratio < 1 or plan.measures:

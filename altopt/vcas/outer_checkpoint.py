@@ -15,7 +15,7 @@ def checkpoints_in_call(module: nn.Module) -> bool:
 
 
 class OuterCheckpoint:
-    """Stands in for a block's checkpointing function.
+    """It stands in for a block's checkpointing function.
 
     The model may replace that function at any time, so the module that calls the block puts this one back first.
     """

@@ -12,7 +12,7 @@ _LOWEST = 1e-4  # Keeps a falling ratio above zero, and near enough to rise agai
 
 
 def checked_ratios(name: str, value: Any, count: int, *, rising: bool = False) -> list[float]:
-    """One number for all, or `count` of them."""
+    """Return `count` ratios, from one number for all or from that many numbers."""
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value] * count
     if len(values) != count:
         raise ValueError(f"{name} has {len(values)} ratios, but the model needs {count}")

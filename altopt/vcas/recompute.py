@@ -154,9 +154,8 @@ class Recomputation:
         # New leaves for the parameters too, so that their hooks run once, when the gradients are handed on.
         leaves = [each.detach().requires_grad_(needed) for each, needed in zip(saved, self.needed, strict=True)]
         remaining = iter(leaves)
-        args, kwargs = _compat.tree_unflatten(
-            [next(remaining) if c is Tensor else c for c in self.constants], self.structure
-        )
+        arguments = [next(remaining) if constant is Tensor else constant for constant in self.constants]
+        args, kwargs = _compat.tree_unflatten(arguments, self.structure)
         with (
             torch.enable_grad(),
             torch.autocast(self.kind, **self.autocast, cache_enabled=False),  # type: ignore[arg-type]

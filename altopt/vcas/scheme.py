@@ -90,7 +90,7 @@ class VcasSampleScheme:
         return self._is_adaptive
 
     def install(self, model: nn.Module, block_class: BlockClass | None, *, checkpoint: bool) -> None:
-        """What `VcasModelProcessor` does."""
+        """Put this scheme on a model. `VcasModelProcessor.process` calls it."""
         if self.installation is not None and self.installation.model() is not model:
             raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
         self.installation = Installation(model, block_class, self, checkpoint)
@@ -251,9 +251,8 @@ class VcasSampleScheme:
             if not measures and tokens < verdict.least_tokens:
                 if not self._has_said_so and tokens and torch.is_grad_enabled() and (outlook.is_known or not is_large):
                     self._has_said_so = True
-                    installed.findings.log_once(
-                        _RUNS_EXACTLY, next(b.path for b in installed.blocks if b.index == block)
-                    )
+                    path = next(each.path for each in installed.blocks if each.index == block)
+                    installed.findings.log_once(_RUNS_EXACTLY, path)
                 return Plan(sampler, controller=controller)
             busy = installed.layers_of_blocks[block] if measures else verdict.busy
         keep, above, *_ = *self.act_ratio_sched[block : block + 2], 1.0
