@@ -96,7 +96,7 @@ class _Weight:
             plan.call(Tensor.zero_, direction := plan.scratch(self.bases[True].shape))
             project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *_ADD)])
         if of.slot.group["scale"] == "auto" and not self.has_residual:  # The residual makes an update whole again.
-            move = move._replace(lr=plan.times(move.lr, self.geometry.shrinkage))
+            move = move._replace(lr=plan.times(move.lr, self.geometry.automatic_scale))
         weight = self.matrices(plan, of.weight, written=True)
         job = ProjectBackJob(weight, left, self.bases[left], direction, move, of.seed)
         return job._replace(grad=self.grad, row_scale=self.row_scale[0]) if self.has_residual else job

@@ -58,7 +58,7 @@ def with_a_nan():
         (lambda: state_of("head"), "saved with {'synthesizer': 'head'}"),
         (lambda: state_of("mlp", nano(4)), "another number of blocks"),
         (lambda: state_of("mlp", nano(width=8)), "not a finite tensor of shape"),
-        (lambda: state_of("mlp", nano(tied=True)), "groups of"),
+        (lambda: state_of("mlp", nano(tied=True)), "0 parameters named 'wte.weight'"),
         (lambda: state_of("mlp") | {"steps": -1}, "number of steps"),
         (lambda: state_of("mlp") | {"loss_scale": (0.0, 1)}, "loss scale"),
         (lambda: {key: value for key, value in state_of("mlp").items() if key != "steps"}, "lacks steps"),
