@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -23,6 +24,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
+def _earlier_objects_are_not_searched_again():
+    """The Trainer collects garbage several times in a run, which takes most of a second among all that is imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
 def _seeded_on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
@@ -41,3 +49,7 @@ def _accelerate_forgets():
 def variant(request, monkeypatch):
     """Every backend in turn, the oracle included. Narrow it with `tests.variants.on`."""
     yield from activate(request.param, monkeypatch)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings would report what is still frozen as leaked.
