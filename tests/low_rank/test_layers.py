@@ -80,10 +80,10 @@ def test_a_weight_may_be_frozen_or_hooked_between_the_passes(change, compiled):
 
 
 def test_a_layer_is_one_node_of_the_graph():
-    at_full_rank_ = at_full_rank(model := layers())
-    with altopt.low_rank_backward(model, at_full_rank_):
-        node = model[0](inputs := torch.randn(2, 5, 12, requires_grad=True)).grad_fn
-    assert [each.variable for each, _ in node.next_functions] == [inputs, model[0].weight, model[0].bias]
+    optimizer = at_full_rank(model := layers())
+    with altopt.low_rank_backward(model, optimizer):
+        output = model[0](inputs := torch.randn(2, 5, 12, requires_grad=True))
+    assert [node.variable for node, _ in output.grad_fn.next_functions] == [inputs, model[0].weight, model[0].bias]
 
 
 def test_blocks_that_are_compiled_one_by_one_share_a_graph():
