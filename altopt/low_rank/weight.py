@@ -79,6 +79,14 @@ class ProjectedWeight:
         running = self._running_sum(state)
         return self.param.requires_grad and refresh.is_due(state, self.group) and not (running and running.is_renewed)
 
+    def expected_bases(self) -> Bases | None:
+        """The bases that would project a gradient now, or None if it would bring new ones. This is only a forecast."""
+        state = self._state()
+        if self.needs_basis or (self._rows and True in self.geometry.sides):
+            return None
+        running = self._running_sum(state)
+        return running.bases if running else self._present_bases(state, self.geometry)
+
     def receive(self, gradient: Gradient) -> None:
         """Add one use's gradient. Autograd's recording must be off."""
         if _compat.any_autocast_is_on() and torch.is_autocast_enabled(self.device.type):
