@@ -23,8 +23,8 @@ from altopt.optim.state import settled
 
 _LARGEST_HEAP_BLOCK = 32 << 20
 """glibc keeps smaller ones in a heap, where a forward pass's temporaries leave holes between the graph's nodes."""
-_OVERHEAD = {False: (120_000_000, 3 / 8), True: (50_000_000, 1 / 8)}
-"""Bytes, and a share of those temporaries, by whether the heap is trimmed. They are fitted on Linux."""
+_OVERHEAD = 120_000_000, 3 / 8
+"""Bytes, and a share of those temporaries. They are fitted on Linux."""
 _GPU_ALLOWANCE = 1_000_000_000
 """This is not measured. Without it, a job would be said to fit that leaves no room for the CUDA context."""
 _MOST_OPERATIONS = 20_000
@@ -116,7 +116,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
         in_passes += formed + sum(basis.nbytes for basis in bases if basis is not None)
     else:
         in_step += formed
-    fixed, share = _OVERHEAD[is_low_rank and any(shape.is_vocabulary for shape in projected.values())]
+    fixed, share = _OVERHEAD
     overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else _GPU_ALLOWANCE
     weight_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (weights, state))
     peak = weight_bytes + state_bytes + max(in_passes, in_step) + overhead

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from altopt import _compat
 from altopt.low_rank.factors import Gradient, Lookup, Product
-from altopt.low_rank.heap import trim_heap
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import is_linear, is_plain_product
 from altopt.models.stand_in import StandIn
@@ -27,7 +26,7 @@ def can_stand_in(module: nn.Module) -> bool:
 
 
 class LowRankLayer(StandIn):
-    __slots__ = ("_hooks", "_is_plain", "_trims", "handle", "is_table", "is_transposed", "ticket", "weight", "wicket")
+    __slots__ = ("_hooks", "_is_plain", "handle", "is_table", "is_transposed", "ticket", "weight", "wicket")
     installed_by = "low_rank_backward"
 
     def __init__(self, module: Any, weight: ProjectedWeight, handle: Any) -> None:
@@ -37,7 +36,6 @@ class LowRankLayer(StandIn):
         self._is_plain = self.wraps_nothing and (
             is_plain_product(module) or type(module).forward is nn.Embedding.forward
         )
-        self._trims = not self.is_table and weight.geometry.is_vocabulary
         self._hooks = _compat.tensor_hooks(weight.param)
         """A compiler sees no hooks on a tensor, but it does guard the length of this dict."""
         _by_number[number := next(_numbers)] = self
@@ -68,8 +66,6 @@ class LowRankLayer(StandIn):
     def linear(self, input: Tensor, tensor: Tensor, bias: Tensor | None) -> Tensor:
         if input.is_nested or input.layout is not torch.strided:
             return functional.linear(input, tensor.mT if self.is_transposed else tensor, bias)
-        if self._trims and tensor.is_cpu:
-            trim_heap()
         # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
         if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes():
             return _apply_linear(input, tensor, bias, self, None)

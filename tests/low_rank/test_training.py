@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import altopt
-from altopt.low_rank import heap, layers
 from altopt.low_rank.gradient import LowRankGradient
 from tests.low_rank.models import both_ways, galore, language_model, loss_of, run, tokens
 from tests.networks import Network, batch, make_optimizer, movement, weights
@@ -211,14 +210,6 @@ def test_a_refresh_on_few_tokens_forms_no_gradient_and_is_ordinary_galores(proj_
     assert relative_error(ours, ordinary) < 1e-3
     assert formed_otherwise
     assert not formed
-
-
-def test_the_heap_is_trimmed_before_a_vocabularys_logits_alone(monkeypatch):
-    model, calls = nn.Sequential(nn.Embedding(1 << 16, 64), nn.Linear(64, 64), nn.Linear(64, 1 << 16)), []
-    monkeypatch.setattr(layers, "trim_heap", lambda: calls.append(heap.trim_heap()))
-    with altopt.low_rank_backward(model, galore(model, target_modules=["0", "1", "2"])):
-        model(tokens(0)[0])
-    assert len(calls) == 1
 
 
 def test_a_use_that_cannot_be_intercepted_is_projected_and_logged_once(caplog):
