@@ -31,7 +31,7 @@ class Library:
         """Run an `ALTOPT_OPERATION` on `count` records."""
         self._run(kernel, table.host[span], count, table.on_device.data_ptr() + span.start, table.device)
 
-    def run_by_value(self, kernel: str, record: Record, values: Sequence[int], device: torch.device) -> None:
+    def run_by_value(self, kernel: str, record: Record, values: Sequence[float], device: torch.device) -> None:
         """Run one record of real addresses at once. A CUDA kernel takes it as an argument, so nothing is uploaded."""
         if self.device_type == "cpu":
             self.module.run(kernel, record.pack(*values), 1, 0, torch.get_num_threads(), 0, 0)

@@ -1,0 +1,1 @@
+"""The softmax of a chunk of logits, with its loss and its gradient."""
