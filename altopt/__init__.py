@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from altopt.galore import GaLoreAdamW8bit as GaLoreAdamW8bit
     from altopt.galore import PagedAdamW8bit as PagedAdamW8bit
     from altopt.galore import galore_param_groups as galore_param_groups
+    from altopt.head import fuse_head as fuse_head
     from altopt.local import ForwardForward as ForwardForward
     from altopt.local import SyntheticGradients as SyntheticGradients
     from altopt.lora import AdamWr as AdamWr
@@ -39,6 +40,7 @@ else:
         "_warnings": ("AltoptWarning",),
         "foreign": ("load_foreign_state",),
         "galore": ("AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "PagedAdamW8bit", "galore_param_groups"),
+        "head": ("fuse_head",),
         "local": ("ForwardForward", "SyntheticGradients"),
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups", "remove_moe_lora"),
         "low_rank": ("low_rank_backward",),

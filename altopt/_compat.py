@@ -103,6 +103,13 @@ def asked_once_for_a_graph(function: _Function) -> _Function:
     return function
 
 
+def is_under_compile() -> bool:
+    """Whether `torch.compile` is tracing, or is running some Python between two of its graphs."""
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+transforms_are_on = torch._C._are_functorch_transforms_active
+graph_is_retained = torch._C._autograd._get_current_graph_task_keep_graph
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
@@ -112,7 +119,7 @@ sequence_number, next_sequence_number = operator.methodcaller("_sequence_nr"), t
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which serves only `torch.func`'s transforms."""
-    apply, transforms_are_on = super(torch.autograd.Function, function).apply, torch._C._are_functorch_transforms_active  # type: ignore[misc]
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return lambda *args: function.apply(*args) if transforms_are_on() else apply(*args)
 
 
@@ -177,6 +184,10 @@ REPLICATE = "_replicate_for_data_parallel"
 DYNAMO = "torch._dynamo"
 SCALER_GOOD_STEPS = "_growth_tracker"
 """The key of a `GradScaler`'s state dict that counts the steps since its scale changed."""
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def load_hooks(optimizer: Optimizer) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
@@ -304,3 +315,24 @@ TRAINER_MEMBERS = {
     "_train_batch_size": None,
 }
 """What `VcasTrainer` overrides or uses, which only a subclass can do, with each method's first arguments."""
+
+# TRL.
+
+TRL_MODULE, TRL_FUNCTION, TRL_KEYWORD = "trl.trainer.utils", "_ChunkedLogProbFunction", "fused_lm_head"
+"""A model that TRL has patched, when it is called with that keyword, gives its head's work to that function."""
+TRL_ARGUMENTS = (
+    *("hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale"),
+    *("outputs", "support_ids", "score_ids"),
+)
+TRL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+"""The function returns the log-probabilities, then these, and last the scores of `score_ids`."""
+
+
+@functools.cache
+def is_trls_function(function: Any) -> bool:
+    """Whether it has these arguments and outputs."""
+    if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
+        return False
+    arguments, gradients = (inspect.signature(each).parameters for each in (function.forward, function.backward))
+    is_alike = tuple(arguments)[1:] == TRL_ARGUMENTS and len(gradients) == len(TRL_OUTPUTS) + 3
+    return is_alike and arguments["outputs"].default == TRL_OUTPUTS

@@ -53,7 +53,7 @@ def prepare(params: Any, lr: float, **options: Any) -> Optimizer:
 def _listing_every_option(signature: inspect.Signature) -> inspect.Signature:
     """A `LightningCLI` takes only the arguments that it finds in a signature."""
     own = (key for recipe in recipes.METHODS.values() for key in (*recipe.group_options, *recipe.options))
-    keys = dict.fromkeys(["method", *recipes.ADAMW_SETTINGS, *recipes.BACKWARD_PASSES, *own])
+    keys = dict.fromkeys(["method", *recipes.ADAMW_SETTINGS, *recipes.SWITCHES, *own])
     options = [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=Any) for key in keys if key != "lr"]
     return signature.replace(parameters=[*list(signature.parameters.values())[:2], *options])
 

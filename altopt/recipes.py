@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from altopt._warnings import AltoptWarning
 from altopt.galore import AdamW8bit, GaLoreAdamW, galore_param_groups
+from altopt.head.handle import IS_COMPILED, FusedHead, check_has_a_head, fused_heads_in, language_models_in
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
 from altopt.lora.pairing import factor_name
 from altopt.low_rank.geometry import geometry_of
 from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
-from altopt.models.kinds import unwrapped_model
+from altopt.models.kinds import is_compiled, unwrapped_model
 from altopt.models.matrices import filled_groups
 from altopt.muon import Muon, muon_param_groups
 from altopt.optim.in_backward import step_in_backward, steppers_on
@@ -62,6 +63,7 @@ METHODS = {
 DEFAULT_METHOD = "galore_adamw_8bit"
 ADAMW_SETTINGS = {"weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8}
 BACKWARD_PASSES = ("low_rank_backward", "step_in_backward")
+SWITCHES = (*BACKWARD_PASSES, "fused_head")
 _IN_A_TRAINER = {"lr": "learning_rate", "betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}
 
 
@@ -76,7 +78,8 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
     >>> model = altopt.restore(model)
 
     The default method trains every weight, and forms no whole gradient of a linear layer or an embedding. Norms and
-    biases do not decay. The logger "altopt" gets one line that says what was built.
+    biases do not decay. A causal language model gets the fused head, unless `fused_head=False`.
+    The logger "altopt" gets one line that says what was built.
 
     Args:
         lr: The rate that you would give AdamW; for "scaled_sgd", that which you would give SGD.
@@ -89,6 +92,7 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
     check_choice("method", method, tuple(METHODS))
     settings = {key: options.pop(key, ADAMW_SETTINGS[key]) for key in METHODS[method].settings}
     window = options.pop("accumulation_steps", 1) if options.get("step_in_backward") else 1
+    obstacle = IS_COMPILED if is_compiled(model) else None
     model, choice = unwrapped_model(model), choose({"method": method, **options}, in_a_trainer=False)
     spared = {param: Placement({"weight_decay": 0.0}) for param in never_decaying(model)}
     optimizer = build(choice, model, {"lr": lr, **settings}, spared, with_frozen=True)
@@ -96,18 +100,19 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
         step_in_backward(optimizer, window)
     elif wants_low_rank_pass(choice, model, optimizer):
         low_rank_backward(model, optimizer)
+    start_fused_head(choice, model)
     _prepared.update(each for each in model.modules() if any(p.requires_grad for p in each.parameters(recurse=False)))
-    log_what_was_built(choice, model, optimizer)
+    log_what_was_built(choice, model, optimizer, obstacle)
     return optimizer
 
 
 def restore(model: nn.Module) -> nn.Module:
     """Undo `prepare`, and return the model: a plain one again, with all that it has learned.
 
-    It also ends `low_rank_backward` and `step_in_backward`, and does nothing to a model that has none of these.
+    It also ends `low_rank_backward`, `step_in_backward` and `fuse_head`, and does nothing to a model without these.
     """
     handles: set[Any] = {*handles_in(model), *(each for param in model.parameters() for each in steppers_on(param))}
-    for handle in handles:
+    for handle in handles | fused_heads_in(model):
         handle.remove()
     _prepared.difference_update(model.modules())
     return model
@@ -124,23 +129,24 @@ class Choice(NamedTuple):
     """Whether its defaults are `prepare`'s."""
     defaulted: frozenset[str]
     """The options that have `prepare`'s default, since the user did not set them."""
+    fused_head: bool = False
 
 
 def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool = True) -> Choice:
     """Check `options`, which may name a "method". With `tuned`, those that are not set get `prepare`'s defaults."""
     given = dict(options)
     check_choice("method", method := given.pop("method", DEFAULT_METHOD), tuple(METHODS))
-    recipe, passes = METHODS[method], {key: given.pop(key) for key in BACKWARD_PASSES if key in given}
+    recipe, passes = METHODS[method], {key: given.pop(key) for key in SWITCHES if key in given}
     # With `prepare`'s defaults there is one rate, and `scale` says how much faster the matrices move.
     known = [key for key in recipe.group_options + recipe.options if not (tuned and key == "lr")]
     for key in (key for key in given if key not in known):
-        advice = f"it takes {', '.join([*known, *BACKWARD_PASSES, *recipe.settings * (not in_a_trainer)])}"
+        advice = f"it takes {', '.join([*known, *SWITCHES, *recipe.settings * (not in_a_trainer)])}"
         if in_a_trainer and key in ("lr", *ADAMW_SETTINGS):
             advice = f"set {_IN_A_TRAINER.get(key, key)} in the TrainingArguments"
         raise TypeError(f"{method!r} has no option {key!r}; {advice}")
     for key, value in passes.items():
         check_flag(key, value)
-    defaults = dict(recipe.tuned) if tuned else {}
+    defaults = {**recipe.tuned, "fused_head": True} if tuned else {}
     if tuned and recipe.projects and not given.get("residual") and not passes.get("step_in_backward"):
         defaults["low_rank_backward"] = True
     chosen = defaults | given | passes
@@ -148,7 +154,8 @@ def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool
         raise ValueError("low_rank_backward cannot be combined with step_in_backward, and needs none")
     if passes.get("low_rank_backward") and not recipe.projects:
         raise ValueError(f"{method!r} projects nothing, so it cannot take low_rank_backward")
-    return Choice(method, chosen, next(iter(backward), None), tuned, frozenset(defaults.keys() - {*given, *passes}))
+    fused_head, defaulted = chosen.pop("fused_head", False), frozenset(defaults.keys() - {*given, *passes})
+    return Choice(method, chosen, next(iter(backward), None), tuned, defaulted, fused_head)
 
 
 def parsed(text: str | None) -> dict[str, Any]:
@@ -211,6 +218,8 @@ def build(
     # Accelerate's launcher can switch FSDP1 on without a Trainer's arguments knowing.
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
         raise ValueError(f"FSDP1 flattens the parameters; {WHAT_WORKS}")
+    if choice.fused_head and "fused_head" not in choice.defaulted:
+        check_has_a_head(model)
     recipe, options, model = METHODS[choice.method], dict(choice.options), unwrapped_model(model)
     keeps_fp32 = recipe.optimizer is AdamW8bit and options.get("embeddings") is None
     group_options = {key: options.pop(key) for key in recipe.group_options if key in options}
@@ -285,7 +294,17 @@ def wants_low_rank_pass(choice: Choice, model: nn.Module, optimizer: RuleOptimiz
     return choice.backward == "low_rank_backward" and (is_asked_for or bool(coverable(model, optimizer)))
 
 
-def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> None:
+def start_fused_head(choice: Choice, model: nn.Module) -> FusedHead | None:
+    """None if it is not wanted, if the model is no causal language model, or if it has the fused head already."""
+    if not choice.fused_head or not language_models_in(model) or fused_heads_in(model):
+        return None
+    return FusedHead(model, choice.options.get("backend", "auto"))
+
+
+def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimizer, obstacle: str | None = None) -> None:
+    """`obstacle` is what the caller knows to stand in the fused head's way."""
+    if not _log.isEnabledFor(logging.INFO):
+        return
     slots = [slot for slot in optimizer.slots() if slot.param.requires_grad]
     projected = [slot.param for slot in slots if geometry_of(slot)]
     total, covered = sum(map(Tensor.numel, (slot.param for slot in slots))), set[Tensor]()
@@ -303,4 +322,7 @@ def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimize
         megabytes, largest = sum(slot.param.nbytes for slot in whole) / 1e6, max(whole, key=lambda s: s.param.numel())
         line += "; low_rank_backward is on" * bool(covered)
         line += f"; {len(whole)} tensors keep whole gradients, {megabytes:.3g} MB in all, the largest {largest.name}"
+    for head in fused_heads_in(model):
+        obstacle = obstacle or head.obstacle()
+        line += f"; the model keeps its own head, since {obstacle}" if obstacle else "; the fused head is on"
     _log.info("%s", line)

@@ -1,6 +1,7 @@
 """The private names of other libraries: each still does what altopt needs, and only `_compat.py` spells one."""
 
 import ast
+import importlib
 import inspect
 import signal
 import sys
@@ -282,7 +283,9 @@ def test_saving_a_flattened_state_is_told_from_saving_another():
 
 
 def local_part_is_the_shard():
-    weight = fully_shard(nn.Linear(4, 4)).weight
+    weight = (layer := fully_shard(nn.Sequential(nn.Linear(4, 4)))[0]).weight
+    assert _compat.is_managed_by_fsdp(layer)
+    assert not _compat.is_managed_by_fsdp(nn.Linear(4, 4))
     return _compat.local_part(weight).data_ptr() == weight.to_local().data_ptr() != 0
 
 
@@ -371,3 +374,33 @@ def test_what_the_stack_and_a_generator_tell():
     model.register_forward_hook(lambda *_: callers.extend(_compat.calling_objects()))
     model(torch.ones(1))
     assert callers[0] is model
+
+
+def test_what_the_fused_head_asks_of_torch():
+    def note(grad):
+        seen.append(_compat.graph_is_retained())
+
+    def between_graphs(x):
+        torch._dynamo.graph_break()
+        return torch._dynamo.disable(lambda: _compat.is_under_compile(), recursive=False)()
+
+    seen, leaf = [], torch.ones(1, requires_grad=True)
+    leaf.register_hook(note)
+    leaf.sum().backward(), leaf.sum().backward(retain_graph=True)
+    assert seen == [False, True]
+    assert not _compat.transforms_are_on()
+    assert torch.vmap(lambda x: x + _compat.transforms_are_on())(torch.zeros(1)) == 1
+    assert not _compat.is_under_compile()
+    assert torch.compile(between_graphs, backend="eager")(leaf)
+
+
+def test_trl():
+    pytest.importorskip("trl", "1.20", "an older TRL keeps its own head")
+    utils = importlib.import_module(_compat.TRL_MODULE)
+    function, source = getattr(utils, _compat.TRL_FUNCTION), inspect.getsource(utils.add_fused_lm_head)
+    assert _compat.is_trls_function(function)
+    assert not _compat.is_trls_function(torch.autograd.Function)
+    assert tuple(inspect.signature(function.forward).parameters)[1:] == _compat.TRL_ARGUMENTS
+    assert f"log_probs, {', '.join(_compat.TRL_OUTPUTS)}, score_log_probs = " in source
+    assert f"{_compat.TRL_FUNCTION}.apply(" in source
+    assert f"{_compat.TRL_KEYWORD}=False" in source

@@ -21,7 +21,7 @@ LAYERS = [
     {"_warnings"},
     {"kernels"},
     {"models"},
-    {"optim"},
+    {"optim", "head"},
     {"low_rank"},
     METHODS,
     {"foreign"},

@@ -37,7 +37,7 @@ def test_the_default_projects_every_matrix_and_spares_the_vectors(caplog):
     assert caplog.messages == [
         "galore_adamw_8bit trains 19,872 weights in float32, 97.9% of them projected at rank 8; low_rank_backward is "
         "on; 13 tensors keep whole gradients, 0.00166 MB in all, the largest parameter "
-        "'model.layers.0.self_attn.q_proj.bias' (shape (32,))"
+        "'model.layers.0.self_attn.q_proj.bias' (shape (32,)); the fused head is on"
     ]
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import altopt
+from altopt.head.logits import deferring
+from altopt.head.operands import Deferral
 
 
 class Check(NamedTuple):
@@ -54,6 +56,13 @@ def _sampled_gradients(backend: str, device: torch.device) -> list[Tensor]:
     return list(torch.autograd.grad(loss, list(model.parameters())))
 
 
+def _head_gradients(backend: str, device: torch.device) -> list[Tensor]:
+    head, hidden = nn.Linear(40, 5000).to(device), torch.randn(9, 40).to(device).requires_grad_()
+    with deferring(head, Deferral(backend)):
+        loss = nn.functional.cross_entropy(3 * head(hidden).tanh(), torch.randint(5000, (9,)).to(device))
+    return [loss.detach(), *torch.autograd.grad(loss, [hidden, *head.parameters()])]
+
+
 # A large epsilon keeps entries near zero, whose sign is a matter of rounding, from dominating the error.
 _8BIT, _FP32, _SCALED = (partial(kind, eps=0.1) for kind in (altopt.AdamW8bit, altopt.GaLoreAdamW, altopt.ScaledAdamW))
 CHECKS = [
@@ -70,4 +79,5 @@ CHECKS = [
     Check("Muon, 4-bit", partial(_updates, partial(altopt.Muon, state_bits=4)), 5e-3),
     Check("Muon, 8-bit, bf16", partial(_updates, partial(altopt.Muon, state_bits=8), dtype=torch.bfloat16), 3e-2),
     Check("VCAS", _sampled_gradients),
+    Check("The fused head", _head_gradients),
 ]

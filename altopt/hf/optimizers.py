@@ -14,6 +14,7 @@ from altopt.recipes import METHODS, Placement
 _CALLBACKS = {
     "low_rank_backward": "give the Trainer callbacks=[altopt.hf.LowRankBackward()]",
     "step_in_backward": "give the Trainer callbacks=[altopt.hf.StepInBackward()]",
+    "fused_head": "call altopt.fuse_head(model)",
     "method": "pass that name first",
 }
 

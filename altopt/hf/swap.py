@@ -15,11 +15,12 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from altopt.galore import AdamW8bit
+from altopt.head.handle import IS_COMPILED, FusedHead
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import TRAINER_NAMES, chosen, name_in, options_in, refuse_the_trainers_options, settings_in
 from altopt.hf.groups import FromGroups, given_groups, scheduled_as_given
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
-from altopt.recipes import BACKWARD_PASSES, Choice, choose, log_what_was_built, wants_low_rank_pass
+from altopt.recipes import SWITCHES, Choice, choose, log_what_was_built, start_fused_head, wants_low_rank_pass
 
 _ASK = "get_optimizer_cls_and_kwargs"
 _UNSET: Any = object()
@@ -90,7 +91,7 @@ class Installation:
 
         def ask(args: TrainingArguments, model: nn.Module | None = None) -> Any:
             if not options and name_in(args) not in TRAINER_NAMES:
-                if any(f"{key}=" in (args.optim_args or "").replace(" ", "") for key in ("method", *BACKWARD_PASSES)):
+                if any(f"{key}=" in (args.optim_args or "").replace(" ", "") for key in ("method", *SWITCHES)):
                     raise ValueError(
                         f"optim_args={args.optim_args!r} would be ignored under optim={name_in(args)!r}; "
                         f"set optim to one of {', '.join(TRAINER_NAMES)}"
@@ -155,11 +156,12 @@ def _while_training(trainer: Trainer, chooser: Chooser) -> Iterator[None]:
 
 
 class _Start(TrainerCallback):
-    """Sees that the optimizer arrived, and sets up the backward pass that was chosen with it."""
+    """Sees that the optimizer arrived, and sets up the backward pass and the head that were chosen with it."""
 
     def __init__(self, chooser: Chooser) -> None:
         self._chooser = chooser
         self._backward: LowRankBackward | StepInBackward | None = None
+        self._head: FusedHead | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any, **_: Any) -> None:
         self.on_train_end()  # A search for the batch size begins again without an end.
@@ -172,11 +174,15 @@ class _Start(TrainerCallback):
         if choice.backward == "step_in_backward" or wants_low_rank_pass(choice, model, inner):
             self._backward = StepInBackward() if choice.backward == "step_in_backward" else LowRankBackward()
             self._backward.on_train_begin(args, state, control, model=model, optimizer=optimizer)
-        log_what_was_built(choice, model, inner)
+        self._head = start_fused_head(choice, model)
+        obstacle = "nn.DataParallel copies it" if args.n_gpu > 1 else IS_COMPILED if args.torch_compile else None
+        log_what_was_built(choice, model, inner, obstacle)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         if self._backward:
             self._backward.remove()
+        if self._head:
+            self._head.remove()
 
 
 def _class_and_keywords(chooser: Chooser, args: TrainingArguments, model: nn.Module | None) -> tuple[type, Any]:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from altopt import _compat
+from altopt.head.logits import Hidden
 from altopt.low_rank.factors import Gradient, Lookup, Product
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import is_linear, is_plain_product
@@ -66,6 +67,9 @@ class LowRankLayer(StandIn):
     def linear(self, input: Tensor, tensor: Tensor, bias: Tensor | None) -> Tensor:
         if input.is_nested or input.layout is not torch.strided:
             return functional.linear(input, tensor.mT if self.is_transposed else tensor, bias)
+        if type(input) is Hidden and not self.is_transposed:
+            logits = input.deferred(tensor, bias, self)
+            return self.linear(input.plain, tensor, bias) if logits is None else logits
         # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
         if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes():
             return _apply_linear(input, tensor, bias, self, None)
@@ -85,18 +89,27 @@ class LowRankLayer(StandIn):
         inputs = input.reshape(-1, input.shape[-1])
         return Product(inputs, grads) if self.is_transposed else Product(grads, inputs)
 
+    def expected_columns(self) -> tuple[Tensor, bool] | None:
+        """The arguments with which the next gradient's `times` will probably be called, if a steady step is to come."""
+        if not (bases := self.weight.expected_bases()):
+            return None
+        return (bases[False], False) if False in bases else (bases[True], True)
+
     def deliver(self, accumulator: Any, input: Tensor, output_grad: Tensor) -> Tensor | None:
-        """Give the weight its gradient. Returns the whole gradient where autograd itself has a use for it."""
         if torch.compiler.is_compiling():  # A compiled function has called `backward()` on an eager graph.
             return _deliver_untraced(self, accumulator, input, output_grad)
+        return self.hand_over(accumulator, self.gradient(input, output_grad))
+
+    def hand_over(self, accumulator: Any, gradient: Gradient) -> Tensor | None:
+        """Give the weight its gradient. Returns the whole gradient where autograd itself has a use for it."""
         if torch.is_grad_enabled():
             raise RuntimeError("low_rank_backward has no second derivatives, so it cannot take create_graph=True")
         fate, tensor = _compat.fate_of_gradient(accumulator), accumulator.variable
         if fate == "unwanted" or (fate == "accumulated" and not tensor.requires_grad):
             return None
         if fate == "returned" or not self.is_on or _compat.has_tensor_hooks(tensor):
-            return self.gradient(input, output_grad).rows(slice(None))
-        self.weight.receive(self.gradient(input, output_grad))
+            return gradient.rows(slice(None))
+        self.weight.receive(gradient)
         return None
 
     def _compiled(self, module: Any, input: Tensor) -> Tensor:

@@ -20,6 +20,11 @@ def unwrapped_model(model: Any) -> Any:
     return unwrapped_model(getattr(model, COMPILED_MODULE)) if hasattr(model, COMPILED_MODULE) else model
 
 
+def is_compiled(model: Any) -> bool:
+    """Whether `torch.compile` has wrapped the whole model, inside DDP or outside."""
+    return hasattr(model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model, COMPILED_MODULE)
+
+
 def is_pretrained_model(model: Any) -> bool:
     """Whether it is one of transformers', which need not be installed."""
     return any(each.__name__ == "PreTrainedModel" for each in type(model).__mro__)

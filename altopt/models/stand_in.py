@@ -11,6 +11,7 @@ from torch import nn
 from altopt import _compat
 
 Kind = TypeVar("Kind", bound="StandIn")
+HookKind = TypeVar("HookKind", bound="Hook")
 
 
 class _Method:
@@ -111,9 +112,17 @@ def keep_copies_plain(module: nn.Module) -> None:
 
 def release_copies(module: nn.Module) -> None:
     """Undo `keep_copies_plain`, unless the module still has something of ours."""
-    hooks = (hook for key in _compat.FORWARD_HOOKS for hook in vars(module)[key].values())
-    if _NoReplica.name not in vars(module) and not any(isinstance(hook, Hook) for hook in hooks):
+    if _NoReplica.name not in vars(module) and not any(isinstance(hook, Hook) for hook in _hooks_of(module)):
         vars(module).pop(_PlainState.name, None)
+
+
+def hooks_in(model: nn.Module, kind: type[HookKind]) -> list[HookKind]:
+    """The hooks of this class on any of the model's modules."""
+    return [hook for module in model.modules() for hook in _hooks_of(module) if isinstance(hook, kind)]
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    return [hook for key in _compat.FORWARD_HOOKS for hook in vars(module)[key].values()]
 
 
 def stand_ins_in(model: nn.Module, kind: type[Kind]) -> list[Kind]:

@@ -45,7 +45,7 @@ def test_with_the_same_options_every_way_reaches_the_same_weights(method, tmp_pa
         results["install with options"] = trained(trainer(optim="sgd"))
 
     spelt_out = {**METHODS[method].tuned, **options}
-    passes = {"low_rank_backward": True} if projects else {}
+    passes = {"fused_head": True} | ({"low_rank_backward": True} if projects else {})
     results["attach by name"] = trained(altopt.hf.attach(trainer(), method, **spelt_out, **passes))
     with altopt.hf.install():
         text = typed(
@@ -54,6 +54,7 @@ def test_with_the_same_options_every_way_reaches_the_same_weights(method, tmp_pa
         results["install"] = trained(trainer(optim="adamw_8bit", optim_args=text))
     by_argument = trainer(callbacks=[altopt.hf.LowRankBackward()] * projects)
     by_argument.optimizer_cls_and_kwargs = altopt.hf.optimizer(method, by_argument.args, **spelt_out)
+    altopt.fuse_head(by_argument.model)
     results["optimizer"] = trained(by_argument)
     assert not torch.equal(expected, weights(trainer().model))
     assert [way for way, result in results.items() if not torch.equal(result, expected)] == []

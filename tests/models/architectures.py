@@ -85,3 +85,37 @@ def architectures():
             if not (built and adds_little) and (model := _or_none(_built, name, config)):
                 built = True
                 yield kind, model
+
+
+_TINY = {
+    r"hidden_size|d_model|n_embd|emb_dim|(\w+_)?embed_dim|embedding_(size|dim)|lru_width|word_embed_proj_dim": 64,
+    r"attention_hidden_size|(in|out)put_embedding_size|hidden_size_per_layer_input|projection_dim": 64,
+    r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|n_inner|d_inner|dff|dim_ff|\w*lora_rank": 32,
+    r"\w*num_(attention_|key_value_|kv_)?heads|(mamba_)?n_heads?|\w+coder_attention_heads|linear_num_\w+_heads": 2,
+    r"\w*head_dim|dim_head|(mamba_)?d_head|kv_channels": 32,
+    r"rotary_dim|\w*chunk_size|\w*state_size|mamba_d_state": 16,
+    r"\w*vocab_size\w*": 101,
+    r"(n|topk)_groups?|(mamba_)?expand": 1,
+    r"num_experts_per_tok|moe_topk|moe_k|top_k_experts": 2,
+}
+
+
+def _shrink(config):
+    for values in map(vars, configs_in(config)):
+        for key, value in values.items():
+            sizes = [size for pattern, size in _TINY.items() if re.fullmatch(pattern, key)]
+            if sizes and type(value) is int:
+                values[key] = min(value, sizes[-1])
+            elif key.endswith("_token_id") and type(value) is int and value > 100:
+                values[key] = 1
+        values["is_decoder"] = True
+    return config
+
+
+def tiny_causal_models():
+    """Pairs of a model type and a causal language model with real weights, for each type that these sizes suit."""
+    for kind, name in sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()):
+        config = _or_none(lambda kind=kind: _shrink(_config(kind)))
+        if (model := _or_none(_built, name, config)) and sum(each.numel() for each in model.parameters()) < 3e6:
+            torch.manual_seed(0)
+            yield kind, _built(name, config)
