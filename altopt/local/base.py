@@ -39,7 +39,7 @@ class LocalMethod(Generic[Settings]):
         self._config = config
         self._pieces, self._task = split_model(model)
         self._device = self._pieces.device
-        self._runtime = Runtime(model)
+        self._runtime = Runtime(model, self.config.backend)
         self._stages: list[Stage] = []
         self._own: nn.Module = nn.Module()
         """Weights and buffers that belong to the method, not to the model."""
@@ -57,7 +57,7 @@ class LocalMethod(Generic[Settings]):
 
     def set_accelerator(self, accelerator: Any) -> None:
         """Take on an Accelerator's device, mixed precision and processes. All start from the first one's weights."""
-        self._runtime = Runtime(self.model, accelerator)
+        self._runtime = Runtime(self.model, self.config.backend, accelerator)
         if accelerator is not None:
             self.model.to(accelerator.device)
         self._follow_model()

@@ -18,7 +18,8 @@ class Runtime:
 
     _ddp: Any = None
 
-    def __init__(self, model: nn.Module, accelerator: Any = None) -> None:
+    def __init__(self, model: nn.Module, backend: str, accelerator: Any = None) -> None:
+        self.backend = backend
         self.autocast: Any = contextlib.nullcontext
         self.scaler: torch.amp.GradScaler | None = None
         if accelerator is not None:

@@ -68,13 +68,15 @@ def norms_of(method):
 
 
 @each_method
-def test_an_fp16_overflow_moves_nothing_and_lowers_the_loss_scale(kind):
+def test_an_fp16_overflow_skips_its_stage_and_lowers_the_loss_scale(kind):
     method = make(kind, nano(), weight_decay=0)
     before = weights(method.model)
     with fp16_accelerator(init_scale=2.0**40, backoff_factor=2.0**-32, growth_interval=2) as accelerator:
         method.set_accelerator(accelerator)
         method.step(counting())
-        assert not changed(method.model, before)
+        # The head applies the loss scale in fp32, so its own gradients do not overflow.
+        assert changed(method.model, before) == {"lm_head.weight", "ln_f.weight", "ln_f.bias"}
+        assert all(param.isfinite().all() for param in method.model.parameters())
         assert method.state_dict()["loss_scale"] == (256.0, 0)
         for _ in range(3):
             method.step(counting())

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import altopt
+from altopt.head import chunks
 from altopt.local import ForwardForwardConfig, SyntheticGradientsConfig
 from tests.local.memory import peak_saved_bytes
 from tests.local.models import (
@@ -55,17 +56,18 @@ def test_memory_follows_the_size_of_a_stage(kind):
 
 @each_method
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
-def test_chunks_of_logits_give_the_same_gradients_and_each_token_is_read_once_a_stage(kind, family, monkeypatch):
-    model, seen, sizes = hugging_face(family), [], []
+def test_chunks_of_logits_give_the_same_gradients_and_each_label_is_read_once_a_stage(kind, family, monkeypatch):
+    model, seen, sizes, kernel = hugging_face(family), [], [], chunks.softmax_gradient
+    monkeypatch.setattr(chunks, "softmax_gradient", lambda *job: (sizes.append(len(job[1].products)), kernel(*job)))
     for most in (1 << 24, 5 * VOCABULARY):
-        monkeypatch.setattr("altopt.local.head._MOST_LOGITS", most)
-        method = make(kind, twin := copy.deepcopy(model), blocks_per_stage=2)
+        monkeypatch.setattr(chunks, "_CHUNK_VALUES", most)
+        method = make(kind, copy.deepcopy(model), blocks_per_stage=2)
         seen.append(gradients_at_steps(method))
         sizes.clear()
-        twin.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
         method.step(padded())
     torch.testing.assert_close(*seen)
-    assert (max(sizes), sum(sizes)) == (5, padded()["input_ids"].numel() * (2 if kind == "head" else 1))
+    assert max(sizes) <= 5
+    assert sum(sizes) == (padded()["attention_mask"][:, 1:].sum() * (2 if kind == "head" else 1))
 
 
 def test_settings_are_dataclasses():
