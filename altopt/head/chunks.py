@@ -26,7 +26,7 @@ class Chunks:
     targets: Tensor
     curve: Curve
     summary: Tensor | None = None
-    """The first pass leaves it. Later passes need only those columns of the logits that they are asked for."""
+    """A pass over whole rows leaves it. Later passes need only those columns of the logits that they are asked for."""
     kept: Tensor | None = None
     """All of `D`, if that is a single chunk."""
     shares: tuple[Tensor, Tensor] | None = None
@@ -45,8 +45,9 @@ class Chunks:
         if self.kept is not None:
             yield _ALL, self.kept[:, words]
             return
-        matrix, count, is_summarised = self.matrix[words], len(self.hidden), self.summary is not None
-        if self.summary is None:
+        # Whole rows are summarised afresh, since their products may round otherwise than before, as without TF32.
+        matrix, count, is_summarised = self.matrix[words], len(self.hidden), words != _ALL or bool(self.shares)
+        if self.summary is None or not is_summarised:
             self.summary = self.hidden.new_empty(count, len(Summary._fields), dtype=torch.float32)
         if not count:
             return
@@ -80,7 +81,7 @@ def _entropy_gradient(job: SoftmaxJob) -> Tensor:
     return gradient.mul_(capped.square_().neg_().add_(1)) if inner else gradient
 
 
-class Sum:
+class ChunkSum:
     """`Dᵀ · diag(weights) · inputs`, or its product with some `columns`, added up in fp32 as the chunks come."""
 
     def __init__(
@@ -130,7 +131,7 @@ class Sum:
 class HeadGradient:
     """The gradient of a head's weight, for a projected weight to read. It holds at most one chunk."""
 
-    def __init__(self, chunks: Chunks, weights: Tensor, ready: Sum | None) -> None:
+    def __init__(self, chunks: Chunks, weights: Tensor, ready: ChunkSum | None) -> None:
         """`ready` is a product that has been taken already, with these weights."""
         self._chunks, self._weights, self._ready = chunks, weights, ready
 
@@ -139,7 +140,7 @@ class HeadGradient:
         if ready and ready.columns is columns and ready.transposed == transposed and not exactly:
             self._ready = None  # The caller may write to it.
             return ready.total.to(columns)
-        total = Sum(len(chunks.matrix), chunks.hidden, self._weights, columns, transposed, exactly)
+        total = ChunkSum(len(chunks.matrix), chunks.hidden, self._weights, columns, transposed, exactly)
         return total.over(chunks.each()).to(columns)
 
     def rows(self, rows: slice) -> Tensor:
@@ -147,7 +148,7 @@ class HeadGradient:
         if ready and ready.columns is None and rows == _ALL:
             self._ready = None
             return ready.total
-        return Sum(len(chunks.matrix[rows]), chunks.hidden, self._weights).over(chunks.each(rows))
+        return ChunkSum(len(chunks.matrix[rows]), chunks.hidden, self._weights).over(chunks.each(rows))
 
     def largest(self) -> Tensor:
         weighted = self._chunks.hidden.abs().amax(1) * self._weights.abs()

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from altopt import _compat
-from altopt.head.chunks import Chunks, HeadGradient, Sum
+from altopt.head.chunks import Chunks, ChunkSum, HeadGradient
 from altopt.head.lazy import Lazy
 from altopt.kernels.softmax.spec import Summary
 
@@ -107,15 +107,15 @@ class _Work:
         self._is_labelled, backend = self._packed(is_labelled), operands.deferral.backend_on(hidden.device)
         hidden, targets = self._packed(hidden).to(operands.dtype), self._packed(targets)
         self._chunks = Chunks(backend, hidden, *operands.matrix_and_bias(), targets, lazy.curve)
-        self._ready: tuple[Tensor | None, Sum | None, Sum | None] | None = None
+        self._ready: tuple[Tensor | None, ChunkSum | None, ChunkSum | None] | None = None
 
     def forward(self, is_summed: bool) -> Tensor:
         """A whole gradient costs as much as the logits, so it is not taken on a guess."""
         chunks, weights, of_weight = self._chunks, self._is_labelled, None
         if self._needs[1] and self._layer and (expected := self._layer.expected_columns()):
-            of_weight = Sum(len(chunks.matrix), chunks.hidden, weights, *expected)
+            of_weight = ChunkSum(len(chunks.matrix), chunks.hidden, weights, *expected)
         elif self._needs[1] and not self._layer and is_summed:
-            of_weight = Sum(len(chunks.matrix), chunks.hidden, weights)
+            of_weight = ChunkSum(len(chunks.matrix), chunks.hidden, weights)
         self._ready = self._one_pass(chunks, of_weight, self._bias_sum(weights))
         if not self._needs[1] or (of_weight and is_summed):
             chunks.kept = None
@@ -146,8 +146,8 @@ class _Work:
         return [*grads, of_bias.total[:, 0] if of_bias else None]
 
     def _one_pass(
-        self, chunks: Chunks, of_weight: Sum | None, of_bias: Sum | None, with_hidden: bool = True
-    ) -> tuple[Tensor | None, Sum | None, Sum | None]:
+        self, chunks: Chunks, of_weight: ChunkSum | None, of_bias: ChunkSum | None, with_hidden: bool = True
+    ) -> tuple[Tensor | None, ChunkSum | None, ChunkSum | None]:
         of_hidden = chunks.hidden.new_empty(chunks.hidden.shape) if with_hidden and self._needs[0] else None
         for tokens, chunk in chunks.each() if with_hidden or of_bias else ():
             if of_hidden is not None:
@@ -156,8 +156,10 @@ class _Work:
                 total.add(tokens, chunk)
         return of_hidden, of_weight, of_bias
 
-    def _bias_sum(self, weights: Tensor) -> Sum | None:
-        return Sum(len(self._chunks.matrix), weights.new_ones(len(weights), 1), weights) if self._needs[2] else None
+    def _bias_sum(self, weights: Tensor) -> ChunkSum | None:
+        return (
+            ChunkSum(len(self._chunks.matrix), weights.new_ones(len(weights), 1), weights) if self._needs[2] else None
+        )
 
     def _common_factor(self, weights: Tensor, is_known: bool) -> Tensor | None:
         """The weight of every labelled token, if they have one. Unless that is known, this waits for the device."""

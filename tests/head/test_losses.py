@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn import functional
@@ -261,3 +262,26 @@ def test_a_step_between_forward_and_backward_is_an_error():
         model.lm_head.weight += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_stepping_during_backward(tied):
+    def train(**options):
+        model = language_model(tied=tied)
+        return run(model, altopt.prepare(model, 1e-3, method="adamw_8bit", eps=1e-4, **options), 2)
+
+    assert relative_error(train(step_in_backward=True), train(fused_head=False)) < 1e-3
+
+
+def test_blocks_that_are_compiled_one_by_one():
+    for block in (model := language_model()).model.layers:
+        block.compile(backend="eager")
+    expected = gradients(model)
+    with altopt.fuse_head(model):
+        assert_alike(gradients(model), expected)
+        assert model(**batch()).logits.lazy.operands.deferral.is_fused
+
+
+def test_accelerates_mixed_precision_reads_no_logits():
+    model = Accelerator(cpu=True, mixed_precision="bf16").prepare(language_model())
+    assert not assert_like_its_own(model, tolerance=0.02).has_logits

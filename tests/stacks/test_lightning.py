@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 import altopt
 from altopt.lightning import GaLore, LowRankBackward, StepInBackward
 from tests.distributed.ranks import run_ranks
+from tests.head.models import Formed
 from tests.hf.trainers import ROWS, distance, llama, weights
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -202,6 +203,13 @@ def test_prepare_is_the_plain_loops_and_a_second_fit_resumes(tmp_path):
     fitted(2)
     assert torch.equal(resumed, weights(module))
     assert distance(resumed, plain_loop([2, 2], 0.5, build=prepared_by_hand), weights(llama())) < 1e-3
+
+
+def test_prepare_fuses_the_head_of_the_model_inside():
+    with Formed(32) as formed:
+        lightning.Trainer(max_epochs=1, precision="bf16-mixed", **QUIET).fit(Prepared())
+    assert formed.products
+    assert not formed.has_logits
 
 
 @pytest.mark.filterwarnings("ignore:.*will be overridden")
