@@ -1,6 +1,9 @@
 """The fused head in the Trainer, and in TRL's trainers in place of their own."""
 
 import logging
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,3 +131,20 @@ def test_a_change_in_trls_names_costs_only_the_saving(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING, "altopt"):
         assert_like_its_own(patched(language_model()), trls_loss("alike"), tolerance=0)
     assert "TRL keeps its own head" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+def test_the_example_learns_an_answer_from_a_file_of_chats(tmp_path, monkeypatch, capsys, caplog):
+    words = tokenizer()
+    words.chat_template = (
+        "{% for m in messages %}{{ m.content }} {{ '31' if m.role == 'user' else eos_token }} {% endfor %}"
+    )
+    words.save_pretrained(tmp_path), llama(eos_token_id=0).save_pretrained(tmp_path)
+    chat = '{"messages": [{"role": "user", "content": "%s"}, {"role": "assistant", "content": "%s"}]}\n'
+    (chats := tmp_path / "chats.jsonl").write_text(chat % ("1 2", "7 8 9") + chat % ("3 4", "5 6"))
+    options = ["--model", str(tmp_path), "--question", "1 2", "--lr", "3e-3", "--steps", "40"]
+    monkeypatch.setattr(sys, "argv", ["chat.py", str(chats), *options])
+    with caplog.at_level(logging.INFO, "altopt"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/chat.py"))
+    assert capsys.readouterr().out.splitlines()[-1] == "7 8 9"
+    assert "the fused head is on" in caplog.text
