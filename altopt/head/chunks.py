@@ -1,5 +1,6 @@
 """The gradient of the logits, `D`, a few tokens at a time, and the head's gradient `Dᵀh` as sums over those chunks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,6 +41,14 @@ class Chunks:
     def unit(self) -> float:
         return self.curve.slope / self.gain
 
+    @property
+    def are_one(self) -> bool:
+        return len(self.hidden) <= self._most_tokens(len(self.matrix))
+
+    def _most_tokens(self, words: int) -> int:
+        """A large head gets larger chunks, since every chunk reads all of it."""
+        return max(1, max(_CHUNK_VALUES, self.matrix.numel() // 8) // words)
+
     def each(self, words: slice = _ALL) -> Iterator[tuple[slice, Tensor]]:
         """Some tokens, with these columns of their rows of `D`. Each chunk overwrites the one before."""
         if self.kept is not None:
@@ -51,9 +60,7 @@ class Chunks:
             self.summary = self.hidden.new_empty(count, len(Summary._fields), dtype=torch.float32)
         if not count:
             return
-        # A large head gets larger chunks, since every chunk reads all of it.
-        most = max(1, max(_CHUNK_VALUES, self.matrix.numel() // 8) // len(matrix))
-        height = -(-count // -(-count // most))
+        height = math.ceil(count / math.ceil(count / self._most_tokens(len(matrix))))
         buffer, targets = matrix.new_empty(height, len(matrix)), self.targets
         targets = targets - words.start if words.start else targets
         for tokens in (slice(top, top + height) for top in range(0, count, height)):
@@ -149,6 +156,16 @@ class HeadGradient:
             self._ready = None
             return ready.total
         return ChunkSum(len(chunks.matrix[rows]), chunks.hidden, self._weights).over(chunks.each(rows))
+
+    def whole(self, dtype: torch.dtype) -> Tensor:
+        """From a chunk that was kept, a narrow gradient is written slab by slab, and never exists in fp32."""
+        if dtype is torch.float32 or self._chunks.kept is None:
+            return self.rows(_ALL).to(dtype)
+        whole = torch.empty_like(self._chunks.matrix, dtype=dtype)
+        height = max(1, _SLAB_VALUES // whole.shape[1])
+        for rows in (slice(top, top + height) for top in range(0, len(whole), height)):
+            whole[rows] = self.rows(rows)
+        return whole
 
     def largest(self) -> Tensor:
         weighted = self._chunks.hidden.abs().amax(1) * self._weights.abs()

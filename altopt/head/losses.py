@@ -23,9 +23,8 @@ def losses_of(logits: Any, targets: Tensor, ignored: int, *, is_summed: bool) ->
     `is_summed` says that all losses will probably have the same weight.
     """
     is_labelled = targets != ignored
-    return _apply(logits, targets if ignored < 0 else targets.where(is_labelled, -1), is_labelled, is_summed, False)[
-        0
-    ], is_labelled
+    targets = targets if ignored < 0 else targets.where(is_labelled, -1)
+    return _apply(logits, targets, is_labelled, is_summed=is_summed, has_entropy=False)[0], is_labelled
 
 
 def summarise(logits: Any, targets: Tensor, is_labelled: Tensor) -> Summary:
@@ -33,16 +32,19 @@ def summarise(logits: Any, targets: Tensor, is_labelled: Tensor) -> Summary:
 
     Those of a row without a label mean nothing, but for its loss of zero.
     """
-    loss, entropy, summary = _apply(logits, targets.where(is_labelled, -1), is_labelled, False, True)
+    targets = targets.where(is_labelled, -1)
+    loss, entropy, summary = _apply(logits, targets, is_labelled, is_summed=False, has_entropy=True)
     return Summary(*summary.unbind(1))._replace(loss=loss, entropy=entropy)
 
 
-def _apply(logits: Any, targets: Tensor, is_labelled: Tensor, *options: bool) -> tuple[Tensor, ...]:
+def _apply(logits: Any, targets: Tensor, is_labelled: Tensor, *, is_summed: bool, has_entropy: bool) -> Any:
+    """The kernel takes a negative target for none."""
     operands = logits.lazy.operands
     if operands.deferral.checks_labels:
         _check_labels(targets, is_labelled, logits.lazy.layout.shape[1])
     operands.deferral.is_fused, hidden = True, logits.lazy.rows(operands.hidden)
-    return _Losses.apply(hidden, operands.weight, operands.bias, logits, (targets.contiguous(), is_labelled, *options))
+    labels = targets.contiguous(), is_labelled, is_summed, has_entropy
+    return _Losses.apply(hidden, operands.weight, operands.bias, logits, labels)
 
 
 def _check_labels(targets: Tensor, is_labelled: Tensor, words: int) -> None:
@@ -102,7 +104,7 @@ class _Work:
 
     def __init__(self, lazy: Lazy, hidden: Tensor, targets: Tensor, is_labelled: Tensor, needs: Any) -> None:
         operands, self._count = lazy.operands, len(targets)
-        self._layer, self._needs = operands.layer, needs
+        self._layer, self._needs, self._weight_dtype = operands.layer, needs, operands.weight.dtype
         self._places = is_labelled.nonzero()[:, 0] if targets.is_cpu else None
         self._is_labelled, backend = self._packed(is_labelled), operands.deferral.backend_on(hidden.device)
         hidden, targets = self._packed(hidden).to(operands.dtype), self._packed(targets)
@@ -110,11 +112,11 @@ class _Work:
         self._ready: tuple[Tensor | None, ChunkSum | None, ChunkSum | None] | None = None
 
     def forward(self, is_summed: bool) -> Tensor:
-        """A whole gradient costs as much as the logits, so it is not taken on a guess."""
+        """A whole gradient costs as much as the logits, so it is not taken on a guess, nor if its chunk can be kept."""
         chunks, weights, of_weight = self._chunks, self._is_labelled, None
         if self._needs[1] and self._layer and (expected := self._layer.expected_columns()):
             of_weight = ChunkSum(len(chunks.matrix), chunks.hidden, weights, *expected)
-        elif self._needs[1] and not self._layer and is_summed:
+        elif self._needs[1] and not self._layer and is_summed and not chunks.are_one:
             of_weight = ChunkSum(len(chunks.matrix), chunks.hidden, weights)
         self._ready = self._one_pass(chunks, of_weight, self._bias_sum(weights))
         if not self._needs[1] or (of_weight and is_summed):
@@ -142,7 +144,8 @@ class _Work:
         grads = [None if of_hidden is None else self._spread(of_hidden * weights[:, None]), None]
         if self._needs[1]:
             gradient = HeadGradient(chunks, weights, of_weight)
-            grads[1] = self._layer.hand_over(accumulator, gradient) if self._layer else gradient.rows(slice(None))
+            layer = self._layer
+            grads[1] = layer.hand_over(accumulator, gradient) if layer else gradient.whole(self._weight_dtype)
         return [*grads, of_bias.total[:, 0] if of_bias else None]
 
     def _one_pass(
@@ -157,9 +160,9 @@ class _Work:
         return of_hidden, of_weight, of_bias
 
     def _bias_sum(self, weights: Tensor) -> ChunkSum | None:
-        return (
-            ChunkSum(len(self._chunks.matrix), weights.new_ones(len(weights), 1), weights) if self._needs[2] else None
-        )
+        if not self._needs[2]:
+            return None
+        return ChunkSum(len(self._chunks.matrix), weights.new_ones(len(weights), 1), weights)
 
     def _common_factor(self, weights: Tensor, is_known: bool) -> Tensor | None:
         """The weight of every labelled token, if they have one. Unless that is known, this waits for the device."""

@@ -165,13 +165,15 @@ def test_logits_that_overflow():
     assert expected[0].isnan()
 
 
+@pytest.mark.parametrize("values", [1 << 24, 50 * VOCABULARY])
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 2**16)])
 @pytest.mark.parametrize("is_cast", [False, True])
-def test_narrow_floats_are_as_near_to_fp32_as_the_models_own(dtype, scale, is_cast):
+def test_narrow_floats_are_as_near_to_fp32_as_the_models_own(dtype, scale, is_cast, values, monkeypatch):
     def loss(model):
         with torch.autocast("cpu", dtype, enabled=is_cast):
             return scale * own_loss(model)
 
+    monkeypatch.setattr(chunks, "_CHUNK_VALUES", values), monkeypatch.setattr(chunks, "_SLAB_VALUES", 500)
     exact = gradients(language_model(), lambda model: scale * own_loss(model))
     theirs = gradients(model := language_model().to(torch.float32 if is_cast else dtype), loss)
     with altopt.fuse_head(model), Formed() as formed:
@@ -181,6 +183,7 @@ def test_narrow_floats_are_as_near_to_fp32_as_the_models_own(dtype, scale, is_ca
     assert not formed.has_logits
 
 
+@pytest.mark.usefixtures("_any_chunks")
 def test_in_fp16_small_probabilities_survive_and_long_sums_do_not_overflow():
     head, hidden, targets = nn.Linear(4, 8, bias=False), torch.full((2000, 4), 100.0), torch.zeros(2000).long()
     head.weight.data.zero_()[1] = 0.05
