@@ -47,7 +47,7 @@ class Backend:
         function = getattr(importlib.import_module(path), name, None) if importlib.util.find_spec(path) else None
         if self.library and not function:
             operation = getattr(importlib.import_module(f"altopt.kernels.{family}.spec"), name)
-            function = operation.launch if operation.record and self.name in operation.native else None
+            function = operation.launch if operation.record else None
         if not function:
             _log.info("the %s backend has no %s, and takes the next one's", self.name, name)
             return None

@@ -29,20 +29,20 @@ class Operation:
     family: str
     name: str
     record: Record | None = None
-    """With this, the `native` backends run it as one launch with a record for each job, unless `native.py` has it."""
-    native: tuple[str, ...] = ("cpp", "cuda")
+    """With this, `cpp` and `cuda` run it as one launch with a record for each job, unless `native.py` has it."""
     flags_per_job: int = 0
     oracle_takes_slabs: bool = True
     oracle_bytes: int = 96
     """The most that the oracle's temporaries take, for each element that it works on at once."""
 
-    def add_to(self, plan: Plan, jobs: Sequence[Any], names: Sequence[str] = ()) -> None:
-        """Check the jobs and add them. `names` say whose gradient each flag is about."""
+    def add_to(self, plan: Plan, jobs: Sequence[Any], names: Sequence[str] = ()) -> Tensor | None:
+        """Check the jobs and add them. Returns their flags, if any; `names` say whose gradient each is about."""
         if not jobs:
-            return
+            return None
         for job in jobs:
             job.check()
-        arguments = (jobs, plan.flags(names)) if self.flags_per_job else (jobs,)
+        flags = plan.flags(names) if self.flags_per_job else None
+        arguments = (jobs,) if flags is None else (jobs, flags)
         backend, function = plan.backend.implementation(self.family, self.name)
         if backend.name == "reference":
             tensors = tensors_in(jobs)
@@ -52,6 +52,7 @@ class Operation:
         else:
             with plan.scope():
                 function(plan, *arguments)
+        return flags
 
     def launch(self, library: Library, plan: Plan, jobs: Sequence[Any], flags: Tensor | None = None) -> None:
         """The native implementation of an operation that has a `record`."""

@@ -20,7 +20,7 @@ CASES = {  # Each set-up, and the most launches that it may add to fused AdamW's
     "GaLore": (partial(jobs.galore, gap=NEVER), {"triton": 6, "cuda": 35}),
     "residual": (partial(jobs.galore, gap=NEVER, residual=True), {"triton": 12, "cuda": 55}),
     "low-rank": (partial(jobs.low_rank, gap=NEVER), {"triton": 70, "cuda": 85}),
-    "Muon": (jobs.muon, {"triton": 130, "cuda": 1400}),  # `cuda` takes the momentum from the reference backend.
+    "Muon": (jobs.muon, {"triton": 130, "cuda": 130}),
     "scaled LoRA": (jobs.scaled_lora, {"triton": 10, "cuda": 5}),
     "VCAS": (jobs.vcas, {"triton": 85, "cuda": 85}),
 }

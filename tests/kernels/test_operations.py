@@ -60,13 +60,13 @@ def test_a_record_that_differs_is_noticed(wrong):
 
 
 @compiled
-def test_each_backend_has_every_operation_but_that_cuda_lacks_muons(variant):
+def test_each_backend_has_every_operation(variant):
     operations = all_operations()
     assert len(operations) >= 12
     borrowed = [
         each.name for each in operations if variant.backend.implementation(each.family, each.name)[0] != variant.backend
     ]
-    assert borrowed == ["momentum_update"] * (variant.name == "cuda")
+    assert not borrowed
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ MOMENTUM_RECORD = Record(
     "pointer grad momentum absmax direction norms skipped; int size grad_dtype direction_dtype bits nesterov; "
     f"double beta; {SEED_RECORD.member('seed')}",
 )
-momentum_update = Operation("momentum", "momentum_update", MOMENTUM_RECORD, native=("cpp",), flags_per_job=1)
+momentum_update = Operation("momentum", "momentum_update", MOMENTUM_RECORD, flags_per_job=1)
 
 
 class MomentumJob(NamedTuple):
