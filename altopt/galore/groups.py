@@ -15,8 +15,8 @@ EMBEDDING_CHOICES = ("fp32", "8bit", "project")
 def galore_param_groups(
     model: nn.Module,
     rank: int = 128,
-    update_proj_gap: int = 200,
-    scale: float = 0.25,
+    update_proj_gap: int | str = 200,
+    scale: float | str = 0.25,
     proj_type: str = "std",
     target_modules: str | Iterable[str] | None = None,
     *,

@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from altopt.galore.report import MemoryReport
-from altopt.galore.rule import AdamDirections
+from altopt.low_rank.adam import AdamDirections
 from altopt.low_rank.geometry import geometry_of
 from altopt.low_rank.rule import Projected
 from altopt.optim.adamw import AdamWRule

@@ -11,12 +11,17 @@ _log = logging.getLogger(__name__)
 
 
 def factorise(name: str, matrix: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    """Call `torch.linalg`'s function of this name, which is "eigh", "qr" or "svd"."""
+    """The results of `torch.linalg`'s function of this name, which is "eigh", "eigvalsh", "qr" or "svd"."""
     try:
-        return tuple(getattr(torch.linalg, name)(matrix, **options))
+        return _as_tuple(getattr(torch.linalg, name)(matrix, **options))
     except NotImplementedError:
         _log.info("torch has no %s on %s, so it runs on the host", name, matrix.device)
-        return tuple(from_host(factor, matrix) for factor in getattr(np.linalg, name)(on_host(matrix), **options))
+        factors = _as_tuple(getattr(np.linalg, name)(on_host(matrix), **options))
+        return tuple(from_host(factor, matrix) for factor in factors)
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple) else (results,)
 
 
 def on_host(tensor: Tensor) -> np.ndarray:

@@ -1,11 +1,22 @@
 """One use's gradient of a weight, in the form in which the backward pass has it, and its projection."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 _SLAB_VALUES = 1 << 22
+
+
+class Gradient(Protocol):
+    """Each method gives a new fp32 tensor."""
+
+    def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
+        """The product, on the columns' device. Without `exactly`, it may be taken in a narrower dtype."""
+
+    def rows(self, rows: slice) -> Tensor: ...
 
 
 class Product(NamedTuple):
@@ -15,7 +26,6 @@ class Product(NamedTuple):
     across: Tensor
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
-        """The products are in the factors' dtype, or with `exactly` in fp32."""
         outer, inner = (self[1], self[0]) if transposed else self
         if outer.dtype is torch.float32 and outer.is_cpu is columns.is_cpu:  # Even a cast that does nothing takes time.
             return outer.t().mm(inner.mm(columns))
@@ -28,9 +38,6 @@ class Product(NamedTuple):
 
     def rows(self, rows: slice) -> Tensor:
         return (self.down[:, rows].mT @ self.across).float()
-
-    def largest(self) -> Tensor:
-        return _largest(self.down) * _largest(self.across)
 
 
 class Lookup(NamedTuple):
@@ -49,9 +56,6 @@ class Lookup(NamedTuple):
         places = (self.ids - start).masked_fill_((self.ids < start) | (self.ids >= stop), stop - start)
         return _added_at(places, self.grads.float(), stop - start + 1)[:-1]
 
-    def largest(self) -> Tensor:
-        return _largest(self.grads)
-
 
 class Whole(NamedTuple):
     """A gradient that something else has formed. `times` also takes a stack of them."""
@@ -60,18 +64,24 @@ class Whole(NamedTuple):
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
         matrix, near = self.matrix.mT if transposed else self.matrix, columns.to(self.matrix.device)
+        if matrix.dtype is torch.float32:
+            return (matrix @ near).to(columns)
         return torch.cat([slab.float() @ near for slab in matrix.split(_slab_rows(matrix), -2)], -2).to(columns)
 
     def rows(self, rows: slice) -> Tensor:
         return self.matrix[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
-    def largest(self) -> Tensor:
-        return _largest(self.matrix)
 
+class Sum(NamedTuple):
+    """Several uses of one weight."""
 
-Gradient = Product | Lookup | Whole
-"""Each gives new fp32 tensors: its product with some columns, on their device; some of its rows; and roughly the size
-of its largest entry."""
+    terms: Sequence[Gradient]
+
+    def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
+        return reduce(Tensor.add_, (term.times(columns, transposed, exactly=exactly) for term in self.terms))
+
+    def rows(self, rows: slice) -> Tensor:
+        return reduce(Tensor.add_, (term.rows(rows) for term in self.terms))
 
 
 def projected(gradient: Gradient, bases: dict[bool, Tensor]) -> Tensor:
@@ -84,10 +94,6 @@ def projected(gradient: Gradient, bases: dict[bool, Tensor]) -> Tensor:
 def _added_at(ids: Tensor, rows: Tensor, height: int) -> Tensor:
     """Unlike `index_add_`, this sums in a fixed order on a GPU too."""
     return torch.ops.aten.embedding_dense_backward(rows, ids, height, -1, False)
-
-
-def _largest(tensor: Tensor) -> Tensor:
-    return torch.maximum(tensor.amax(), -tensor.amin()).float() if tensor.numel() else tensor.sum().float()
 
 
 def _slab_rows(matrix: Tensor) -> int:

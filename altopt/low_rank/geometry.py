@@ -26,17 +26,17 @@ GROUP_DEFAULTS = {
 }
 
 
-def _check_scale(name: str, value: Any) -> None:
+def _auto_or(check: Check, name: str, value: Any) -> None:
     if not isinstance(value, str):
-        check_number(name, value)
+        check(name, value)
     elif value != "auto":
         raise ValueError(f"{name} must be a number or 'auto', not {value!r}")
 
 
 PROJECTION_OPTIONS: dict[str, Check] = {
     "rank": partial(check_integer, low=1),
-    "update_proj_gap": partial(check_integer, low=1),
-    "scale": _check_scale,
+    "update_proj_gap": partial(_auto_or, partial(check_integer, low=1)),
+    "scale": partial(_auto_or, check_number),
     "proj_type": partial(check_choice, choices=("std", "reverse_std", "left", "right", "full")),
     "refresh": partial(check_choice, choices=("auto", "svd")),
     **dict.fromkeys(("residual", "residual_limiter", "convolution"), check_flag),

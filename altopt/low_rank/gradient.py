@@ -7,17 +7,26 @@ Under FSDP2 it is the local part of a DTensor, as any other gradient is, and act
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.precision import full_precision
+from altopt.low_rank.factors import Product
 from altopt.low_rank.geometry import Bases, Geometry
 from altopt.optim.shards import local
 
 _aten = torch.ops.aten
+
+
+class Pending(NamedTuple):
+    """What the step needs to choose a basis within a span that a GPU's backward pass has found."""
+
+    previous: Tensor
+    gram: Tensor | None
+    """That of the search's last round, or None if the span is the whole space."""
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +47,11 @@ class Projection:
     """This process's rows of the weight, if that is sharded."""
     unprojected: Tensor | None = None
     """A whole gradient that waits for the other processes, since they cannot know yet that it needs a basis."""
+    undetermined: int = 0
+    """How many columns of new bases the gradient so far has left open. While there are some, they hold all of it."""
+    pending: Pending | None = None
+    is_ill_founded: bool = False
+    """Whether new bases came from a far poorer gradient than the step's, so that the next step should try again."""
 
     def matrix(self, rows: slice | None = None) -> Tensor:
         """The gradient in the subspace, or some of its rows."""
@@ -45,6 +59,14 @@ class Projection:
         with full_precision(matrix.device):
             matrix = self.bases[True][rows] @ matrix.mT if True in self.bases else matrix[rows]
             return matrix @ self.bases[False].mT if False in self.bases else matrix
+
+    def factors(self) -> Product:
+        """The gradient in the subspace, as two thin factors."""
+        if True not in self.bases:
+            return Product(self.values.mT, self.bases[False].mT)
+        return Product(
+            self.bases[True].mT, (self.bases[False] @ self.values if False in self.bases else self.values).mT
+        )
 
     def with_the_same_norm(self) -> Tensor:
         """A thin tensor whose norm is that of this process's rows of the matrix. The bases are orthonormal."""
@@ -179,6 +201,7 @@ def _on_values(func: Any, grads: Any, *numbers: Any, **rounding: Any) -> Any:
         func([values[at] for at in alike] if is_list else values[0], *numbers)
     for projection in filter(None, projections) if not numbers else ():
         projection.step, projection.is_renewed, projection.unprojected = None, False, None
+        projection.is_ill_founded = False
     return None if is_list else grads
 
 

@@ -39,7 +39,7 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
     model, inner = unwrapped_model(model), unwrapped(optimizer)
     rule = next((each for each in getattr(inner, "rules", ()) if isinstance(each, Projected)), None)
     if rule is None or not isinstance(inner, RuleOptimizer):
-        raise TypeError(f"low_rank_backward needs one of altopt's GaLore optimizers, not {type(inner).__name__}")
+        raise TypeError(f"low_rank_backward needs one of altopt's GaLore or Muon classes, not {type(inner).__name__}")
     _check_combination(model, inner, rule)
     projected, owned = _projected(inner), set(model.parameters())
     if not projected:
@@ -109,7 +109,8 @@ class LowRankHandle:
     def _switch_on(self, model: nn.Module) -> None:
         layers, reference, self._replicas = _layers_by_weight(model), weakref.ref(self), Replicas(model)
         self._weights = [
-            ProjectedWeight(self.optimizer, slot, self._replicas) for slot in coverable(model, self.optimizer)
+            ProjectedWeight(self.optimizer, slot, self._replicas, is_tied=len(layers[slot.param]) > 1)
+            for slot in coverable(model, self.optimizer)
         ]
         self._layers = weakref.WeakSet[LowRankLayer]()
         for weight in self._weights:

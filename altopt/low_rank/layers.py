@@ -220,6 +220,8 @@ def _take_gradient(ticket: Tensor, input: Tensor, output_grad: Tensor) -> Tensor
             "autograd.grad nor a hook that came after the forward pass"
         )
     if fate == "accumulated" and tensor.requires_grad:
+        if layer.weight.is_tied and layer.weight.needs_basis:  # It holds them, and a compiled graph reuses its memory.
+            input, output_grad = input.clone(), output_grad.clone()
         layer.weight.receive(layer.gradient(input, output_grad))
     return torch.zeros_like(ticket)
 

@@ -1,149 +1,59 @@
-"""When a weight's bases are recomputed, and from what.
-
-`new_bases` finds them, whether the backward pass asks or the step does. Only `refresh` writes them to the state.
-"""
+"""Giving weights their new bases. This is the only place where a basis in the state changes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from altopt.kernels.backends import select_backend
+from altopt import _compat
 from altopt.kernels.plan import batches
 from altopt.kernels.precision import full_precision
-from altopt.kernels.random import refresh_seed
-from altopt.low_rank import subspace
-from altopt.low_rank.factors import Gradient, Product, Whole
+from altopt.low_rank.factors import Whole
 from altopt.low_rank.geometry import BASIS_KEYS, Bases, projected_geometry
 from altopt.low_rank.gradient import projection_of
-from altopt.optim.collectives import Share, gather_now
+from altopt.low_rank.schedule import is_due, is_scheduled
+from altopt.low_rank.search import Due, new_bases
+from altopt.optim.collectives import Share, gather_now, sum_whole
 from altopt.optim.shards import local, shard_of
-from altopt.optim.slots import Group, Slot
+from altopt.optim.slots import Slot
 from altopt.optim.state import State
 
-_BATCH_VALUES = 1 << 25  # A batch is a copy.
-Mean = Callable[[Tensor], Tensor]
-"""Averages a tensor over the processes, and may overwrite it."""
+_COPIED_AT_ONCE = 1 << 22
 
 
-def is_due(state: Mapping[str, Any], group: Group) -> bool:
-    """Whether the next step recomputes a basis."""
-    return state.get("step", 0) % group["update_proj_gap"] == 0 or state["waiting_count"] > 0
-
-
-class Due(NamedTuple):
-    """One matrix that needs bases."""
+class Turn(NamedTuple):
+    """A change of a weight's one basis. A moment in the old basis, times `matrix`, is that moment in the new one."""
 
     slot: Slot
-    state: Mapping[str, Any]
-    gradient: Gradient
-    previous: Bases
-    """Whole, on the gradient's device. They are zeros before the first refresh."""
-    expert: int = 0
-
-    @property
-    def seed(self) -> int:
-        return refresh_seed(self.slot.position, int(self.state.get("step", 0)) + 1, self.expert)
+    state: State
+    matrix: Tensor
 
 
-def new_bases(backend: str, matrices: Sequence[Due], mean: Mean | None = None) -> Iterator[tuple[Due, Bases | None]]:
-    """Each matrix with its bases, or with None if its gradient is all zero or not finite. The order may change.
-
-    With `mean`, they are the bases of all processes' mean gradient, and every process must ask. A matrix whose gradient
-    had to be formed comes back with that whole gradient.
-    """
-    alike: dict[Any, list[Due]] = {}
-    for due in matrices:
-        geometry, method = projected_geometry(due.slot), due.slot.group["refresh"]
-        device = next(iter(due.previous.values())).device
-        if method == "auto" and (geometry.is_vocabulary or (not mean and _is_cheaper_unformed(due, device))):
-            yield from _search([due], device, _Unformed.of(due, mean or (lambda tensor: tensor)))
-            continue
-        if mean or not isinstance(due.gradient, Whole):
-            whole = due.gradient.rows(slice(None))
-            due = due._replace(gradient=Whole(mean(whole) if mean else whole))
-        alike.setdefault((device, method, geometry[1:]), []).append(due)
-    for (device, _, (height, width, *_)), dues in alike.items():
-        room = 0 if subspace.reading_is_free(device) else _BATCH_VALUES
-        for batch in batches(dues, [height * width] * len(dues), room):
-            wholes: list[Any] = [due.gradient[0] for due in batch]
-            grads = (torch.stack(wholes) if len(batch) > 1 else wholes[0][None]).float()
-            yield from _search(batch, device, subspace.Dense(select_backend(backend, device), grads, height < width))
-            del grads  # The next batch takes its room.
-
-
-def _search(batch: list[Due], device: torch.device, tall: subspace.Tall) -> list[tuple[Due, Bases | None]]:
-    geometry = projected_geometry(batch[0].slot)
-    previous = {left: torch.stack([due.previous[left] for due in batch]) for left in geometry.sides}
-    with full_precision(device):
-        if isinstance(tall, subspace.Dense) and batch[0].slot.group["refresh"] == "svd":
-            found, usable = subspace.exact_bases(tall.matrices, geometry.rank)
-        else:
-            seeds = [due.seed for due in batch]
-            found, usable = subspace.fast_bases(tall, previous, seeds, is_transposed=geometry.height < geometry.width)
-    bases = ({left: found[left][at].contiguous() for left in previous} for at in range(len(batch)))
-    return [(due, each if is_usable else None) for due, each, is_usable in zip(batch, bases, usable, strict=True)]
-
-
-def _is_cheaper_unformed(due: Due, device: torch.device) -> bool:
-    """Whether the search is cheaper on a gradient's two factors than on their product, as it is for few tokens."""
-    if not isinstance(due.gradient, Product) or due.gradient.down.dtype is not torch.float32:
-        return False
-    (_, height, width, rank, _), tokens = projected_geometry(due.slot), len(due.gradient.down)
-    columns = subspace.columns_multiplied(min(height, width), rank, device)
-    return 0 < columns * tokens * (height + width) < height * width * (tokens + columns)
-
-
-class _Unformed(NamedTuple):
-    """The mean of all processes' gradients, as a batch of one tall matrix that is never formed."""
-
-    gradient: Gradient
-    shape: tuple[int, int, int]
-    mean: Mean
-
-    @staticmethod
-    def of(due: Due, mean: Mean) -> "_Unformed":
-        (_, height, width, *_), gradient = projected_geometry(due.slot), due.gradient
-        tall = Product(*reversed(gradient)) if height < width and isinstance(gradient, Product) else gradient
-        return _Unformed(tall, (1, max(height, width), min(height, width)), mean)
-
-    def largest(self) -> Tensor:
-        return self.mean(self.gradient.largest().view(1))
-
-    def times(self, columns: Tensor, transposed: bool = False) -> Tensor:
-        return self.mean(self.gradient.times(columns[0], transposed, exactly=True))[None]
-
-    def slabs(self, rows: int) -> Iterator[Tensor]:
-        for top in range(0, self.shape[1], rows):
-            yield self.mean(self.gradient.rows(slice(top, top + rows)))[None]
-
-
-def refresh(backend: str, weights: Sequence[tuple[Slot, State]], undo: ExitStack) -> None:
+def refresh(
+    backend: str, weights: Sequence[tuple[Slot, State]], undo: ExitStack, follows: Callable[[Slot], bool]
+) -> list[Turn]:
     """Give these weights the bases that their backward pass found, or else find them in their whole gradients.
 
     `state["waiting"]` marks the matrices whose gradient was of no use. They try again at the next step.
+    Returns the turns of the weights whose moments follow their basis.
     """
     waiting = {slot.position: _waiting(slot, state) for slot, state in weights}
     matrices: list[Due] = []
+    changes: dict[int, list[tuple[int, Bases]]] = {slot.position: [] for slot, _ in weights}
 
-    def take(slot: Slot, state: Mapping[str, Any], bases: Bases | None, expert: int = 0) -> None:
-        waiting[slot.position][expert], geometry = bases is None, projected_geometry(slot)
-        own = _own_rows(slot, geometry.stack[0] if geometry.stack else geometry.height)
-        for left, basis in (bases or {}).items():
-            if geometry.stack:
-                state[BASIS_KEYS[left]][expert - own.start].copy_(basis)
-            else:
-                state[BASIS_KEYS[left]].copy_(basis[own] if left else basis)
+    def take(slot: Slot, bases: Bases | None, expert: int = 0) -> None:
+        waiting[slot.position][expert] = bases is None
+        changes[slot.position] += [(expert, bases)] if bases else []
 
     for slot, state in weights:
-        _keep_for_undo(slot, state, undo)
         geometry, shard = projected_geometry(slot), shard_of(slot.param)
         if slot.condensed:
             projection = projection_of(slot.param.grad)
-            take(slot, state, projection.bases if projection and projection.is_renewed else None)
+            take(slot, projection.bases if projection and projection.is_renewed else None)
+            waiting[slot.position][0] |= bool(projection and projection.is_ill_founded)
             continue
         grad, bases = geometry.matrices(local(slot.grad)), whole_bases(slot, state)
         if geometry.stack:
@@ -152,14 +62,73 @@ def refresh(backend: str, weights: Sequence[tuple[Slot, State]], undo: ExitStack
                 matrices += [Due(slot, state, Whole(grad[at]), own, expert)] * waiting[slot.position][expert]
         elif shard:  # Only one gathered gradient is alive at a time.
             due = Due(slot, state, Whole(gather_now(shard, Share(grad, geometry.height))), bases)
-            take(slot, state, next(new_bases(backend, [due]))[1])
+            take(slot, next(new_bases(backend, [due])).bases)
             del due
         else:
             matrices.append(Due(slot, state, Whole(grad), bases))
-    for due, found in new_bases(backend, matrices):
-        take(due.slot, due.state, found, due.expert)
+    for renewal in new_bases(backend, matrices):
+        take(renewal.due.slot, renewal.bases, renewal.due.expert)
+    changed = [(slot, state, changes[slot.position]) for slot, state in weights if changes[slot.position]]
+    turns = [
+        Turn(slot, state, _turn(slot, state, new)) for slot, state, new in changed if state["step"] and follows(slot)
+    ]
+    _write(changed, undo)
     for slot, state in weights:
-        _set_waiting(slot, state, waiting[slot.position])
+        if state["waiting_count"] or waiting[slot.position][0] or projected_geometry(slot).stack:
+            undo.callback(state.update, waiting_count=state["waiting_count"])
+            undo.callback(state["waiting"].copy_, state["waiting"].clone())
+            _set_waiting(slot, state, waiting[slot.position])
+    return turns
+
+
+def keep_for_undo(tensors: Sequence[Tensor], undo: ExitStack) -> None:
+    """Copy them to the host without waiting for the device. A copy back would be queued behind this one."""
+    alike: dict[Any, list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.is_cpu and not tensor.any():
+            undo.callback(tensor.zero_)
+        else:
+            alike.setdefault((tensor.device, tensor.dtype, tensor.shape), []).append(tensor)
+    for same in alike.values():
+        for part in batches(same, [same[0].numel()] * len(same), _COPIED_AT_ONCE):
+            undo.callback(_compat.copy_each, part, list(torch.stack(part).to("cpu", non_blocking=part[0].is_cuda)))
+
+
+def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo: ExitStack) -> None:
+    keep_for_undo([state[BASIS_KEYS[left]] for _, state, new in changed for left in new[0][1]], undo)
+    places = [
+        _place(slot, state, expert, left, basis)
+        for slot, state, new in changed
+        for expert, bases in new
+        for left, basis in bases.items()
+    ]
+    if places:
+        _compat.copy_each(*map(list, zip(*places, strict=True)))
+
+
+def _place(slot: Slot, state: State, expert: int, left: bool, basis: Tensor) -> tuple[Tensor, Tensor]:
+    """Where a new basis goes in the state, and this process's part of it."""
+    geometry, kept = projected_geometry(slot), state[BASIS_KEYS[left]]
+    if geometry.stack:
+        return kept[expert - _own_rows(slot, geometry.stack[0]).start], basis
+    return kept, basis[_own_rows(slot, geometry.height)] if left else basis
+
+
+def _turn(slot: Slot, state: State, new: list[tuple[int, Bases]]) -> Tensor:
+    geometry, shard = projected_geometry(slot), shard_of(slot.param)
+    (left,) = geometry.sides
+    before = state[BASIS_KEYS[left]]
+    if geometry.stack:
+        after = before.clone()
+        for expert, bases in new:
+            Tensor.copy_(*_place(slot, {BASIS_KEYS[left]: after}, expert, left, bases[left]))
+    else:
+        after = _place(slot, state, 0, left, new[0][1][left])[1]
+    with full_precision(before.device):
+        turn = before.mT @ after
+    if shard and geometry.mixes_rows:
+        sum_whole(shard.group, [turn])
+    return turn
 
 
 def wait_if_zeroed(slot: Slot, state: State) -> None:
@@ -189,18 +158,8 @@ def _own_rows(slot: Slot, rows: int) -> slice:
 
 def _waiting(slot: Slot, state: State) -> list[bool]:
     count = math.prod(projected_geometry(slot).stack)
-    is_scheduled = state["step"] % slot.group["update_proj_gap"] == 0
-    return [True] * count if count == 1 or is_scheduled else state["waiting"].bool().tolist()
-
-
-def _keep_for_undo(slot: Slot, state: State, undo: ExitStack) -> None:
-    """Copy the bases to the host without waiting for the device. A copy back would be queued behind this one."""
-    undo.callback(state.update, waiting_count=state["waiting_count"])
-    for tensor in (state["waiting"], *projected_geometry(slot).bases_in(state).values()):
-        is_blank = tensor.is_cpu and not state["step"] and not tensor.any()
-        undo.callback(
-            tensor.copy_, torch.zeros(()) if is_blank else tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
-        )
+    are_all_due = count == 1 or is_scheduled(state["step"], slot.group["update_proj_gap"])
+    return [True] * count if are_all_due else state["waiting"].bool().tolist()
 
 
 def _set_waiting(slot: Slot, state: State, waiting: list[bool]) -> None:

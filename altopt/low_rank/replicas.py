@@ -49,6 +49,7 @@ class Weight(Protocol):
     def follow_sharding(self) -> bool: ...
     def gather_basis(self) -> None: ...
     def renew(self, gradient: Gradient | None) -> None: ...
+    def release_uses(self) -> None: ...
     def running_sum(self) -> Projection: ...
 
 
@@ -214,6 +215,8 @@ class Replicas(Hook):
     @_compat.never_traced
     @torch.no_grad()
     def _end_pass(self) -> None:
+        for weight in self._weights:
+            weight.release_uses()
         self.wait_for_turn(None)
         if self._last_forward_syncs or self._some_forward_syncs:
             self._some_forward_syncs = False

@@ -23,7 +23,9 @@ from altopt.low_rank.geometry import (
     projected_geometry,
 )
 from altopt.low_rank.gradient import Projection, projection_of
-from altopt.low_rank.refresh import is_due, refresh, wait_if_zeroed
+from altopt.low_rank.refresh import refresh, wait_if_zeroed
+from altopt.low_rank.schedule import is_due
+from altopt.low_rank.search import narrow
 from altopt.low_rank.step import Directions, plan_projected
 from altopt.optim.rule import Operands, Rule, move_numbers
 from altopt.optim.shards import local, shard_of
@@ -37,6 +39,8 @@ class Projected(Rule):
     matching = ("rank", "proj_type", "residual", "convolution")
     kept = ("has_matrices",)
     exclusive_state = tuple(BASIS_KEYS.values())
+    shared_options: Sequence[str] = ()
+    """Those of its options that the optimizer's other rules read too."""
 
     def __init__(self, directions: Directions) -> None:
         self._directions, self._told_of_clamping = directions, False
@@ -70,8 +74,12 @@ class Projected(Rule):
         self._renewed, result, has_whole_ones = set(), [], False
         if not (handle := self.low_rank_pass()):
             return slots
-        for slot in slots:
-            if projection := projection_of(slot[1]):
+        projections = [projection_of(slot[1]) for slot in slots]
+        if pending := [each for each in projections if each and each.pending]:
+            with torch.no_grad():
+                narrow(pending)
+        for slot, projection in zip(slots, projections, strict=True):
+            if projection:
                 slot = Slot(slot[0], _for_step(projection, slot, states), slot[2], slot[3], slot[4], slot[5], True)
                 if projection.is_renewed:
                     self._renewed.add(slot[3])
@@ -106,7 +114,8 @@ class Projected(Rule):
         renewed, pairs = self._renewed, zip(slots, states, strict=True)
         if not (due := [(slot, state) for slot, state in pairs if is_due(state, slot[2]) or slot[3] in renewed]):
             return slots
-        refresh(backend, due, undo)
+        if turns := refresh(backend, due, undo, self._directions.follows_basis):
+            self._directions.turn(backend, turns, undo)
         self._last_bases.update(_marks(slots, states))
         exact = {slot.position: new for slot, state in due if (new := _like_galore_torch(slot, state))}
         return [exact.get(slot.position, slot) for slot in slots] if exact else slots
@@ -138,7 +147,7 @@ class Projected(Rule):
     def adopt_group(self, group: Group, slots: Sequence[Slot]) -> None:
         if "rank" in group:
             group["has_matrices"] = any(param.ndim > 1 for param in group["params"])
-        elif idle := [key for key in GROUP_DEFAULTS if key in group]:
+        elif idle := [key for key in GROUP_DEFAULTS if key in group and key not in self.shared_options]:
             raise ValueError(f"a group without a 'rank' is not projected, so its {idle[0]!r} would have no effect")
         self.check_group(group)
         clamped = [slot for slot in slots if (shape := geometry_of(slot)) and shape.rank < group["rank"]]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,13 +14,15 @@ from altopt.kernels.random import Seed
 from altopt.kernels.residual import spec as residual
 from altopt.kernels.update import Move
 from altopt.low_rank.geometry import projected_geometry
+from altopt.low_rank.refresh import Turn
 from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
 from altopt.optim.rule import Operands
 from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Layout
 
-_ADD = Move(lr=-1.0, keep=1.0, stochastic=False), Seed(0, 0)
+ADD = Move(lr=-1.0, keep=1.0, stochastic=False), Seed(0, 0)
+"""With this move and seed, a kernel adds its direction to an fp32 tensor."""
 
 
 class Thin(NamedTuple):
@@ -50,6 +53,14 @@ class Directions:
     def plan_fused(self, plan: Plan, parts: Sequence[tuple[ProjectJob, Thin]]) -> list[bool]:
         """Take a projection and its direction in one kernel, where the rule has one. Returns which it took."""
         return [False] * len(parts)
+
+    def follows_basis(self, slot: Slot) -> bool:
+        """Whether the weight's moments are carried into each new basis. If not, they stay as they are."""
+        return False
+
+    def turn(self, backend: str, turns: Sequence[Turn], undo: ExitStack) -> None:
+        """Carry the moments into their new bases, before the step. `undo` runs if the step fails."""
+        raise NotImplementedError
 
 
 class _Weight:
@@ -94,7 +105,7 @@ class _Weight:
         of, direction, left, move = self.of, self.direction, self.geometry.sides[0], self.of.move
         if len(self.bases) == 2:
             plan.call(Tensor.zero_, direction := plan.scratch(self.bases[True].shape))
-            project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *_ADD)])
+            project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *ADD)])
         if of.slot.group["scale"] == "auto" and not self.has_residual:  # The residual makes an update whole again.
             move = move._replace(lr=plan.times(move.lr, self.geometry.automatic_scale))
         weight = self.matrices(plan, of.weight, written=True)

@@ -1,7 +1,11 @@
-"""The top singular vectors of a batch of gradient matrices."""
+"""The top singular vectors of a batch of gradient matrices.
+
+A search has two halves. `sketch` finds a span of a few more columns than the rank, by products alone. `solved` then
+takes the small Gram matrices of many sketches to the host in one read, and their eigenvectors choose within each span.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,8 +18,12 @@ from altopt.kernels.projection.spec import ProjectJob, project
 
 _EXTRA_COLUMNS = 16
 _NOISE_ON_PREVIOUS = 0.3  # The new gradient may have nothing in the previous subspace.
-_MOST_ROUNDS = 6
+_MOST_ROUNDS, _UNCHECKED_ROUNDS = 6, 3
 _ALLOWED_SHORTFALL = 0.005  # Of the energy; the promise is 1%, and the estimate of what is missing runs low.
+_FIRST_SHIFT, _LATER_SHIFT = 1e-5, 1e-8
+"""A round keeps this share of its old span. That fills in where the gradient has no more directions, and bounds the
+condition for Cholesky's method. After the first round the columns are nearly apart, so less will do."""
+_NO_ENERGY = 1e-7  # Of the strongest direction's. It is above the rounding of a gradient in bf16.
 _GRAM_SLAB = 1 << 20
 _LARGEST_ON_HOST = 320  # Up to this side, the host solves an eigenproblem sooner than a GPU.
 
@@ -25,9 +33,6 @@ class Tall(Protocol):
 
     @property
     def shape(self) -> tuple[int, int, int]: ...
-
-    def largest(self) -> Tensor:
-        """For each, roughly the size of its largest entry."""
 
     def times(self, columns: Tensor, transposed: bool = False) -> Tensor: ...
 
@@ -45,10 +50,9 @@ class Dense(NamedTuple):
         count, *sides = self.matrices.shape
         return count, max(sides), min(sides)
 
-    def largest(self) -> Tensor:
-        return _largest(self.matrices)
-
     def times(self, columns: Tensor, transposed: bool = False) -> Tensor:
+        if self.backend.name != "cpp":  # Only that kernel gains enough on torch's product to pay for writing a plan.
+            return (self._tall.mT if transposed else self._tall) @ columns
         product = columns.new_empty(len(columns), self.shape[2 if transposed else 1], columns.shape[2])
         project(self.backend, [ProjectJob(self._tall, transposed, columns.contiguous(), product)])
         return product
@@ -61,11 +65,34 @@ class Dense(NamedTuple):
         return self.matrices.mT if self.is_wide else self.matrices
 
 
+class Sketch(NamedTuple):
+    span: Tensor | None
+    """Orthonormal columns, or None for the whole space."""
+    grams: Tensor
+    """The Gram matrices of the matrices' images of their spans, for the last rounds: (rounds, batch, side, side)."""
+    size: Tensor
+    """For each matrix, a divisor that keeps squares within range."""
+
+
+class Spectrum(NamedTuple):
+    """The eigenvalues and eigenvectors of some Gram matrices, strongest first. Those of no use count as zeros."""
+
+    energies: Tensor
+    vectors: Tensor
+
+    def directions(self) -> Tensor:
+        """How many directions of each have energy. It is 0 for a gradient that is all zero or not finite."""
+        return (self.energies > _NO_ENERGY * self.energies[..., :1]).sum(dim=-1)
+
+    def top(self, rank: int, device: torch.device) -> Tensor:
+        return self.vectors[..., :rank].float().contiguous().to(device, non_blocking=True)
+
+
 class Found(NamedTuple):
     by_side: dict[bool, Tensor]
     """A batch of bases for each side. True is the left one."""
-    usable: list[bool]
-    """False for a matrix that is all zero or not finite. Its bases mean nothing."""
+    directions: list[int]
+    """How many directions each gradient has, at least. With none, its bases mean nothing."""
 
 
 def reading_is_free(device: torch.device) -> bool:
@@ -73,105 +100,143 @@ def reading_is_free(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def exact_bases(matrices: Tensor, rank: int) -> Found:
-    """Both sides, by the SVD."""
-    largest = _largest(matrices)
-    scaled = (matrices * _unit_scale(largest)).nan_to_num_(0.0, 0.0, 0.0)
-    left, _, right = factorise("svd", scaled, full_matrices=False)
-    return Found({True: left[..., :rank], False: right[:, :rank].mT}, _usable(largest))
-
-
-def fast_bases(tall: Tall, previous: dict[bool, Tensor], seeds: Sequence[int], *, is_transposed: bool) -> Found:
-    """On the sides of `previous`, with at least 99% of the exact bases' energy. A first basis follows zeros.
-
-    With `is_transposed`, the sides are those of wide matrices, and `tall` holds their transposes.
-    """
-    scale, rank = _unit_scale(tall.largest()), next(iter(previous.values())).shape[-1]
-    short, long, found = is_transposed, not is_transposed, None
-    if _iterates(tall.shape[2], rank):
-        start = previous[short] if short in previous else tall.times(previous[long] * scale, transposed=True)
-        found = _by_subspace_iteration(tall, scale, start, seeds)
-    basis, usable = found or _by_gram_matrix(tall, scale, rank)
-    bases = {short: basis} | ({long: _orthonormal(tall.times(basis * scale))} if long in previous else {})
-    return Found({left: _aligned(bases[left], basis) for left, basis in previous.items()}, usable)
-
-
-def columns_multiplied(short_side: int, rank: int, device: torch.device) -> int:
-    """By about how many columns `fast_bases` multiplies a matrix in all; 0 if it reads the matrix itself."""
-    rounds = 2 if reading_is_free(device) else _MOST_ROUNDS
-    return 2 * (rounds + 1) * (rank + _EXTRA_COLUMNS) * _iterates(short_side, rank)
-
-
-def _iterates(short_side: int, rank: int) -> bool:
+def iterates(short_side: int, rank: int) -> bool:
+    """Whether a search iterates. In a small space it is cheaper to take the matrix's own Gram matrix."""
     return short_side > max(128, 2 * (rank + _EXTRA_COLUMNS))
 
 
-def _largest(matrices: Tensor) -> Tensor:
-    return torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+def columns_multiplied(short_side: int, rank: int) -> int:
+    """By about how many columns a search multiplies a matrix in all; 0 if it reads the matrix itself."""
+    return 2 * _UNCHECKED_ROUNDS * (rank + _EXTRA_COLUMNS) * iterates(short_side, rank)
 
 
-def _unit_scale(largest: Tensor) -> Tensor:
-    """A power of two, which changes no digit, and keeps squares within range."""
-    return largest.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-100, 100).neg().exp2().view(-1, 1, 1)
+def exact_bases(matrices: Tensor, rank: int) -> Found:
+    """Both sides, by the SVD."""
+    size = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+    unit = size.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-100, 100).neg().exp2()  # It changes no digit.
+    scaled = (matrices * unit.view(-1, 1, 1)).nan_to_num_(0.0, 0.0, 0.0)
+    left, _, right = factorise("svd", scaled, full_matrices=False)
+    return Found(
+        {True: left[..., :rank], False: right[:, :rank].mT}, [rank * (0 < s < math.inf) for s in size.tolist()]
+    )
 
 
-def _usable(sizes: Tensor) -> list[bool]:
-    return [0 < size < math.inf for size in sizes.tolist()]
+def sketch(tall: Tall, previous: Tensor, seeds: Sequence[int]) -> Sketch:
+    """Start from `previous`, a batch of bases of the short side, which may be zeros. Only a CPU stops early."""
+    rank, grams = previous.shape[2], list[Tensor]()
+    span, image, size = _start(tall, _widened(previous), seeds)
+    if not iterates(tall.shape[2], rank):
+        return _whole_space(tall, size)
+    for done in range(_MOST_ROUNDS):
+        span, _ = _round(tall, span, image, is_first=not done)
+        image = tall.times(_over(span, size))
+        grams = [*grams[-2:], gram_of(image)]
+        if done and reading_is_free(size.device) and _has_settled(_energies(torch.stack(grams)), rank):
+            break
+    return Sketch(span.float(), torch.stack(grams), size)
 
 
-def _aligned(basis: Tensor, previous: Tensor) -> Tensor:
-    """`basis` with signs that suit the moments kept from `previous`; without one, signs that rounding cannot flip."""
+def unchecked_span(tall: Tall, previous: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+    """A span for one matrix, found without reading anything, and a Gram matrix that tells how well it is founded.
+
+    The span has the previous basis, and zeros, if the matrix is all zero or not finite.
+    """
+    span, image, size = _start(tall, fallback := _widened(previous[None]), [seed])
+    for done in range(_UNCHECKED_ROUNDS):
+        span, gram = _round(tall, span, tall.times(_over(span, size)) if done else image, is_first=not done)
+    return torch.where(gram[0, 0, 0] > 0, span[0].float(), fallback[0]), gram[0]
+
+
+def solved(grams: Sequence[Tensor]) -> list[Spectrum]:
+    """The spectra of these stacks of Gram matrices. The host waits once for a device, and again for each large one."""
+    near = list(grams)
+    for device in {each.device for each in grams if not each.is_cpu}:
+        if small := [
+            at for at, each in enumerate(grams) if each.device == device and each.shape[-1] <= _LARGEST_ON_HOST
+        ]:
+            parts = torch.cat([grams[at].flatten() for at in small]).cpu().split([grams[at].numel() for at in small])
+            for at, part in zip(small, parts, strict=True):
+                near[at] = part.view(grams[at].shape)
+    found = (factorise("eigh", _finite(each)) for each in near)
+    return [Spectrum(values.flip(-1).cpu(), vectors.flip(-1)) for values, vectors in found]
+
+
+def bases_from(
+    tall: Callable[[], Tall], sketched: Sketch, spectrum: Spectrum, previous: dict[bool, Tensor], short: bool
+) -> Found:
+    """On the sides of `previous`, with at least 99% of the exact bases' energy. `short` is the shorter side.
+
+    It asks for the matrices again only for a flat spectrum, or for the longer side.
+    """
+    rank, (span, _, size) = next(iter(previous.values())).shape[-1], sketched
+    if span is not None and not _has_settled(spectrum.energies, rank):  # The spectrum is too flat for a few rounds.
+        span, [spectrum] = None, solved([_whole_space(tall(), size).grams])
+    last = Spectrum(spectrum.energies[-1], spectrum.vectors[-1])
+    bases = {short: last.top(rank, size.device) if span is None else span @ last.top(rank, size.device)}
+    if (not short) in previous:
+        bases[not short] = factorise("qr", tall().times(bases[short] / size))[0]
+    by_side = {left: bases[left] * signs(bases[left], basis) for left, basis in previous.items()}
+    return Found(by_side, last.directions().tolist())
+
+
+def signs(basis: Tensor, previous: Tensor) -> Tensor:
+    """The signs that suit the moments kept from `previous`; without one, signs that rounding cannot flip."""
     agreement = (basis * previous).sum(dim=1, keepdim=True)
     peak = basis.gather(1, basis.abs().argmax(dim=1, keepdim=True))
-    return torch.where(torch.where(agreement == 0, peak, agreement) < 0, -basis, basis)
+    return torch.where(agreement == 0, peak, agreement).ge(0).mul(2.0).sub_(1)
 
 
-def _by_gram_matrix(tall: Tall, scale: Tensor, rank: int) -> tuple[Tensor, list[bool]]:
-    _, vectors, usable = _eigen(_gram(slab * scale for slab in tall.slabs(_slab_rows(tall.shape[2]))))
-    return _top(vectors, rank, scale.device), usable
+def gram_of(images: Tensor) -> Tensor:
+    return _gram(images.split(_slab_rows(images.shape[2]), dim=1))
 
 
-def _by_subspace_iteration(
-    tall: Tall, scale: Tensor, previous: Tensor, seeds: Sequence[int]
-) -> tuple[Tensor, list[bool]] | None:
-    """None if a spectrum is too flat for a few rounds to settle."""
-    rank, device = previous.shape[2], previous.device
-    image, grams = tall.times(_start(previous, seeds) * scale), []
-    energies = torch.empty(0, len(seeds), rank + _EXTRA_COLUMNS, device="cpu")
-    for done in range(1, _MOST_ROUNDS + 1):
-        span = _orthonormal(tall.times(image.mul_(scale), transposed=True))
-        image = tall.times(span * scale)
-        grams.append(_gram(image.split(_slab_rows(image.shape[2]), dim=1)))
-        if done == _MOST_ROUNDS or (done > 1 and reading_is_free(device)):
-            values, vectors, usable = _eigen(torch.cat(grams[-3:]))
-            energies, grams = torch.cat([energies, values.view(-1, *energies.shape[1:]).cpu()]), []
-            usable = usable[-len(seeds) :]
-            if all(not usable[at] or _has_settled(energies[-3:, at], rank) for at in range(len(seeds))):
-                return span @ _top(vectors[-len(seeds) :], rank, device), usable
-    return None
+def _widened(previous: Tensor) -> Tensor:
+    return torch.nn.functional.pad(previous, (0, _EXTRA_COLUMNS))
 
 
-def _start(previous: Tensor, seeds: Sequence[int]) -> Tensor:
-    count, width, rank = previous.shape
-    start = previous.new_empty(count, width, rank + _EXTRA_COLUMNS)
+def _start(tall: Tall, previous: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """A first span, its image over the matrices' sizes, and those sizes."""
+    start, spread = torch.empty_like(previous), _NOISE_ON_PREVIOUS / math.sqrt(previous.shape[1])
     for columns, seed in zip(start, seeds, strict=True):
-        columns.normal_(
-            std=_NOISE_ON_PREVIOUS / math.sqrt(width), generator=torch.Generator(start.device).manual_seed(seed)
-        )
-    start[..., :rank] += torch.nn.functional.normalize(previous, dim=1)
-    return start
+        columns.normal_(std=spread, generator=torch.Generator(start.device).manual_seed(seed))
+    image = tall.times(start.add_(previous))
+    size = image.abs().amax((1, 2), keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
+    return start, image.div_(size), size
+
+
+def _round(tall: Tall, span: Tensor, image: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
+    """The next span, in the widest float, and the Gram matrix of its columns before they were made orthonormal."""
+    columns, dtype = tall.times(image, transposed=True), widest_float(span.device)
+    if dtype is not torch.float64:  # Cholesky's method would square a condition that fp32 can barely hold.
+        columns = columns.div_(columns.abs().amax((1, 2), keepdim=True)).nan_to_num_(0.0, 0.0, 0.0)
+        return factorise("qr", columns)[0], columns.mT @ columns
+    norm = torch.linalg.vector_norm(columns, dim=(1, 2), keepdim=True, dtype=dtype)
+    columns = torch.addcmul(columns, span, norm, value=_FIRST_SHIFT if is_first else _LATER_SHIFT)
+    factor = torch.linalg.cholesky_ex(gram := columns.mT @ columns, upper=True).L
+    return torch.linalg.solve_triangular(factor, columns, upper=True, left=False), gram
+
+
+def _over(span: Tensor, size: Tensor) -> Tensor:
+    return torch.div(span, size, out=size.new_empty(span.shape))
+
+
+def _whole_space(tall: Tall, size: Tensor) -> Sketch:
+    return Sketch(None, _gram(slab / size for slab in tall.slabs(_slab_rows(tall.shape[2])))[None], size)
 
 
 def _has_settled(energies: Tensor, rank: int) -> bool:
-    """Whether little energy is still to come. Each row has a round's energy along each direction, in rising order."""
-    *earlier, before, now = energies[:, -rank:].sum(dim=1).tolist()
-    weakest, weakest_kept = energies[-1, [0, -rank]].tolist()
-    # What each round leaves of the last one's gain: in theory, and as far as it has been seen.
-    shrink = (max(weakest, 0) / weakest_kept) ** 2 if weakest_kept > 0 else 0.0
-    if earlier:
-        shrink = max(shrink, (now - before) / (before - earlier[0]) if before > earlier[0] else 1.0)
-    shrink = min(shrink, 0.95)
-    return (now - before) * shrink / (1 - shrink) <= _ALLOWED_SHORTFALL * now
+    """Whether little energy is still to come for any matrix. `energies` is (rounds, batch, directions)."""
+    for own in energies.unbind(1):
+        *earlier, before, now = own[:, :rank].sum(dim=1).tolist()
+        weakest, weakest_kept = own[-1, [-1, rank - 1]].tolist()
+        # What each round leaves of the last one's gain: in theory, and as far as it has been seen.
+        shrink = (max(weakest, 0) / weakest_kept) ** 2 if weakest_kept > 0 else 0.0
+        if earlier:
+            shrink = max(shrink, (now - before) / (before - earlier[0]) if before > earlier[0] else 1.0)
+        shrink = min(shrink, 0.95)
+        if (now - before) * shrink / (1 - shrink) > _ALLOWED_SHORTFALL * now:
+            return False
+    return True
 
 
 def _slab_rows(width: int) -> int:
@@ -188,17 +253,9 @@ def _gram(slabs: Iterable[Tensor]) -> Tensor:
     return gram
 
 
-def _eigen(grams: Tensor) -> tuple[Tensor, Tensor, list[bool]]:
-    """Values and vectors in rising order, and which matrices are usable. Here the host waits for the device."""
-    grams = grams.cpu() if grams.shape[1] <= _LARGEST_ON_HOST else grams
-    usable = _usable(grams.diagonal(dim1=1, dim2=2).sum(dim=1))
-    values, vectors = factorise("eigh", grams if all(usable) else grams.nan_to_num(0.0, 0.0, 0.0))
-    return values, vectors, usable
+def _finite(grams: Tensor) -> Tensor:
+    return grams.where(grams.sum((-2, -1), keepdim=True).isfinite(), 0.0)
 
 
-def _top(vectors: Tensor, rank: int, device: torch.device) -> Tensor:
-    return vectors[..., -rank:].flip(2).float().to(device)
-
-
-def _orthonormal(columns: Tensor) -> Tensor:
-    return factorise("qr", columns)[0]
+def _energies(grams: Tensor) -> Tensor:
+    return factorise("eigvalsh", _finite(grams))[0].flip(-1)

@@ -2,7 +2,7 @@
 
 import logging
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,14 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.precision import full_precision
-from altopt.low_rank import refresh
-from altopt.low_rank.factors import Gradient, Product, Whole, projected
+from altopt.low_rank.factors import Gradient, Product, Sum, Whole, projected
 from altopt.low_rank.geometry import BASIS_KEYS, Bases, Geometry, geometry_in
 from altopt.low_rank.gradient import LowRankGradient, Projection, projection_of, standing_for
+from altopt.low_rank.refresh import whole_bases
 from altopt.low_rank.replicas import Replicas
+from altopt.low_rank.schedule import is_due
+from altopt.low_rank.search import Due, bases_in_backward
+from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.shards import is_dtensor, local, shard_of, split_like
@@ -25,9 +28,11 @@ _log = logging.getLogger("altopt.low_rank")
 
 
 class ProjectedWeight:
-    def __init__(self, optimizer: RuleOptimizer, slot: Slot, replicas: Replicas) -> None:
+    def __init__(self, optimizer: RuleOptimizer, slot: Slot, replicas: Replicas, is_tied: bool) -> None:
         self._optimizer, self._location, self._name = optimizer, slot.location, slot.name
         self._replicas, self._reference, self._has_logged = replicas, weakref.ref(self), False
+        self.is_tied = is_tied
+        self._held: Callable[[], _HeldUses | None] = lambda: None
         self._hooks: dict[Tensor, Any] = {}
         self._gathered: tuple[Tensor, int, Tensor] | None = None
         """A shard of the left basis, its version, and the whole basis, which is gathered again when they change."""
@@ -76,8 +81,7 @@ class ProjectedWeight:
     def needs_basis(self) -> bool:
         """It is the same on every process."""
         state = self._state()
-        running = self._running_sum(state)
-        return self.param.requires_grad and refresh.is_due(state, self.group) and not (running and running.is_renewed)
+        return self.param.requires_grad and _lacks_basis(state, self.group, self._running_sum(state))
 
     def expected_bases(self) -> Bases | None:
         """The bases that would project a gradient now, or None if it would bring new ones. This is only a forecast."""
@@ -96,17 +100,43 @@ class ProjectedWeight:
         self._replicas.join_pass()
         state, group = self._state(), self.group
         running = self._running_sum(state)
-        if refresh.is_due(state, group) and not (running and running.is_renewed):
-            if self._replicas.wait_for_turn(self):
-                return self.renew(gradient)
+        if not _lacks_basis(state, group, running):
+            if running:
+                running.values += projected(gradient, running.bases)
+            else:
+                geometry = self._geometry_in(group)
+                self._begin(gradient, state, geometry, self._present_bases(state, geometry))
+        elif self.is_tied and _compat.backward_is_running():
+            self._hold(gradient)
+        else:
+            self._ask_for_basis(gradient)
+        return None
+
+    @_compat.never_traced
+    @torch.no_grad()
+    def release_uses(self) -> None:
+        """Take in the uses that a tied weight has held back."""
+        if uses := self._take_held():
+            with torch.autocast(self.device.type, enabled=False):
+                self._ask_for_basis(Sum(uses))
+
+    def _hold(self, gradient: Gradient) -> None:
+        """A tied weight's basis is to count all its uses, so they wait, unformed, for the end of the backward pass."""
+        if (held := self._held()) is None:
+            self._held = weakref.ref(held := _HeldUses(self._reference))
+            call_when_backward_ends(held)
+        held.uses.append(gradient)
+
+    def _take_held(self) -> list[Gradient]:
+        held, self._held = self._held(), lambda: None
+        return [held.uses.pop(0) for _ in list(held.uses)] if held else []
+
+    def _ask_for_basis(self, gradient: Gradient) -> None:
+        if self._replicas.wait_for_turn(self):
+            self.renew(gradient)
+        else:
             running, whole = self.running_sum(), gradient.rows(slice(None))
             running.unprojected = whole if running.unprojected is None else whole.add_(running.unprojected)
-        elif running:
-            running.values += projected(gradient, running.bases)
-        else:
-            geometry = self._geometry_in(group)
-            self._begin(gradient, state, geometry, self._present_bases(state, geometry))
-        return None
 
     def add_own_rows(self, matrix: Tensor) -> None:
         """Add a matrix of the local gradient's shape. If the weight is sharded, every process must call."""
@@ -126,17 +156,27 @@ class ProjectedWeight:
         state, group, geometry = self._state(), self.group, self.geometry
         previous, slot = self._present_bases(state, geometry), Slot(self.param, None, group, *self._location)
         near = {left: basis.to(self.device) for left, basis in previous.items()}
-        due = refresh.Due(slot, state, gradient or self._nothing(), near)
-        [(due, found)] = refresh.new_bases(self._optimizer.backend_choice, [due], self._replicas.mean)
+        terms, running = [*self._take_held(), *([] if gradient is None else [gradient])], self._running_sum(state)
+        earlier = running if running and running.is_renewed else None
         with full_precision(self.device):
+            if earlier:  # Its bases came from too few tokens, so they hold all of its gradient, which counts again.
+                terms.append(Product(*(factor.to(self.device) for factor in earlier.factors())))
+            due = Due(slot, state, Sum(terms) if len(terms) > 1 else next(iter(terms), self._nothing()), near)
+            due, found, directions, pending = bases_in_backward(
+                self._optimizer.backend_choice, due, self._replicas.mean
+            )
             bases = {left: basis.to(self.param.device) for left, basis in found.items()} if found else previous
-            self._begin(due.gradient, state, geometry, bases).is_renewed = found is not None
+            if earlier:
+                earlier.step = None
+            projection = self._begin(due.gradient, state, geometry, bases)
+        projection.is_renewed, projection.pending = found is not None, pending
+        projection.undetermined = max(0, geometry.rank - directions)
 
     def gather_basis(self) -> None:
         """Bring the whole left basis of a sharded weight up to date. Every process must call, at the same point."""
         state = self._state()
         if self._rows and (own := state.get(BASIS_KEYS[True])) is not None and self.gathered_from(own) is None:
-            whole = refresh.whole_bases(self._location.slot(self._optimizer.param_groups), state)[True]
+            whole = whole_bases(self._location.slot(self._optimizer.param_groups), state)[True]
             self._gathered = own, _compat.version_of(own), whole
 
     def gathered_from(self, own: Tensor | None) -> Tensor | None:
@@ -236,6 +276,21 @@ class ProjectedWeight:
                 self._name,
             )
         self.receive(_whole(matrix))
+
+
+class _HeldUses:
+    """Only the running backward pass holds this, so one that raises leaves nothing behind."""
+
+    def __init__(self, weight: "weakref.ref[ProjectedWeight]") -> None:
+        self._weight, self.uses = weight, list[Gradient]()
+
+    def __call__(self) -> None:
+        if self.uses and (weight := self._weight()):
+            weight.release_uses()
+
+
+def _lacks_basis(state: Mapping[str, Any], group: Group, running: Projection | None) -> bool:
+    return is_due(state, group) and not (running and running.is_renewed and not running.undetermined)
 
 
 def _on_accumulated(reference: "weakref.ref[ProjectedWeight]", tensor: Tensor) -> None:

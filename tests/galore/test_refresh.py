@@ -78,17 +78,17 @@ def test_a_previous_basis_that_still_fits_saves_products(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*not finite")
-def test_as_on_a_gpu_matrices_of_one_shape_share_one_wait_for_the_device(monkeypatch):
+def test_as_on_a_gpu_all_matrices_share_one_wait_for_the_device(monkeypatch):
     monkeypatch.setattr(subspace, "reading_is_free", lambda device: False)
-    waits, eigen = [], subspace._eigen
-    monkeypatch.setattr(subspace, "_eigen", lambda grams: waits.append(1) or eigen(grams))
+    waits, solved = [], subspace.solved
+    monkeypatch.setattr(subspace, "solved", lambda grams: waits.append(1) or solved(grams))
     params = parameters(*[(400, 300)] * 4, (500, 200))
     for at, param in enumerate(params):
         param.grad = with_spectrum(param.shape, SPECTRA["power law"](param.shape[1])) * 1e-6**at
     params[1].grad[0, 0] = float("nan")
     optimizer = altopt.GaLoreAdamW([{"params": params, "rank": 16}])
     optimizer.step()
-    assert len(waits) == 2
+    assert len(waits) == 1
     assert [optimizer.state[param]["waiting_count"] for param in params] == [0, 1, 0, 0, 0]
     for at in (0, 2, 3, 4):
         assert captured_share(params[at].grad / 1e-6**at, optimizer.state[params[at]]["right_basis"]) >= 0.99

@@ -90,7 +90,7 @@ def test_a_layers_output_may_be_changed_in_place():
     [
         (lambda model: galore(model, residual=True), ValueError, "residual=True needs the whole gradient"),
         (lambda model: altopt.AdamW8bit(model.parameters()), ValueError, "projects nothing"),
-        (lambda model: torch.optim.AdamW(model.parameters()), TypeError, "GaLore optimizers, not AdamW"),
+        (lambda model: torch.optim.AdamW(model.parameters()), TypeError, "GaLore or Muon classes, not AdamW"),
         (lambda model: galore(language_model()), ValueError, "is not one of this model's"),
     ],
 )

@@ -1,4 +1,4 @@
-"""GaLore's rule: AdamW's direction for a projected gradient."""
+"""AdamW's direction for a projected gradient, which is GaLore's rule."""
 
 from collections.abc import Sequence
 
