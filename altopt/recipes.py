@@ -18,7 +18,7 @@ from altopt.lora.pairing import factor_name
 from altopt.low_rank.geometry import geometry_of
 from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
 from altopt.models.kinds import is_compiled, unwrapped_model
-from altopt.models.matrices import filled_groups
+from altopt.models.matrices import embedding_weights, filled_groups
 from altopt.muon import Muon, muon_param_groups
 from altopt.optim.in_backward import step_in_backward, steppers_on
 from altopt.optim.optimizer import RuleOptimizer
@@ -44,15 +44,23 @@ class Recipe(NamedTuple):
         return "rank" in self.group_options
 
 
+def _projected_muon_groups(model: nn.Module, **options: Any) -> list[Group]:
+    """GaLore's groups. The tables keep AdamW, projected or not, as does all that is not projected."""
+    groups, tables = galore_param_groups(model, **options), set(embedding_weights(model))
+    return [group | {"use_muon": "rank" in group and not tables.issuperset(group["params"])} for group in groups]
+
+
 _COMMON = ("stochastic_rounding", "backend")
 _EIGHT_BIT = ("min_8bit_size", "percentile_clipping", "is_paged", *_COMMON)
-_PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type", "refresh", "residual", "residual_limiter")
-_GALORE = galore_param_groups, (*_PROJECTION, "target_modules", "embeddings", "lr")
-_TUNED_GALORE = {"rank": 64, "scale": "auto", "embeddings": "project"}
+_PROJECTION = ("rank", "update_proj_gap", "scale", "proj_type", "refresh", "target_modules", "embeddings", "lr")
+_GALORE = galore_param_groups, (*_PROJECTION, "residual", "residual_limiter")
+_TUNED_GALORE = {"rank": 64, "scale": "auto", "update_proj_gap": "auto", "embeddings": "project"}
+_GALORE_MUON = ("state_bits", "momentum", "nesterov", *_COMMON), _projected_muon_groups, _PROJECTION
 _MUON = ("state_bits", "momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", "embeddings", *_COMMON)
 _SCALED_ADAMW = ("correct_bias", "simultaneous", "state_bits", "optimizer_reg", *_COMMON)
 _LORA, _DAMPED = (lora_param_groups, ("b_lr_ratio",)), {"optimizer_reg": 1e-2}
 METHODS = {
+    "galore_muon": Recipe(Muon, *_GALORE_MUON, _TUNED_GALORE | {"momentum": 0.9}),
     "galore_adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, *_GALORE, _TUNED_GALORE),
     "galore_adamw": Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), *_GALORE, _TUNED_GALORE),
     "adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, lambda model: filled_groups(model, {}, [{}])),
@@ -221,13 +229,15 @@ def build(
     if choice.fused_head and "fused_head" not in choice.defaulted:
         check_has_a_head(model)
     recipe, options, model = METHODS[choice.method], dict(choice.options), unwrapped_model(model)
-    keeps_fp32 = recipe.optimizer is AdamW8bit and options.get("embeddings") is None
+    keeps_fp32 = recipe.optimizer in (AdamW8bit, Muon) and options.get("embeddings") is None
     group_options = {key: options.pop(key) for key in recipe.group_options if key in options}
     groups = _with_frozen_groups(recipe, model, group_options) if with_frozen else recipe.groups(model, **group_options)
     options |= {key: settings[key] for key in ("lr", *recipe.settings)}
     if recipe.optimizer is Muon:
-        check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))
-        keeps_fp32, adam = embeddings != "8bit", {key: options.pop(key) for key in ("betas", "eps")}
+        if not recipe.projects:
+            check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))
+            keeps_fp32 = embeddings != "8bit"
+        adam = {key: options.pop(key) for key in ("betas", "eps")}
         for group in groups:
             group |= {} if group["use_muon"] else adam
     placements = dict(placements)

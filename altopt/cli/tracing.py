@@ -16,8 +16,9 @@ from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
 from altopt.low_rank.gradient import LowRankGradient, projection_of
 from altopt.low_rank.handle import handles_in
+from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
-from altopt.muon.step import MOMENTUM, scratch_bytes
+from altopt.muon.step import scratch_bytes
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.state import settled
 
@@ -110,8 +111,9 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     projected = {slot.param: shape for slot in slots if (shape := geometry_of(slot))}
     formed = 4 * max((param.numel() for param, shape in projected.items() if not shape.is_vocabulary), default=0)
     if isinstance(optimizer, Muon):
-        in_step += scratch_bytes([slot for slot in slots if MOMENTUM in optimizer.state[slot.param]])
-    elif is_low_rank:
+        whole = (slot for slot in slots if slot.param not in projected)
+        in_step += scratch_bytes([slot for slot in whole if MOMENTUM in optimizer.state[slot.param]])
+    if is_low_rank:
         bases = (optimizer.state[param].get(key) for param in projected for key in BASIS_KEYS.values())
         in_passes += formed + sum(basis.nbytes for basis in bases if basis is not None)
     else:

@@ -78,6 +78,7 @@ CHECKS = [
     Check("Muon", partial(_updates, partial(altopt.Muon, state_bits=32))),
     Check("Muon, 4-bit", partial(_updates, partial(altopt.Muon, state_bits=4)), 5e-3),
     Check("Muon, 8-bit, bf16", partial(_updates, partial(altopt.Muon, state_bits=8), dtype=torch.bfloat16), 3e-2),
+    Check("Muon, projected", partial(_updates, partial(altopt.Muon, state_bits=8), rank=32), 5e-3),
     Check("VCAS", _sampled_gradients),
     Check("The fused head", _head_gradients),
 ]

@@ -13,9 +13,9 @@ from altopt.foreign.files import optimizer_state_in
 from altopt.foreign.matching import Order, matched
 from altopt.galore.optimizer import GaLore
 from altopt.low_rank.geometry import BASIS_KEYS, Geometry, geometry_of
+from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
 from altopt.muon.rule import ADAMW_EPS
-from altopt.muon.step import MOMENTUM
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
 from altopt.optim.slots import Slot
 from altopt.optim.state import Count, Field
@@ -91,10 +91,9 @@ def _state(optimizer: RuleOptimizer, slot: Slot, entry: Entry) -> dict[str, Any]
             f"{slot.name} was trained by {saved}, but gets {live} in the optimizer. Make the groups as they were, "
             "or start this optimizer afresh from the saved weights"
         )
+    _check_projection(slot, geometry := geometry_of(slot), entry)
     if entry.is_muon:
         return {"step": entry.step, MOMENTUM: entry.moment(1)}
-    geometry = geometry_of(slot)
-    _check_projection(slot, geometry, entry)
     state: dict[str, Any] = {"step": entry.step, "exp_avg": entry.moment(1), "exp_avg_sq": entry.moment(2)}
     if geometry:
         if geometry.sides[-1]:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from altopt.muon.rule import ADAMW_EPS, MuonRule, OthersRule
+from altopt.low_rank.adam import AdamDirections
+from altopt.muon.projected import MuonDirections
+from altopt.muon.rule import ADAMW_EPS, NS_COEFFICIENTS, NS_STEPS, MuonRule, OthersRule, ProjectedRule
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.rule import Rule
 from altopt.optim.slots import Group
@@ -23,7 +25,7 @@ class Muon(RuleOptimizer):
 
     Vectors, and groups with `use_muon=False`, get AdamW: in 8 bits, or in fp32 with `state_bits=32`. Such a group may
     set `betas` and `eps`. The iteration runs in `ns_dtype`: by default bf16 for bf16 weights on a device that has such
-    products, and otherwise fp32.
+    products, and otherwise fp32. A group with a `rank` is projected as in GaLore, and takes GaLore's keys.
     """
 
     _algorithm = "muon"
@@ -36,9 +38,9 @@ class Muon(RuleOptimizer):
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float] = NS_COEFFICIENTS,
         eps: float = 1e-7,
-        ns_steps: int = 5,
+        ns_steps: int = NS_STEPS,
         adjust_lr_fn: str | None = None,
         *,
         state_bits: int = 8,
@@ -59,4 +61,5 @@ class Muon(RuleOptimizer):
             group.setdefault("eps", ADAMW_EPS)  # The constructor's `eps` is for the iteration alone.
 
     def _make_rules(self) -> list[Rule]:
-        return [MuonRule(), OthersRule()]
+        others = OthersRule()
+        return [ProjectedRule(MuonDirections(AdamDirections(others))), MuonRule(), others]

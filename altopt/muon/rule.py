@@ -1,4 +1,4 @@
-"""Muon's rule for matrices, and AdamW as the same optimizer applies it to all else."""
+"""Muon's rules for matrices, whole or projected, and AdamW as the same optimizer applies it to all else."""
 
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -8,7 +8,9 @@ import torch
 from torch.optim import Optimizer
 
 from altopt.kernels.plan import Plan
-from altopt.muon.step import MOMENTUM, iteration_numbers, momentum_of, plan_step
+from altopt.low_rank.rule import Projected
+from altopt.muon.momentum import MOMENTUM
+from altopt.muon.step import iteration_numbers, momentum_of, plan_step
 from altopt.optim.adamw import STORAGE_DEFAULTS, AdamWRule
 from altopt.optim.options import check_choice, check_finite, check_flag, check_integer, check_number
 from altopt.optim.rule import Operands, Rule, move_numbers
@@ -17,9 +19,8 @@ from altopt.optim.state import Count, Layout
 
 ADAMW_EPS = 1e-8
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "correct_bias": True}
-_GALORES = ("rank", "scale", "embeddings")
 _ADAMWS = {key: STORAGE_DEFAULTS[key] for key in ("percentile_clipping", "is_paged")}
-_NOT_FOR_MATRICES = dict.fromkeys(_GALORES) | _ADAMWS
+NS_COEFFICIENTS, NS_STEPS = (3.4445, -4.775, 2.0315), 5
 _check_bits = partial(check_choice, choices=(4, 8, 32))
 
 
@@ -28,6 +29,35 @@ def _check_coefficients(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be three numbers, not {value!r}")
     for index, coefficient in enumerate(value):
         check_finite(f"{name}[{index}]", coefficient)
+
+
+def _check_projected(group: Group) -> None:
+    """A projection's polar factor has an iteration of its own, and its step has AdamW's size."""
+    allowed: dict[str, tuple[Any, ...]] = {
+        "ns_coefficients": (NS_COEFFICIENTS,),
+        "ns_steps": (NS_STEPS,),
+        "ns_dtype": (None, torch.float32, "float32"),
+        "adjust_lr_fn": (None, "match_rms_adamw"),
+        "residual": (False,),
+        "proj_type": ("std", "reverse_std", "left", "right"),
+    }
+    for key, values in allowed.items():
+        if (tuple(group[key]) if key == "ns_coefficients" else group.get(key, values[0])) not in values:
+            raise ValueError(f"Muon does not offer {key}={group[key]!r} in a group with a rank")
+
+
+class ProjectedRule(Projected):
+    shared_options = ("convolution",)
+
+    def numbers(self, group: Group, step: int) -> dict[str, float]:
+        numbers = super().numbers(group, step)
+        return _decaying_first(numbers) if group["use_muon"] else numbers
+
+
+def _decaying_first(numbers: dict[str, float]) -> dict[str, float]:
+    """Muon decays the weight before it moves it, and a `Move` afterwards."""
+    keep = numbers["keep"] or 1e-20
+    return numbers | {"lr": numbers["lr"] / keep, "keep": keep}
 
 
 class MuonRule(Rule):
@@ -51,18 +81,17 @@ class MuonRule(Rule):
 
     def check_group(self, group: Group) -> None:
         super().check_group(group)
-        for key, default in _NOT_FOR_MATRICES.items():
-            if group.get(key, default) != default and (group["use_muon"] or key in _GALORES):
+        for key, default in ({"embeddings": None} | (_ADAMWS if group["use_muon"] else {})).items():
+            if group.get(key, default) != default:
                 raise ValueError(f"Muon does not offer {key}={group[key]!r}")
+        if group["use_muon"] and "rank" in group:
+            _check_projected(group)
 
     def layout(self, slot: Slot) -> Layout:
         return {"step": Count(), MOMENTUM: momentum_of(slot)}
 
     def numbers(self, group: Group, step: int) -> dict[str, float]:
-        # Muon decays the weight before it moves it, and a `Move` afterwards.
-        rate, keep = move_numbers(group).values()
-        keep = keep or 1e-20
-        return {"lr": rate / keep, "keep": keep, "beta": float(group["momentum"])}
+        return _decaying_first(move_numbers(group)) | {"beta": float(group["momentum"])}
 
     def survey(self, optimizer: Optimizer) -> Any:
         return [iteration_numbers(group) for group in optimizer.param_groups if group["use_muon"]]

@@ -8,23 +8,19 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.codec import block_count
-from altopt.kernels.momentum.spec import BLOCK_SIZES, MomentumJob, momentum_update
+from altopt.kernels.momentum.spec import BLOCK_SIZES, momentum_update
 from altopt.kernels.plan import Plan
 from altopt.kernels.precision import has_bf16_products
 from altopt.kernels.sgd.spec import SgdJob
 from altopt.models.matrices import read_as_matrices
 from altopt.muon import iteration, owners
-from altopt.optim.formats.base import Float32
-from altopt.optim.formats.coded import EightBit, FourBit
-from altopt.optim.formats.stored import SCALES, Stored
+from altopt.muon.momentum import bits_for, moment, momentum_jobs
 from altopt.optim.rule import Operands
 from altopt.optim.shards import Shard, shard_of
 from altopt.optim.slots import Group, Slot
 from altopt.optim.staging import plan_moves
 from altopt.optim.state import Moment
 
-MOMENTUM = "momentum_buffer"
-_FORMATS = {32: Float32, 8: EightBit, 4: FourBit}
 _BATCH_VALUES_ON_CPU, _BATCH_VALUES = 1 << 19, 1 << 24
 """A batch takes three times its size in scratch. On a CPU it should stay in the cache."""
 
@@ -52,7 +48,7 @@ class _Kind(NamedTuple):
 
 def momentum_of(slot: Slot) -> Moment:
     stack, height, width = _shape_of(slot)
-    return Moment((*stack, height, width), _FORMATS[_bits_of(slot)](signed=True), may_be_packed=True)
+    return moment(slot.group, (*stack, height, width))
 
 
 def iteration_numbers(group: Group) -> iteration.Numbers:
@@ -95,11 +91,6 @@ def _shape_of(slot: Slot) -> tuple[tuple[int, ...], int, int]:
     return read_as_matrices(slot.param.shape, slot.group["convolution"])
 
 
-def _bits_of(slot: Slot) -> int:
-    """A byte must not hold values of two rows, since a shard may end between them."""
-    return max(int(slot.group["state_bits"]), 8 * (_shape_of(slot)[2] % 2))
-
-
 def _kind_of(slot: Slot) -> _Kind:
     (stack, height, width), param = _shape_of(slot), slot.param
     suits = torch.bfloat16 if param.dtype is torch.bfloat16 and has_bf16_products(param.device) else torch.float32
@@ -109,7 +100,9 @@ def _kind_of(slot: Slot) -> _Kind:
     outputs, inputs = (width, height) if group["transposed"] else (height, width)
     matches_adamw = group["adjust_lr_fn"] == "match_rms_adamw"
     gain = 0.2 * math.sqrt(max(outputs, inputs)) if matches_adamw else math.sqrt(max(1, outputs / inputs))
-    return _Kind((int(group["ns_steps"]), gain, *iteration_numbers(group)), height, width, dtype, _bits_of(slot), shard)
+    return _Kind(
+        (int(group["ns_steps"]), gain, *iteration_numbers(group)), height, width, dtype, bits_for(group, width), shard
+    )
 
 
 def _batch_size(kind: _Kind, device: torch.device) -> int:
@@ -158,22 +151,14 @@ def _plan_sharded(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], turn: owner
 
 def _plan_momentum(plan: Plan, kind: _Kind, pieces: Sequence[_Piece], directions: Tensor, norms: Tensor | None) -> None:
     """`directions` and `norms` hold the pieces in order. With `norms`, each piece must begin on a block's edge."""
-    jobs, names, format = [], [], _FORMATS[kind.bits](signed=True)
+    jobs, names = [], []
     with plan.scope():
         for at, ((of, rows), direction) in enumerate(zip(pieces, directions.view(-1).chunk(len(pieces)), strict=True)):
-            grad = plan.dense(of.grad[rows]).view(-1)
-            stored = Stored(format, of.state[MOMENTUM], of.state.get(MOMENTUM + SCALES, grad[:0]), of.seed.offset)
-            start = of.seed.offset + rows.start * math.prod(of.weight.shape[1:])
-            # A kernel's blocks start at its first element, so a shard's leading part of a block is a job of its own.
-            lead = min(len(grad), -start % (format.block or 1))
-            for first, stop in filter(lambda ends: ends[0] < ends[1], [(0, lead), (lead, len(grad))]):
-                _, values, scales, _ = stored.part(range(start + first, start + stop))
-                blocks = block_count(stop - first, BLOCK_SIZES[kind.bits])
-                own_norms = plan.scratch((blocks,)) if norms is None else norms.view(len(pieces), -1)[at]
-                tensors = grad[first:stop], values, scales if format.block else None, direction[first:stop], own_norms
-                options = kind.bits, bool(of.slot.group["nesterov"]), of.numbers["beta"]
-                jobs.append(MomentumJob(*tensors, *options, of.seed._replace(offset=start + first)))
-                names.append(of.name)
+            grad, skipped = plan.dense(of.grad[rows]).view(-1), rows.start * math.prod(of.weight.shape[1:])
+            options = kind.bits, bool(of.slot.group["nesterov"]), of.numbers["beta"]
+            own_norms = None if norms is None else norms.view(len(pieces), -1)[at]
+            jobs += (own := momentum_jobs(plan, of.state, of.seed, grad, direction, options, skipped, own_norms))
+            names += [of.name] * len(own)
         momentum_update.add_to(plan, jobs, names)
 
 

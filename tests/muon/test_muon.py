@@ -243,9 +243,7 @@ def test_a_bad_option_is_named(bad):
         altopt.Muon(parameters((4, 4)), **bad)
 
 
-@pytest.mark.parametrize(
-    "key", [{"rank": 4}, {"embeddings": "fp32"}, {"is_paged": True}, {"percentile_clipping": 5}], ids=str
-)
+@pytest.mark.parametrize("key", [{"embeddings": "fp32"}, {"is_paged": True}, {"percentile_clipping": 5}], ids=str)
 def test_other_optimizers_options_are_not_ignored(key):
     with pytest.raises(ValueError, match=f"Muon does not offer {next(iter(key))}"):
         altopt.Muon([{"params": parameters((8, 8)), **key}])

@@ -47,6 +47,17 @@ def _muon(bits):
     return build
 
 
+def _projected_muon(bits):
+    def build(dtype=torch.float32, device="cpu", **options):
+        shapes = (48, 20), (20, 48), (2, 12, 20), (40, 9), (7,)
+        *matrices, table, bias = parameters(*shapes, dtype=dtype, device=device)
+        keys = {"rank": 8, "update_proj_gap": 3}
+        groups = [{"params": matrices, **keys}, {"params": [table, bias], "use_muon": False, **keys}]
+        return altopt.Muon(groups, **{"lr": 1e-2, "state_bits": bits, **options})
+
+    return build
+
+
 CASES = {
     "adamw_8bit": _adamw_8bit,
     "galore_adamw": _galore(altopt.GaLoreAdamW),
@@ -59,6 +70,7 @@ CASES = {
     "lora_adamw": _lora(altopt.lora.AdamW),
     "lora_sgd": _lora(altopt.lora.SGD),
     **{f"muon_{bits}": _muon(bits) for bits in (32, 8, 4)},
+    **{f"galore_muon_{bits}": _projected_muon(bits) for bits in (32, 8, 4)},
 }
 
 each_optimizer = pytest.mark.parametrize("build", CASES.values(), ids=CASES)
