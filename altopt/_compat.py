@@ -322,8 +322,9 @@ TRL_MODULE, TRL_FUNCTION, TRL_KEYWORD = "trl.trainer.utils", "_ChunkedLogProbFun
 """A model that TRL has patched, when it is called with that keyword, gives its head's work to that function."""
 TRL_ARGUMENTS = (
     *("hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping", "logit_scale"),
-    *("outputs", "support_ids", "score_ids"),
+    *("outputs", "support_ids", "score_ids", "vocab_size"),
 )
+"""Version 1.20 lacks the last."""
 TRL_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 """The function returns the log-probabilities, then these, and last the scores of `score_ids`."""
 
@@ -334,5 +335,5 @@ def is_trls_function(function: Any) -> bool:
     if not (isinstance(function, type) and issubclass(function, torch.autograd.Function)):
         return False
     arguments, gradients = (inspect.signature(each).parameters for each in (function.forward, function.backward))
-    is_alike = tuple(arguments)[1:] == TRL_ARGUMENTS and len(gradients) == len(TRL_OUTPUTS) + 3
+    is_alike = tuple(arguments)[1:] in (TRL_ARGUMENTS, TRL_ARGUMENTS[:-1]) and len(gradients) == len(TRL_OUTPUTS) + 3
     return is_alike and arguments["outputs"].default == TRL_OUTPUTS

@@ -16,6 +16,12 @@ _FP16_GAIN = 1024.0
 _ALL = slice(None)
 
 
+def chunk_height(tokens: int, words: int, weights: int) -> int:
+    """The tokens in a chunk. A head with many weights gets larger chunks, since every chunk reads all of it."""
+    most = max(1, max(_CHUNK_VALUES, weights // 8) // words)
+    return tokens and math.ceil(tokens / math.ceil(tokens / most))
+
+
 @dataclass
 class Chunks:
     """Each token's row of `D` is the gradient of its own loss, divided by `unit`. Weights come later, in fp32."""
@@ -43,11 +49,7 @@ class Chunks:
 
     @property
     def are_one(self) -> bool:
-        return len(self.hidden) <= self._most_tokens(len(self.matrix))
-
-    def _most_tokens(self, words: int) -> int:
-        """A large head gets larger chunks, since every chunk reads all of it."""
-        return max(1, max(_CHUNK_VALUES, self.matrix.numel() // 8) // words)
+        return chunk_height(count := len(self.hidden), len(self.matrix), self.matrix.numel()) == count
 
     def each(self, words: slice = _ALL) -> Iterator[tuple[slice, Tensor]]:
         """Some tokens, with these columns of their rows of `D`. Each chunk overwrites the one before."""
@@ -60,7 +62,7 @@ class Chunks:
             self.summary = self.hidden.new_empty(count, len(Summary._fields), dtype=torch.float32)
         if not count:
             return
-        height = math.ceil(count / math.ceil(count / self._most_tokens(len(matrix))))
+        height = chunk_height(count, len(matrix), self.matrix.numel())
         buffer, targets = matrix.new_empty(height, len(matrix)), self.targets
         targets = targets - words.start if words.start else targets
         for tokens in (slice(top, top + height) for top in range(0, count, height)):
@@ -166,7 +168,3 @@ class HeadGradient:
         for rows in (slice(top, top + height) for top in range(0, len(whole), height)):
             whole[rows] = self.rows(rows)
         return whole
-
-    def largest(self) -> Tensor:
-        weighted = self._chunks.hidden.abs().amax(1) * self._weights.abs()
-        return self._chunks.gain * (weighted.amax() if len(weighted) else weighted.sum())

@@ -42,14 +42,14 @@ class _LogProbabilities:
         self._labels = inputs["labels"][:, 1:] if inputs.get("shift_labels") is None else inputs["shift_labels"]
 
     def apply(self, *args: Any) -> tuple[Tensor | None, ...]:
-        fits = not _compat.is_under_compile() and len(args) == len(_compat.TRL_ARGUMENTS)
+        fits = not _compat.is_under_compile() and len(_compat.TRL_ARGUMENTS) - len(args) in (0, 1)
         return (self._fused(*args) if fits else None) or self.theirs.apply(*args)
 
     def _fused(self, hidden: Any, weight: Any, bias: Any, targets: Tensor, *options: Any) -> tuple[Any, ...] | None:
         """None for a call that TRL must take, such as one that scores several tokens at each position."""
-        temperature, _, cap, scale, wanted, *token_sets = options
+        temperature, _, cap, scale, wanted, *narrowings = options
         is_cast = hidden.dtype is weight.dtype or torch.is_autocast_enabled(hidden.device.type)
-        if weight is not self._head.weight or not is_cast or any(each is not None for each in token_sets):
+        if weight is not self._head.weight or not is_cast or any(each is not None for each in narrowings):
             return None
         if not set(wanted) <= {"log_probs", *_compat.TRL_OUTPUTS} or min(temperature, scale, cap or 1) <= 0:
             return None

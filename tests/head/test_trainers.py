@@ -126,6 +126,13 @@ def test_several_scored_tokens_are_left_to_trl():
     assert_like_its_own(patched(language_model()), loss, tolerance=0)
 
 
+def test_a_padded_vocabulary_is_left_to_trl():
+    pytest.importorskip("trl", "1.21", "an older TRL scores the padding too")
+    model = language_model()
+    model.config.unpadded_vocab_size = int(batch()["input_ids"].max()) + 1
+    assert_like_its_own(patched(model), trls_loss("alike"), tolerance=0)
+
+
 def test_a_change_in_trls_names_costs_only_the_saving(monkeypatch, caplog):
     monkeypatch.setattr(_compat, "TRL_FUNCTION", "_Renamed")
     with caplog.at_level(logging.WARNING, "altopt"):
