@@ -103,7 +103,7 @@ def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo:
         for left, basis in bases.items()
     ]
     if places:
-        _compat.copy_each(*map(list, zip(*places, strict=True)))
+        _compat.copy_each([kept for kept, _ in places], [new for _, new in places])
 
 
 def _place(slot: Slot, state: State, expert: int, left: bool, basis: Tensor) -> tuple[Tensor, Tensor]:

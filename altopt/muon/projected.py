@@ -22,6 +22,7 @@ from altopt.low_rank.refresh import Turn, keep_for_undo
 from altopt.low_rank.step import ADD, Directions, Thin
 from altopt.muon import polar
 from altopt.muon.momentum import MOMENTUM, bits_for, moment, momentum_jobs
+from altopt.muon.tables import turn_tables
 from altopt.optim.formats.stored import SCALES
 from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
 from altopt.optim.slots import Group, Slot
@@ -73,9 +74,11 @@ class MuonDirections(Directions):
         return [taken.get(at, False) for at in range(len(parts))]
 
     def follows_basis(self, slot: Slot) -> bool:
-        return bool(slot.group["use_muon"])
+        return len(projected_geometry(slot).sides) == 1
 
     def turn(self, backend: str, turns: Sequence[Turn], undo: ExitStack) -> None:
+        turn_tables([each for each in turns if not each.slot.group["use_muon"]], undo)
+        turns = [each for each in turns if each.slot.group["use_muon"]]
         keep_for_undo([tensor for each in turns for tensor in _momentum_of(each)], undo)
         by_device: dict[torch.device, list[Turn]] = {}
         for each in turns:

@@ -86,6 +86,8 @@ class MuonRule(Rule):
                 raise ValueError(f"Muon does not offer {key}={group[key]!r}")
         if group["use_muon"] and "rank" in group:
             _check_projected(group)
+        elif "rank" in group and group.get("is_paged"):
+            raise ValueError("Muon does not offer is_paged=True in a group with a rank")
 
     def layout(self, slot: Slot) -> Layout:
         return {"step": Count(), MOMENTUM: momentum_of(slot)}

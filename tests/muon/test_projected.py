@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import altopt
+from altopt.muon import tables
 from tests.distributed.ranks import run_ranks
 from tests.distributed.test_galore import sharded
 from tests.low_rank.models import both_ways, galore, language_model, run
@@ -109,12 +110,38 @@ def test_a_matrix_whose_gradient_is_zero_does_not_move_on():
         assert torch.equal(matrix, before[1])
 
 
-def test_a_group_without_muon_gets_galores_own_step():
+def test_a_group_without_muon_gets_galores_own_step_until_a_refresh():
     group = {"rank": 4, "update_proj_gap": 3, "lr": RATE, "weight_decay": DECAY}
     ours = altopt.Muon([{"params": parameters((2000, 24)), "use_muon": False, **group}])
     assert (
         relative_error(train(ours, 3), train(altopt.AdamW8bit([{"params": parameters((2000, 24)), **group}]), 3)) == 0
     )
+
+
+@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("stack", [(), (2,)])
+def test_a_rare_row_keeps_its_direction_and_its_pace_through_a_refresh(bits, stack, monkeypatch):
+    """The other rows turn the basis within one subspace. GaLore's own moments would send the row elsewhere."""
+    monkeypatch.setattr(tables, "_SMALLEST_SLAB", 1)
+    torch.manual_seed(0)
+    subspace, (table,) = torch.linalg.qr(torch.randn(24, RANK)).Q.T, parameters((*stack, 1000, 24), size=0)
+    optimizer = projected([table], keys={"use_muon": False, "update_proj_gap": 2}, state_bits=bits, weight_decay=0)
+    moves = []
+    for step in range(3):
+        turned = torch.linalg.qr(torch.randn(*stack, RANK, RANK)).Q @ subspace
+        table.grad = torch.randn(*stack, 1000, RANK) * 2.0 ** -torch.arange(RANK) @ turned
+        if step:
+            table.grad[..., ::10, :] = 0
+        else:
+            once = table.grad[..., ::10, :].clone()
+        table.data.zero_()
+        optimizer.step()
+        moves.append(-table.detach()[..., ::10, :].clone())
+    assert torch.cosine_similarity(moves[2], once, dim=-1).min() > 0.3
+    assert moves[2].norm(dim=-1).max() < moves[0].norm(dim=-1).max()
+    state = optimizer.state[table]
+    if bits == 32:
+        assert relative_error([(state["exp_avg"] @ state["right_basis"].mT)[..., ::10, :]], [0.081 * once]) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -123,6 +150,7 @@ def test_a_group_without_muon_gets_galores_own_step():
         {"residual": True},
         {"proj_type": "full"},
         {"ns_steps": 3},
+        {"is_paged": True, "use_muon": False},
         {"ns_dtype": "bfloat16"},
         {"adjust_lr_fn": "original"},
     ],
@@ -156,9 +184,9 @@ def test_ranks_agree_and_follow_one_process(mode, world):
 SHAPES = [(50, 24), (50, 24), (20, 70), (2, 30, 16), (2, 40)]
 
 
-def on_whole_gradients(bits, place=torch.clone):
+def on_whole_gradients(bits, use_muon, place=torch.clone):
     params = [torch.nn.Parameter(place(param.detach())) for param in parameters(*SHAPES)]
-    optimizer = projected(params, 2, state_bits=bits)
+    optimizer = projected(params, 2, {"use_muon": use_muon, "min_8bit_size": 0}, state_bits=bits)
     for step in range(5):
         for position, param in enumerate(params):
             param.grad = place(gradient(param.shape, step, position))
@@ -166,8 +194,8 @@ def on_whole_gradients(bits, place=torch.clone):
     return weights(torch.nn.ParameterList(params))
 
 
-@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-3), (8, 0.05), (4, 0.2)])
-def test_shards_that_cut_blocks_or_are_empty_follow_one_process(bits, tolerance):
+@pytest.mark.parametrize(("bits", "use_muon", "tolerance"), [(32, True, 1e-3), (8, True, 0.05), (4, True, 0.2), (8, False, 0.05)])
+def test_shards_that_cut_blocks_or_are_empty_follow_one_process(bits, use_muon, tolerance):
     start = [param.detach() for param in parameters(*SHAPES)]
-    found, expected = run_ranks(3, on_whole_gradients, bits, sharded)[0], on_whole_gradients(bits)
+    found, expected = run_ranks(3, on_whole_gradients, bits, use_muon, sharded)[0], on_whole_gradients(bits, use_muon)
     assert relative_error(movement(found, start), movement(expected, start)) < tolerance

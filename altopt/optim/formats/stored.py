@@ -70,7 +70,7 @@ class Stored(NamedTuple):
             size = block_count(len(self.elements) // 64 + 1, _SLAB_UNIT) * _SLAB_UNIT
             for first in range(self.start - self.start % size, stop, size):
                 slab = range(max(first, self.start), min(first + size, stop))
-                copy.part(slab)._overwrite(flat.part(slab).decoded().to(device))
+                copy.part(slab).overwrite(flat.part(slab).decoded().to(device))
         return copy
 
     def with_whole_scales(self, shard: Shard, size: int, device: torch.device) -> "Stored":
@@ -88,7 +88,7 @@ class Stored(NamedTuple):
         saved = self._replace(values=self.values.clone(), scales=whole[own.start : own.stop])
         for edge in {own[0], own[-1]}:
             cut = range(max(edge * block, elements.start), min((edge + 1) * block, elements.stop))
-            saved.part(cut)._overwrite(self.part(cut).decoded(), keep_scales=True)
+            saved.part(cut).overwrite(self.part(cut).decoded(), keep_scales=True)
         return saved._replace(scales=whole)
 
     @property
@@ -103,7 +103,7 @@ class Stored(NamedTuple):
         values = self.values.view(-1)[start:stop]
         return Stored(self.format, values, self.scales[blocks.start - first : blocks.stop - first], elements.start)
 
-    def _overwrite(self, moment: Tensor, keep_scales: bool = False) -> None:
+    def overwrite(self, moment: Tensor, keep_scales: bool = False) -> None:
         values, scales = self.format.encode(pad(moment, (self._lead, 0)), self.scales if keep_scales else None)
         self.values.copy_(values[self._lead // self.format.packing :])
         if not keep_scales:
