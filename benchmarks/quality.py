@@ -1,4 +1,4 @@
-"""Held-out loss of AdamW, galore-torch, apollo-torch and altopt's GaLore and Muon, each at its best learning rate.
+"""Held-out loss from scratch of AdamW, galore-torch, apollo-torch and altopt's classes, each at its best rate.
 
     python -m benchmarks.quality tinyshakespeare.txt
 
@@ -18,16 +18,15 @@ from benchmarks.quality_report import bars, muon_bars, residual_table, save_plot
 from benchmarks.quality_runs import (
     ADAMW,
     CONTESTANTS,
-    FROM_SCRATCH_ONLY,
     MUON_CONTESTANTS,
     PLAIN,
     RESIDUAL,
     Contestant,
     run,
 )
-from benchmarks.quality_tasks import TASKS
+from benchmarks.quality_tasks import from_scratch
 
-_PARTS = [*TASKS, "residual", "muon"]
+_PARTS = ["galore", "residual", "muon"]
 _MOST_RATES = 8
 _RESIDUAL_SEEDS = 10  # The share of a small gap needs more than three.
 _RESIDUAL_GAPS = (50, 200)  # That of the other runs, and the default.
@@ -35,13 +34,10 @@ _FIRST_GUESS = {ADAMW.method: 1, "apollo-torch": 4}  # Times AdamW's rate: low-r
 
 
 class Sweep:
-    """The runs of one task."""
-
-    def __init__(self, name, text, path):
-        self.task = TASKS[name](text)
+    def __init__(self, text, path):
+        self.task = from_scratch(text)
         self._path = path
-        self._labels = {"task": name, "data": hashlib.sha256(text.encode()).hexdigest()[:12], "steps": self.task.steps}
-        self._labels["autocast"] = self.task.autocast
+        self._labels = {"data": hashlib.sha256(text.encode()).hexdigest()[:12], "steps": self.task.steps}
         lines = path.read_text().splitlines() if path.exists() else []
         self._saved = [json.loads(line) for line in lines]
 
@@ -100,21 +96,16 @@ def main():
     for path in (options.results, options.plot):
         path.parent.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
-    outcomes = {}
-    for name in options.tasks:
-        if name == "residual":
-            print(f"\n{residual_table(residual_losses(Sweep('scratch', text, options.results)))}\n", flush=True)
-            continue
-        if name == "muon":
-            sweep = Sweep("scratch", text, options.results)
-            results = {contestant: sweep.tuned(contestant) for contestant in MUON_CONTESTANTS}
-            print(f"\n{table(results)}\n\n{muon_bars(results)}\n", flush=True)
-            continue
-        sweep = Sweep(name, text, options.results)
-        contestants = CONTESTANTS + (FROM_SCRATCH_ONLY if name == "scratch" else [])
-        results = outcomes[sweep.task.title] = {contestant: sweep.tuned(contestant) for contestant in contestants}
-        print(f"\n{sweep.task.title}\n\n{table(results)}\n\n{bars(results)}\n", flush=True)
-        save_plot(outcomes, options.plot)
+    sweep = Sweep(text, options.results)
+    if "galore" in options.tasks:
+        results = {contestant: sweep.tuned(contestant) for contestant in CONTESTANTS}
+        print(f"\n{table(results)}\n\n{bars(results)}\n", flush=True)
+        save_plot(results, options.plot)
+    if "residual" in options.tasks:
+        print(f"\n{residual_table(residual_losses(sweep))}\n", flush=True)
+    if "muon" in options.tasks:
+        results = {contestant: sweep.tuned(contestant) for contestant in MUON_CONTESTANTS}
+        print(f"\n{table(results)}\n\n{muon_bars(results)}\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -79,25 +79,23 @@ def residual_table(losses_by_gap):
     return "\n".join(lines)
 
 
-def save_plot(results_by_title, path):
-    """A row for each task. Only the optimizer's time is drawn: the rest of a step is the same work for all."""
-    figure = Figure(figsize=(10, 0.6 + 3.3 * len(results_by_title)), layout="constrained")
-    rows = figure.subplots(len(results_by_title), 2, sharey="row", squeeze=False)
-    for (memory, time), (title, results) in zip(rows, results_by_title.items(), strict=True):
-        for contestant, records in results.items():
-            losses, color = [record["loss"] for record in records], _COLORS[contestant.method]
-            style = _style(color, _MARKERS[contestant.divisor], filled=contestant.bits == 32)
-            milliseconds = 1e3 * _mean(records, "optimizer_seconds") / records[0]["steps"]
-            for axes, x in ((memory, _mean(records, "state_bytes") / 1e6), (time, milliseconds)):
-                axes.plot([x, x], [min(losses), max(losses)], color=color, linewidth=1, alpha=0.5)
-                axes.plot(x, fmean(losses), **style)
-        for axes in (memory, time):
-            axes.axhline(_mean(results[ADAMW]), color="black", linewidth=0.8, linestyle=":")
-            axes.set_xlim(0, 1.02 * axes.get_xlim()[1])
-            axes.grid(alpha=0.3)
-        memory.set(xlabel="optimizer state (MB)", ylabel="held-out loss")
-        memory.set_title(title, loc="left")
-        time.set(xlabel="optimizer time per step, refreshes included (ms)")
+def save_plot(results, path):
+    """Only the optimizer's time is drawn: the rest of a step is the same work for all."""
+    figure = Figure(figsize=(10, 3.9), layout="constrained")
+    memory, time = figure.subplots(1, 2, sharey=True)
+    for contestant, records in results.items():
+        losses, color = [record["loss"] for record in records], _COLORS[contestant.method]
+        style = _style(color, _MARKERS[contestant.divisor], filled=contestant.bits == 32)
+        milliseconds = 1e3 * _mean(records, "optimizer_seconds") / records[0]["steps"]
+        for axes, x in ((memory, _mean(records, "state_bytes") / 1e6), (time, milliseconds)):
+            axes.plot([x, x], [min(losses), max(losses)], color=color, linewidth=1, alpha=0.5)
+            axes.plot(x, fmean(losses), **style)
+    for axes in (memory, time):
+        axes.axhline(_mean(results[ADAMW]), color="black", linewidth=0.8, linestyle=":")
+        axes.set_xlim(0, 1.02 * axes.get_xlim()[1])
+        axes.grid(alpha=0.3)
+    memory.set(xlabel="optimizer state (MB)", ylabel="held-out loss")
+    time.set(xlabel="optimizer time per step, refreshes included (ms)")
     keys = {name: _style(color, "*" if name == ADAMW.method else "o") for name, color in _COLORS.items()}
     keys |= {f"rank = width/{divisor}": _style("gray", _MARKERS[divisor]) for divisor in DIVISORS}
     keys["8-bit state"] = _style("gray", "o", filled=False)

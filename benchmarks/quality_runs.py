@@ -31,12 +31,12 @@ DIVISORS = (8, 4)
 _AT_EACH_RANK = [*product(PEERS, [32]), *product([PLAIN, RESIDUAL], [32, 8])]
 CONTESTANTS = [ADAMW, *(Contestant(method, divisor, bits) for divisor in DIVISORS for method, bits in _AT_EACH_RANK)]
 MUON_CONTESTANTS = [ADAMW, *(Contestant(MUON, bits=bits) for bits in (32, 8, 4))]
-FROM_SCRATCH_ONLY = [Contestant(UNLIMITED, 8)]
+CONTESTANTS += [Contestant(UNLIMITED, 8)]
 
 
 def _optimizer(contestant, model, task, rate):
     named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
-    in_blocks = {name for name, param in named if param.ndim == 2 and (".layers." in name or ".h." in name)}
+    in_blocks = {name for name, param in named if param.ndim == 2 and ".layers." in name}
     matrices = {"params": [param for name, param in named if name in in_blocks], "lr": rate}
     groups = [matrices, {"params": [param for name, param in named if name not in in_blocks], "lr": task.other_rate}]
     if contestant == ADAMW:
@@ -58,9 +58,8 @@ def _optimizer(contestant, model, task, rate):
     return altopt.GaLoreAdamW8bit(groups, min_8bit_size=1024, **_ADAM)
 
 
-def _loss(model, ids, task):
-    with torch.autocast("cpu", torch.bfloat16, enabled=task.autocast):
-        logits = model(ids[:, :-1]).logits
+def _loss(model, ids):
+    logits = model(ids[:, :-1]).logits
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
 
 
@@ -82,7 +81,7 @@ def run(contestant, task, rate, seed):
     )
     began, optimizer_seconds = time.process_time(), 0.0
     for start in starts:
-        _loss(model, task.train[start + torch.arange(LENGTH + 1)], task).backward()
+        _loss(model, task.train[start + torch.arange(LENGTH + 1)]).backward()
         optimizer_seconds -= time.process_time()
         optimizer.step()
         optimizer_seconds += time.process_time()
@@ -91,7 +90,7 @@ def run(contestant, task, rate, seed):
     seconds = time.process_time() - began
     with torch.no_grad():
         batches = task.held_out.split(8)
-        loss = sum(_loss(model.eval(), ids, task).item() * len(ids) for ids in batches) / len(task.held_out)
+        loss = sum(_loss(model.eval(), ids).item() * len(ids) for ids in batches) / len(task.held_out)
     return {
         "loss": loss,
         "seconds": seconds,

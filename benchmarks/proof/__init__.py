@@ -1,0 +1,1 @@
+"""Whether training every weight without whole gradients beats tuned AdamW and LoRA."""
