@@ -12,7 +12,7 @@ MODELS = {
     "gpt2": "distilbert/distilgpt2",
     "neox": "EleutherAI/pythia-70m",
 }
-METHODS = ("adamw", "galore-low-rank", "lora-adamw")
+METHODS = ("adamw", "galore-muon", "lora-adamw")
 JOBS = {
     "plain": "--batch 3 --length 128",
     "checkpointed": "--batch 1 --length 192 --accumulate 2 --checkpointing",

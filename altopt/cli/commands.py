@@ -15,6 +15,8 @@ from altopt.cli.plan import plan
 from altopt.cli.run import SUMMARY
 from altopt.cli.task import DTYPES
 
+_CHECKPOINTING = "recompute each block's activations in the backward pass"
+
 
 class _OneLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -43,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
     add("--batch", type=_count, metavar="N", help="sequences in a batch (default: 16; for --model 4, or 8 on a GPU)")
     lengths = "tokens in a sequence (default: 32; for --model 64, or 128 on a GPU; for JSONL up to 1024)"
     add("--length", type=partial(_count, least=2), metavar="N", help=lengths)
+    add("--checkpointing", action="store_true", help=_CHECKPOINTING)
     _add_job_options(comparing)
     add("--seed", type=_seed, default=1, metavar="N", help="chooses the batches, alike for all methods (default: 1)")
     add("--device", choices=("cpu", "cuda"), help="default: the GPU where there is one")
@@ -56,6 +59,10 @@ def parser() -> argparse.ArgumentParser:
     add("--batch", required=True, type=_count, metavar="N", help="sequences in a batch")
     add("--length", required=True, type=partial(_count, least=2), metavar="N", help="tokens in a sequence")
     add("--budget", type=_size, metavar="SIZE", help="such as 24GB: name the set-ups that fit, with their lines")
+    stacks = "a plain loop or transformers' Trainer, or TRL's SFTTrainer (default: loop)"
+    add("--stack", type=str.lower, choices=("loop", "trl"), default="loop", help=stacks)
+    for switch, meaning in {"--checkpointing": _CHECKPOINTING, "--autocast": "compute in bf16"}.items():
+        add(switch, action=argparse.BooleanOptionalAction, help=f"{meaning} (default: only in TRL)")
     _add_job_options(planning)
     summary = "try each backend against plain PyTorch, and say why the others cannot run"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=check)
@@ -67,7 +74,6 @@ def _add_job_options(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--rank", type=_count, metavar="N", help="of GaLore (default: 64, at most width / 4) and LoRA (8; experts 4)")
     add("--accumulate", type=_count, default=1, metavar="N", help="batches in a step (default: 1)")
-    add("--checkpointing", action="store_true", help="recompute each block's activations in the backward pass")
     add("--dtype", type=str.lower, choices=DTYPES, default="float32", help="of the weights (default: float32)")
 
 

@@ -1,10 +1,16 @@
 """The batches of a run, and the loss on them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+
+from altopt.head.handle import fused_heads_in
+from altopt.head.logits import deferring
+from altopt.head.operands import Deferral
+from altopt.models.kinds import output_embeddings
 
 NOTHING = -100
 """This stands in a row for the label of a token that is not scored, and for padding."""
@@ -22,7 +28,11 @@ class Batch(NamedTuple):
 
 def summed_loss(model: nn.Module, ids: Tensor, labels: Tensor) -> Tensor:
     """The cross-entropy of each next token that has a label."""
-    output = model(ids)
+    with ExitStack() as undo:
+        # Not every family shifts its labels, so the model gets none. A fused head would then have stayed off.
+        for handle in fused_heads_in(model):
+            undo.enter_context(deferring(cast(nn.Module, output_embeddings(model)), Deferral(handle.backend)))
+        output = model(ids)
     logits = getattr(output, "logits", output).float()
     targets = nn.functional.pad(labels[:, 1:], (0, 1), value=NOTHING)  # Cutting the logits would copy them.
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")

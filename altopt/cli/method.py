@@ -94,6 +94,8 @@ class Method(NamedTuple):
     """The default peak rates for the built-in model and for a pretrained one. These two are AdamW's."""
     rank: int | None = None
     """The default rank, but at most a quarter of the model's width. None for a method without one."""
+    has_four_bits: bool = False
+    """Whether bitsandbytes has quantized the frozen linear layers. Only `plan` has such a row."""
 
     def setup(self, options: Any, width: int) -> Setup:
         """The user's options, with this method's defaults for those that were not given."""

@@ -87,6 +87,7 @@ FAMILIES = {
         _lora("lora-scaled-sgd", "LoRA with preconditioned SGD", _prepared("scaled_sgd", experts=1), rate=0.3),
     ],
     "muon": [
+        _galore("galore-muon", "Muon at a low rank, no whole gradients", method="galore_muon"),
         Method("muon-fp32", "Muon with fp32 momentum", _prepared("muon", ", state_bits=32")),
         Method("muon-8bit", "Muon with 8-bit momentum", _prepared("muon", ", state_bits=8")),
         Method("muon-4bit", "Muon with 4-bit momentum", _prepared("muon", ", state_bits=4")),
@@ -97,8 +98,11 @@ FAMILIES = {
     ],
 }
 METHODS = [each for section in Section for family in FAMILIES.values() for each in family if each.section is section]
-SHORT_LIST = ("adamw", "adamw-8bit", "galore-residual", "galore-low-rank", "lora-adamw", "lora-scaled")
-PLANNED = ("adamw", "adamw-8bit", "galore-8bit", "galore-low-rank", "muon-8bit", "muon-4bit", "lora-adamw")
+_BY_NAME = {method.name: method for method in METHODS}
+SHORT_LIST = ("adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "lora-adamw", "lora-scaled")
+_QLORA = _lora("qlora", "LoRA on a model loaded in bitsandbytes' NF4", Snippet(_ADAMW, experts=1))
+_PLANNED = "adamw adamw-8bit galore-8bit galore-low-rank galore-muon muon-8bit muon-4bit lora-adamw"
+PLANNED = (*map(_BY_NAME.__getitem__, _PLANNED.split()), _QLORA._replace(has_four_bits=True))
 _VARIANTS = "synthetic-halves synthetic-mlp synthetic-label lora-sgd lora-scaled-sgd muon-fp32 muon-8bit vcas-adaptive"
 USUAL = tuple(method.name for method in METHODS if method.name not in _VARIANTS.split())
 """Without `--methods`, these train the built-in model, and the short list trains a pretrained one."""

@@ -9,23 +9,31 @@ import torch
 from tqdm import tqdm
 
 from altopt._compat import DataDependentError
+from altopt.cli.counter import TooManyOperationsError
 from altopt.cli.errors import UsageError, first_line, require_extra
 from altopt.cli.method import Method, Setup, Snippet
-from altopt.cli.methods import METHODS, PLANNED
+from altopt.cli.methods import PLANNED
 from altopt.cli.report import WIDTH, manner
 from altopt.cli.task import DTYPES, checkpointing_method, longest_row
-from altopt.cli.tracing import Job, Needs, TooManyOperationsError, trace
+from altopt.cli.tracing import Job, Needs, trace
 
 _READS_VALUES = "the model's code depends on the values of its tensors"
+_STACKS = {
+    "loop": "in a plain loop or the Trainer. altopt's set-ups have its fused head, and the others the model's",
+    "trl": "in TRL's SFTTrainer. altopt's set-ups have its fused head, and the others TRL's",
+}
 _log = logging.getLogger(__name__)
 
 
 def plan(options: argparse.Namespace) -> int:
     require_extra("transformers", "hf", "altopt plan")
     config, device = _config(options), torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    job = Job(config, (options.batch, options.length), DTYPES[options.dtype], device, {})
+    in_trl = options.stack == "trl"
+    for switch in ("checkpointing", "autocast"):  # TRL turns both on by default.
+        setattr(options, switch, in_trl if getattr(options, switch) is None else getattr(options, switch))
+    job = Job(config, (options.batch, options.length), DTYPES[options.dtype], device, {}, in_trl, options.autocast)
     width = config.get_text_config().hidden_size
-    setups = {method: method.setup(options, width) for method in METHODS if method.name in PLANNED}
+    setups = {method: method.setup(options, width) for method in PLANNED}
     results: dict[Method, Needs | str] = {}
     for method, setup in tqdm(setups.items(), "tracing", leave=False, unit="set-up", disable=None):
         results[method] = needs = _needs(method, setup, job)
@@ -34,7 +42,8 @@ def plan(options: argparse.Namespace) -> int:
     overhead = "library code and a fragmented heap" if device.type == "cpu" else "the CUDA context and the cache"
     introduction = (
         f"Estimates in GB for {options.model} on batches of {options.batch} x {options.length} tokens"
-        f"{manner(options)}, on {device.type}. The peak is the most that is held at once, a refresh included. "
+        f"{manner(options)}{', under bf16 autocast' * options.autocast}, on {device.type}, {_STACKS[options.stack]}. "
+        "The peak is the most that is held at once, a refresh included. "
     )
     print(textwrap.fill(f"{introduction}The overhead is for {overhead}.", WIDTH), end="\n\n")
     print(f"  {'set-up':18}{'rank':>5}" + "".join(f"{column:>12}" for column in Needs._fields))
@@ -88,6 +97,7 @@ def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argp
         )
     parts = [f"These fit in {budget}: {', '.join(method.name for method in fitting)}."]
     parts[0] += f"\nLoad the model with from_pretrained(..., dtype={dtype}), and then use the lines of one set-up."
+    parts[0] += "\nGive the trainer optimizers=(optimizer, None)." * (options.stack == "trl")
     before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
         lines = cast(Snippet, method.prepare).lines(setups[method])

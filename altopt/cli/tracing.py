@@ -1,6 +1,6 @@
 """Running a method's real training step on fake tensors, which have shapes and no values, and counting their bytes."""
 
-import weakref
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,15 @@ from torch.optim import Optimizer
 
 from altopt import _compat
 from altopt.cli.corpus import summed_loss
+from altopt.cli.counter import Counter
 from altopt.cli.depth import Shortcut
+from altopt.cli.four_bits import shrink_frozen_layers
+from altopt.cli.heads import HeadNeeds, chunked_head, loss_of_stand_in
 from altopt.cli.method import Method, Setup
 from altopt.cli.task import checkpointing_method
 from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
-from altopt.low_rank.gradient import LowRankGradient, projection_of
+from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.handle import handles_in
 from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
@@ -22,18 +25,10 @@ from altopt.muon.step import scratch_bytes
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.state import settled
 
-_LARGEST_HEAP_BLOCK = 32 << 20
-"""glibc keeps smaller ones in a heap, where a forward pass's temporaries leave holes between the graph's nodes."""
 _OVERHEAD = 120_000_000, 3 / 8
-"""Bytes, and a share of those temporaries. They are fitted on Linux."""
+"""Bytes, and a share of the temporaries that a forward pass frees in the heap. They are fitted on Linux."""
 _GPU_ALLOWANCE = 1_000_000_000
 """This is not measured. Without it, a job would be said to fit that leaves no room for the CUDA context."""
-_MOST_OPERATIONS = 20_000
-"""The first set-up's passes may take this many, at a few thousand a second. The others take about as many as it."""
-
-
-class TooManyOperationsError(Exception):
-    """The model's code repeats itself for each token or each expert."""
 
 
 class Job(NamedTuple):
@@ -41,8 +36,10 @@ class Job(NamedTuple):
     batch_shape: tuple[int, int]
     dtype: torch.dtype
     device: torch.device
-    passes: dict[tuple[int, bool], tuple[int, ...]]
+    passes: dict[Any, tuple[int, ...]]
     """Set-ups that differ only in their optimizer's step share one trace, which is kept here."""
+    in_trl: bool = False
+    autocast: bool = False
 
 
 class Needs(NamedTuple):
@@ -57,40 +54,6 @@ class Needs(NamedTuple):
     peak: int
 
 
-class _Counter(_compat.TorchDispatchMode):
-    """It follows the bytes of all tensors that it is shown, and of all that are made while it is on."""
-
-    def __init__(self, tokens: int, vocabulary: int, is_limited: bool) -> None:
-        super().__init__()
-        self.alive = self.peak = self.logits = self.logits_peak = self.freed_in_heap = self.operations = 0
-        self._logits_size, self._vocabulary, self._is_limited = tokens * vocabulary, vocabulary, is_limited
-        self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operations += func.namespace == "aten"
-        if self._is_limited and self.operations > _MOST_OPERATIONS:
-            raise TooManyOperationsError("its code loops in Python, for too long; a shorter --length may do")
-        if func is _compat.GROUPED_PRODUCT and args[0].dtype is torch.float32:  # Only its fake insists on bf16.
-            result = func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).float()
-        else:
-            result = func(*args, **(kwargs or {}))
-        for tensor in _compat.tree_flatten(result)[0]:
-            if isinstance(tensor, Tensor) and not isinstance(tensor, LowRankGradient):
-                self.add(tensor, tensor.numel() == self._logits_size and tensor.shape[-1] == self._vocabulary)
-        return result
-
-    def add(self, tensor: Tensor, is_logits: bool = False) -> None:
-        if (storage := tensor.untyped_storage()) not in self._seen:
-            self._seen.add(storage)
-            self._count(size := storage.nbytes(), is_logits)
-            weakref.finalize(storage, self._count, -size, is_logits)
-
-    def _count(self, size: int, is_logits: bool) -> None:
-        self.alive, self.logits = self.alive + size, self.logits + size * is_logits
-        self.freed_in_heap -= size * (-_LARGEST_HEAP_BLOCK < size < 0)
-        self.peak, self.logits_peak = max(self.peak, self.alive), max(self.logits_peak, self.logits)
-
-
 def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     from transformers import AutoModelForCausalLM
     from transformers.initialization import no_init_weights
@@ -102,9 +65,12 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
         if setup.checkpointing:
             getattr(model, checkpointing_method())()
         (optimizer,) = method.prepare(model, setup).optimizers
+        if method.has_four_bits:
+            shrink_frozen_layers(model)
         weights, state = [*model.parameters(), *model.buffers()], _steady_state(optimizer)
-        kind = len(weights), (is_low_rank := bool(handles_in(model)))
-        job.passes[kind] = job.passes.get(kind) or _passes(model, weights + state, setup, job, shortcut)
+        head = chunked_head(model, optimizer, math.prod(job.batch_shape), job.in_trl, job.autocast)
+        kind = len(weights), method.has_four_bits, head, (is_low_rank := bool(handles_in(model)))
+        job.passes[kind] = job.passes.get(kind) or _passes(model, head, weights + state, setup, job, shortcut)
     gradients, activations, logits, temporaries, in_passes, in_step = job.passes[kind]
     # Neither a refresh nor Muon's iteration can be traced. The low-rank pass refreshes during backward.
     slots = optimizer.slots() if isinstance(optimizer, RuleOptimizer) else []
@@ -125,17 +91,20 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     return Needs(weight_bytes, gradients, state_bytes, activations, logits, overhead, peak)
 
 
-def _passes(model: Any, held: list[Tensor], setup: Setup, job: Job, shortcut: bool) -> tuple[int, ...]:
+def _passes(
+    model: Any, head: HeadNeeds | None, held: list[Tensor], setup: Setup, job: Job, shortcut: bool
+) -> tuple[int, ...]:
     """What the forward and backward passes of a step need, beyond what is `held` all the time."""
     ids = torch.zeros(job.batch_shape, dtype=torch.long)
-    counter = _Counter(ids.numel(), job.config.get_text_config().vocab_size, is_limited=not job.passes)
+    counter = Counter(ids.numel(), job.config.get_text_config().vocab_size, is_limited=not job.passes)
     for tensor in held:
         counter.add(tensor)
     base, twins = counter.alive, Shortcut(model, counter).twins if shortcut else []
     with counter:
         for _ in range(min(2, setup.accumulate)):  # All but the first find gradients there already.
             counter.freed_in_heap, counter.operations, before = 0, 0, counter.alive
-            loss = summed_loss(model, ids, ids)
+            with torch.autocast(job.device.type, torch.bfloat16, enabled=job.autocast):
+                loss = loss_of_stand_in(model, ids, head, counter) if head else summed_loss(model, ids, ids)
             activations, temporaries = counter.alive - counter.logits - before, counter.freed_in_heap
             loss.backward()
     grads = [param.grad for part in (model, *twins) for param in part.parameters() if param.grad is not None]

@@ -110,6 +110,12 @@ def columns_multiplied(short_side: int, rank: int) -> int:
     return 2 * _UNCHECKED_ROUNDS * (rank + _EXTRA_COLUMNS) * iterates(short_side, rank)
 
 
+def search_bytes(long_side: int, rank: int) -> int:
+    """About the most that a search holds for a sum that is never formed: three images, and two slabs in fp64."""
+    image = long_side * (rank + _EXTRA_COLUMNS)
+    return 3 * 4 * image + 2 * 8 * min(image, _GRAM_SLAB)
+
+
 def exact_bases(matrices: Tensor, rank: int) -> Found:
     """Both sides, by the SVD."""
     size = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))

@@ -269,7 +269,7 @@ def test_local_learning_refuses_what_it_would_ignore(run, data):
 
 def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
     results = run("--steps", 1, "--data", data, "--model", model_folder)
-    assert list(results) == ["adamw", "adamw-8bit", "galore-residual", "galore-low-rank", "lora-adamw", "lora-scaled"]
+    assert list(results) == ["adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "lora-adamw", "lora-scaled"]
 
 
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():

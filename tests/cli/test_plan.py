@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from altopt.cli import main, methods, tracing
+from altopt.cli import counter, main, methods, tracing
 from altopt.cli.commands import parser
 from altopt.cli.corpus import Batch, summed_loss
 from altopt.cli.method import Setup
@@ -19,7 +19,7 @@ CONFIGS = {
     "mixtral": hf.MixtralConfig(**SIZES, intermediate_size=256, num_key_value_heads=2, num_local_experts=4),
     "neox": hf.GPTNeoXConfig(**SIZES, intermediate_size=256),
 }
-METHODS = {method.name: method for method in methods.METHODS if method.name in methods.PLANNED}
+METHODS = {method.name: method for method in methods.PLANNED}
 CPU = torch.device("cpu")
 
 
@@ -53,7 +53,7 @@ def real_peak(method, config, accumulate, checkpointing):
 @pytest.mark.parametrize(
     ("family", "name", "accumulate", "checkpointing"),
     [
-        *(("llama", name, 1, False) for name in METHODS),
+        *(("llama", name, 1, False) for name in METHODS if name != "qlora"),
         ("mixtral", "adamw", 1, False),
         ("gpt2", "adamw", 2, True),
         ("gpt2", "galore-low-rank", 2, False),
@@ -78,15 +78,15 @@ def test_skipping_the_inner_blocks_changes_no_figure(family, name, accumulate, c
 
 
 def test_a_deep_model_takes_no_more_operations(monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 1500)
+    monkeypatch.setattr(counter, "_MOST_OPERATIONS", 1500)
     config = hf.LlamaConfig(**SIZES | DEEP | {"num_hidden_layers": 20})
     assert traced(config, "adamw", 1, False).activations > 0
-    with pytest.raises(tracing.TooManyOperationsError):
+    with pytest.raises(counter.TooManyOperationsError):
         traced(config, "adamw", 1, False, shortcut=False)
 
 
 def test_a_model_that_loops_over_its_tokens_is_refused(plan, monkeypatch):
-    monkeypatch.setattr(tracing, "_MOST_OPERATIONS", 1500)
+    monkeypatch.setattr(counter, "_MOST_OPERATIONS", 1500)
     assert "a shorter --length" in plan("--length", "100000", config=hf.MambaConfig(**SIZES), status=2)
 
 
@@ -158,7 +158,7 @@ def test_set_ups_that_share_a_trace_get_their_own_figures():
     job = tracing.Job(CONFIGS["neox"], (2, 64), torch.float32, CPU, {})
     for name, method in METHODS.items():
         assert tracing.trace(method, Setup(1e-4, 8), job, shortcut=True) == traced(job.config, name, 1, False), name
-    assert len(job.passes) == 3
+    assert len(job.passes) == 5
 
 
 def test_the_lines_for_a_wide_model_hold_no_setting_but_adamws_rate(plan):
@@ -168,7 +168,7 @@ def test_the_lines_for_a_wide_model_hold_no_setting_but_adamws_rate(plan):
 
 def test_only_set_ups_within_the_budget_are_named(plan):
     wide = hf.LlamaConfig(**SIZES | {"hidden_size": 4096, "num_hidden_layers": 1}, intermediate_size=4096)
-    assert "These fit in 1 GB: galore-low-rank, lora-adamw." in plan("--budget", "1GB", config=wide)
+    assert "These fit in 1 GB: galore-low-rank, galore-muon, lora-adamw, qlora." in plan("--budget", "1GB", config=wide)
 
 
 @pytest.mark.parametrize("budget", ["24", "0GB", "-1GB", "lots"])
@@ -184,3 +184,12 @@ def test_what_cannot_be_planned_gets_one_line(plan):
     assert "not a causal language model" in plan(config=hf.ResNetConfig(), status=2)
     dynamic = hf.LlamaConfig(**SIZES, intermediate_size=8, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
     assert "depends on the values" in plan(config=dynamic, status=2)
+
+
+def test_it_says_which_stack_it_assumed_and_takes_trls_defaults(plan, monkeypatch):
+    monkeypatch.setattr("altopt.cli.plan.PLANNED", methods.PLANNED[:1])
+    choices = (), ("--stack", "TRL"), ("--stack=trl", "--no-checkpointing", "--no-autocast")
+    loop, trl, plain_trl = (" ".join(plan(*each).split()) for each in choices)
+    assert "in float32, on cpu, in a plain loop" in loop
+    assert "with activation checkpointing, under bf16 autocast, on cpu, in TRL's SFTTrainer" in trl
+    assert "in float32, on cpu, in TRL's SFTTrainer" in plain_trl
