@@ -60,7 +60,7 @@ _MUON = ("state_bits", "momentum", "nesterov", "ns_coefficients", "ns_steps", "n
 _SCALED_ADAMW = ("correct_bias", "simultaneous", "state_bits", "optimizer_reg", *_COMMON)
 _LORA, _DAMPED = (lora_param_groups, ("b_lr_ratio",)), {"optimizer_reg": 1e-2}
 METHODS = {
-    "galore_muon": Recipe(Muon, *_GALORE_MUON, _TUNED_GALORE | {"momentum": 0.9}),
+    "galore_muon": Recipe(Muon, *_GALORE_MUON, _TUNED_GALORE | {"momentum": 0.8}),
     "galore_adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, *_GALORE, _TUNED_GALORE),
     "galore_adamw": Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), *_GALORE, _TUNED_GALORE),
     "adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, lambda model: filled_groups(model, {}, [{}])),
@@ -68,7 +68,7 @@ METHODS = {
     "scaled_adamw": Recipe(ScaledAdamW, _SCALED_ADAMW, *_LORA, _DAMPED | {"correct_bias": True}),
     "scaled_sgd": Recipe(ScaledSGD, ("optimizer_reg", *_COMMON), *_LORA, _DAMPED, ("weight_decay",)),
 }
-DEFAULT_METHOD = "galore_adamw_8bit"
+DEFAULT_METHOD = "galore_muon"
 ADAMW_SETTINGS = {"weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8}
 BACKWARD_PASSES = ("low_rank_backward", "step_in_backward")
 SWITCHES = (*BACKWARD_PASSES, "fused_head")
@@ -91,7 +91,8 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
 
     Args:
         lr: The rate that you would give AdamW; for "scaled_sgd", that which you would give SGD.
-        method: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
+        method: "galore_muon", "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or
+            "scaled_sgd".
         options: `weight_decay`, `betas` and `eps`, as for AdamW; and the method's own, such as `rank` (64).
             With `step_in_backward=True`, `accumulation_steps` is the number of backward passes in a step.
     """
@@ -151,6 +152,8 @@ def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool
         advice = f"it takes {', '.join([*known, *SWITCHES, *recipe.settings * (not in_a_trainer)])}"
         if in_a_trainer and key in ("lr", *ADAMW_SETTINGS):
             advice = f"set {_IN_A_TRAINER.get(key, key)} in the TrainingArguments"
+        elif owners := [name for name, other in METHODS.items() if key in other.options + other.group_options]:
+            advice += f". For {key!r}, choose method={owners[0]!r}" * (key != "lr")
         raise TypeError(f"{method!r} has no option {key!r}; {advice}")
     for key, value in passes.items():
         check_flag(key, value)

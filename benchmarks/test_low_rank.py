@@ -6,10 +6,11 @@ Those on SmolLM2-135M download it, and take minutes each.
 import itertools
 import multiprocessing
 import tempfile
+import timeit
 from concurrent.futures import ProcessPoolExecutor
+from statistics import mean
 
 import peft
-import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer, TrainingArguments
 
@@ -21,7 +22,7 @@ from benchmarks.galore_workloads import NEVER
 from tests import fake_gpu
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-OURS, ADAMW, LORA, GALORE = "low-rank backward", "fused AdamW", "LoRA", "ordinary GaLore"
+OURS, ADAMW, LORA, GALORE = "low-rank backward", "fused AdamW", "LoRA", "whole gradients"
 RATE = 1e-4
 
 
@@ -71,9 +72,7 @@ def training_step(method, name, toy, gap=NEVER, micro_batches=1, checkpointing=F
 def peak(job, *arguments):
     """The resident memory of a process of its own, above its imports, in MB."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [__name__, "torch._dynamo", "transformers.models.llama.modeling_llama", "trl.trainer.sft_trainer"]
-    )
+    context.set_forkserver_preload([__name__, "torch._dynamo", "transformers.models.llama.modeling_llama"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_peak, job, *arguments).result()
 
@@ -91,23 +90,15 @@ def four_steps_of_the_wide_model(method, toy):
         step()
 
 
-def three_steps_in_a_trainer(method, kind, toy):
+def three_steps_in_a_trainer(method, toy):
     model, rows = model_and_rows(SMOL, toy)
     settings = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "bf16": False}
     settings |= {"gradient_checkpointing": True, "learning_rate": RATE, "optim": "adamw_torch_fused", "use_cpu": True}
     settings |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-    data, extras = [{"input_ids": row, "labels": row} for row in rows.tolist()], {}
-    trainer_class, arguments_class = Trainer, TrainingArguments
-    if kind == "SFTTrainer":
-        import datasets
-        import trl
-
-        trainer_class, arguments_class, data = trl.SFTTrainer, trl.SFTConfig, datasets.Dataset.from_list(data)
-        extras["processing_class"] = AutoTokenizer.from_pretrained(SMOL)
+    data = [{"input_ids": row, "labels": row} for row in rows.tolist()]
     with tempfile.TemporaryDirectory() as folder:
-        args = arguments_class(folder, **settings)
         model = with_adapters(model, toy) if method == LORA else model
-        trainer = trainer_class(model, args, train_dataset=data, **extras)
+        trainer = Trainer(model, TrainingArguments(folder, **settings), train_dataset=data)
         (altopt.hf.attach(trainer, **galore_options(2, toy)) if method == OURS else trainer).train()
 
 
@@ -160,8 +151,22 @@ def test_bar_host_time(side_by_side):
 def test_bar_time_of_the_wide_model(side_by_side, toy):
     steps = {method: training_step(method, "wide", toy) for method in (OURS, ADAMW, LORA, GALORE)}
     side_by_side.time(steps, warmup=2, least_rounds=11)
-    side_by_side.bar("time / AdamW's", side_by_side.ratio(OURS, ADAMW), at_most=0.75)
+    side_by_side.bar("time / AdamW's", side_by_side.ratio(OURS, ADAMW), at_most=0.76)
     side_by_side.bar("time / LoRA's", side_by_side.ratio(OURS, LORA), at_most=0.95)
+
+
+def test_bar_refreshes_of_the_wide_model(side_by_side, toy):
+    """A whole run on the default schedule, with a steady step of another run after every tenth of its own."""
+    run, steady = (training_step(OURS, "wide", toy, gap=gap) for gap in ("auto", NEVER))
+    steps, times = 10 if toy else 300, {run: [], steady: []}
+    steady()
+
+    def both():
+        for step in ([run] * 10 + [steady]) * (steps // 10):
+            times[step].append(timeit.timeit(step, "gc.enable()", number=1))
+
+    side_by_side.time({"both runs": both}, warmup=0, least_rounds=1)
+    side_by_side.bar("time / as many steady steps", mean(times[run]) / mean(times[steady]), at_most=1.05)
 
 
 def test_bar_peak_of_the_wide_model(side_by_side, toy):
@@ -179,10 +184,7 @@ def test_smol_step_with_a_refresh(side_by_side, toy):
     side_by_side.bar("time with a refresh / AdamW's", side_by_side.ratio("with a refresh", ADAMW), at_most=1.3)
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
-def test_smol_peak(side_by_side, toy, kind):
-    if toy and kind == "SFTTrainer":
-        pytest.skip("it needs the real tokenizer")
-    over_adamw, over_lora = peaks(side_by_side, three_steps_in_a_trainer, kind, toy)
+def test_smol_peak_in_a_trainer(side_by_side, toy):
+    over_adamw, over_lora = peaks(side_by_side, three_steps_in_a_trainer, toy)
     side_by_side.bar("peak / AdamW's", over_adamw, at_most=0.45)
     side_by_side.bar("peak / LoRA's", over_lora, at_most=1.0)

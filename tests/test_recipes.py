@@ -33,9 +33,10 @@ def test_the_default_projects_every_matrix_and_spares_the_vectors(caplog):
         is_matrix = slot.param.ndim == 2
         assert bool(projection_of(slot.grad)) is is_matrix
         assert (slot.group["lr"], slot.group["weight_decay"]) == (1e-3, 0.01 * is_matrix)
+        assert slot.group["use_muon"] is ("proj.weight" in slot.name)
         assert slot.group.get("scale") == ("auto" if is_matrix else None)
     assert caplog.messages == [
-        "galore_adamw_8bit trains 19,872 weights in float32, 97.9% of them projected at rank 8; low_rank_backward is "
+        "galore_muon trains 19,872 weights in float32, 97.9% of them projected at rank 8; low_rank_backward is "
         "on; 13 tensors keep whole gradients, 0.00166 MB in all, the largest parameter "
         "'model.layers.0.self_attn.q_proj.bias' (shape (32,)); the fused head is on"
     ]
@@ -62,7 +63,7 @@ def test_each_method_resumes_bit_for_bit_and_restores_what_it_learned(method):
     altopt.prepare(model, 1e-2, method=method)
 
 
-@pytest.mark.parametrize("method", ["galore_adamw_8bit", "muon", "scaled_adamw"])
+@pytest.mark.parametrize("method", ["galore_muon", "muon", "scaled_adamw"])
 def test_a_frozen_weight_trains_once_it_thaws(method):
     model = llama(method)
     head = model.get_output_embeddings().weight.requires_grad_(False)
@@ -75,7 +76,10 @@ def test_a_frozen_weight_trains_once_it_thaws(method):
 
 
 def test_the_other_backward_passes_and_a_model_that_the_pass_cannot_cover():
-    for options, kind in [({"residual": True}, torch.Tensor), ({"low_rank_backward": False}, torch.Tensor)]:
+    for options, kind in [
+        ({"method": "galore_adamw", "residual": True}, torch.Tensor),
+        ({"low_rank_backward": False}, torch.Tensor),
+    ]:
         altopt.prepare(model := llama(), 1e-3, rank=8, **options)
         loss_of(model).backward()
         assert {type(param.grad) for param in model.parameters()} == {kind}
@@ -98,7 +102,11 @@ def test_the_other_backward_passes_and_a_model_that_the_pass_cannot_cover():
         ({"rank": 0}, "rank must be"),
         ({"scale": "automatic"}, "a number or 'auto'"),
         ({"lr": -1}, "lr must be"),
-        ({"residual": True, "low_rank_backward": True}, "residual=True needs the whole gradient"),
+        ({"residual": True}, "For 'residual', choose method='galore_adamw_8bit'"),
+        (
+            {"method": "galore_adamw", "residual": True, "low_rank_backward": True},
+            "residual=True needs the whole gradient",
+        ),
         ({"step_in_backward": True, "low_rank_backward": True}, "cannot be combined"),
         ({"method": "muon", "low_rank_backward": True}, "projects nothing"),
     ],

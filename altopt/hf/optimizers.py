@@ -26,7 +26,7 @@ def optimizer(name: str, args: TrainingArguments, **options: Any) -> tuple[type,
     unless `embeddings` says otherwise. `lr` is the rate of the projected or orthogonalised weights alone.
 
     Args:
-        name: "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or "scaled_sgd".
+        name: One of `altopt.prepare`'s methods, such as "galore_adamw_8bit".
         options: Further arguments of that optimizer, and of the function that makes its groups.
     """
     if isinstance(name, str) and name.removesuffix("_layerwise") in METHODS.keys() - {name}:

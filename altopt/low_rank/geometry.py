@@ -66,13 +66,9 @@ class Geometry(NamedTuple):
         return (*self.stack, rows, self.rank)
 
     @property
-    def automatic_scale(self) -> float:
-        """What `scale="auto"` means. A projected update has fewer entries than a whole one, and so is smaller.
-
-        This makes up for that, and for half as much again: a part of the gradient learns less than all of it does.
-        """
-        shrinkage = math.sqrt(self.height * self.width / math.prod(self.projected_shape[-2:]))
-        return 1 + 1.5 * (shrinkage - 1)
+    def shrinkage(self) -> float:
+        """A projected update has fewer entries than a whole one, and so is this many times smaller."""
+        return math.sqrt(self.height * self.width / math.prod(self.projected_shape[-2:]))
 
     @property
     def mixes_rows(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from altopt.optim.slots import Group
 
-_SHORTEST_GAP, _LONGEST_GAP, _SHARE_OF_THE_RUN = 5, 200, 4
+_SHORTEST_GAP, _LONGEST_GAP, _SHARE_OF_THE_RUN = 5, 200, 2
 
 
 def is_due(state: Mapping[str, Any], group: Group) -> bool:

@@ -47,6 +47,13 @@ class Directions:
         """As `Rule.numbers`. The projection adds the rate and the decay."""
         return {}
 
+    def automatic_scale(self, slot: Slot) -> float:
+        """What `scale="auto"` means. It makes up for the shrinkage, and for half as much again.
+
+        A part of the gradient learns less than all of it does.
+        """
+        return 1 + 1.5 * (projected_geometry(slot).shrinkage - 1)
+
     def plan(self, plan: Plan, parts: Sequence[Thin]) -> None:
         raise NotImplementedError
 
@@ -100,14 +107,14 @@ class _Weight:
             project.add_to(plan, [ProjectJob(self.grad, False, self.bases[False], grad)])
         return ProjectJob(grad, left, self.bases[left], self.low_rank, *self.row_squares)
 
-    def back_job(self, plan: Plan) -> ProjectBackJob:
+    def back_job(self, plan: Plan, rule: Directions) -> ProjectBackJob:
         """This is the one job that writes to a projected weight's storage."""
         of, direction, left, move = self.of, self.direction, self.geometry.sides[0], self.of.move
         if len(self.bases) == 2:
             plan.call(Tensor.zero_, direction := plan.scratch(self.bases[True].shape))
             project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *ADD)])
         if of.slot.group["scale"] == "auto" and not self.has_residual:  # The residual makes an update whole again.
-            move = move._replace(lr=plan.times(move.lr, self.geometry.automatic_scale))
+            move = move._replace(lr=plan.times(move.lr, rule.automatic_scale(of.slot)))
         weight = self.matrices(plan, of.weight, written=True)
         job = ProjectBackJob(weight, left, self.bases[left], direction, move, of.seed)
         return job._replace(grad=self.grad, row_scale=self.row_scale[0]) if self.has_residual else job
@@ -123,7 +130,7 @@ def plan_projected(plan: Plan, parameters: Sequence[Operands], rule: Directions)
             _add_residuals(plan, [weight for weight in weights if weight.has_residual])
             for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
                 share_own_rows(plan, shard, [part for each in summed for part in (each.direction, *each.row_scale)])
-            project_back.add_to(plan, [weight.back_job(plan) for weight in weights])
+            project_back.add_to(plan, [weight.back_job(plan, rule) for weight in weights])
 
 
 def _scratch_size(of: Operands) -> int:

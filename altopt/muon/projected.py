@@ -56,6 +56,15 @@ class MuonDirections(Directions):
     def numbers(self, group: Group, step: int) -> dict[str, float]:
         return {"beta": float(group["momentum"])} if group["use_muon"] else self._adam.numbers(group, step)
 
+    def automatic_scale(self, slot: Slot) -> float:
+        """Even whole, Muon fine-tunes best at several times AdamW's rate.
+
+        A lower rank shrinks the update, but not its largest singular value, so only half of the shrinkage is made up.
+        """
+        if not slot.group["use_muon"]:
+            return self._adam.automatic_scale(slot)
+        return 3.5 * math.sqrt(projected_geometry(slot).shrinkage)
+
     def plan(self, plan: Plan, parts: Sequence[Thin]) -> None:
         self._adam.plan(plan, [part for part in parts if not part.of.slot.group["use_muon"]])
         alike: dict[_Kind, list[Thin]] = {}

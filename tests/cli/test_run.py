@@ -138,10 +138,8 @@ def test_bad_arguments_get_one_line_before_the_program_starts(python, arguments,
 
 def test_options_alone_choose_the_default_method_for_any_trainer_even_in_a_spawned_worker(python):
     status, output, errors = python(*RUN, "--options", "rank=3,target_modules=a,b", "program.py", program=TRAINS)
-    assert (status, output.splitlines()[0], output.splitlines()[-1]) == (0, "False", "AdamW8bit {3: ['a', 'b']}"), (
-        errors
-    )
-    assert "altopt: galore_adamw_8bit trains" in errors
+    assert (status, output.splitlines()[0], output.splitlines()[-1]) == (0, "False", "Muon {3: ['a', 'b']}"), errors
+    assert "altopt: galore_muon trains" in errors
 
 
 def test_an_interpreter_that_would_skip_the_swap_is_refused(python):

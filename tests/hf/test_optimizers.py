@@ -140,7 +140,7 @@ def test_a_compiled_model_trains_as_the_eager_one(in_backward, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options", "error", "advice"),
     [
-        ("galore", {}, ValueError, "must be one of 'galore_adamw_8bit'"),
+        ("galore", {}, ValueError, "must be one of 'galore_muon'"),
         ("galore_adamw_layerwise", {}, ValueError, "StepInBackward"),
         ("galore_adamw", {"step_in_backward": True}, TypeError, "StepInBackward"),
         ("galore_adamw", {"rnak": 8}, TypeError, "no option 'rnak'; it takes rank"),

@@ -10,6 +10,7 @@ from tests.hf.trainers import DATA, Replay, arguments, distance, llama, loss_of,
 
 SETTINGS = {"max_steps": 4, "max_grad_norm": 0.5, "adam_beta1": 0.8, "adam_epsilon": 1e-6}
 OPTIONS = {
+    "galore_muon": {"rank": 8, "update_proj_gap": 3, "state_bits": 4},
     "galore_adamw_8bit": {"rank": 8, "update_proj_gap": 3, "min_8bit_size": 128},
     "galore_adamw": {"rank": 8},
     "adamw_8bit": {"min_8bit_size": 128},

@@ -48,7 +48,7 @@ def step_on(layer, optimizer, *batches):
 def test_the_automatic_gap_grows_with_the_run_up_to_a_limit():
     steps = [step for step in range(3000) if is_scheduled(step, "auto")]
     gaps = torch.tensor(steps).diff()
-    assert steps[:8] == [0, 5, 10, 15, 20, 25, 31, 38]
+    assert steps[:8] == [0, 5, 10, 15, 22, 33, 49, 73]
     assert (gaps.diff() >= 0).all()
     assert gaps[-5:].tolist() == [200] * 5
 

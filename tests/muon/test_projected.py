@@ -52,6 +52,11 @@ def test_the_step_follows_the_formula_across_refreshes_on_either_side_and_for_ea
             assert relative_error([found[expert]], [expected]) < 1e-3
 
 
+def test_the_automatic_scale_grows_with_the_fourth_root_of_the_short_side_over_the_rank():
+    auto, by_hand = (train(projected(parameters((100, 64)), 4, {"scale": scale}), 2) for scale in ("auto", 7))
+    assert relative_error(auto, by_hand) < 1e-5
+
+
 @pytest.mark.parametrize(("bits", "tolerance"), [(8, 0.08), (4, 0.4)])
 def test_coded_momentum_follows_fp32_across_refreshes(bits, tolerance):
     found, exact = (train(projected(parameters((256, 64), (64, 96)), 8, state_bits=each), 7) for each in (bits, 32))
@@ -194,7 +199,9 @@ def on_whole_gradients(bits, use_muon, place=torch.clone):
     return weights(torch.nn.ParameterList(params))
 
 
-@pytest.mark.parametrize(("bits", "use_muon", "tolerance"), [(32, True, 1e-3), (8, True, 0.05), (4, True, 0.2), (8, False, 0.05)])
+@pytest.mark.parametrize(
+    ("bits", "use_muon", "tolerance"), [(32, True, 1e-3), (8, True, 0.05), (4, True, 0.2), (8, False, 0.05)]
+)
 def test_shards_that_cut_blocks_or_are_empty_follow_one_process(bits, use_muon, tolerance):
     start = [param.detach() for param in parameters(*SHAPES)]
     found, expected = run_ranks(3, on_whole_gradients, bits, use_muon, sharded)[0], on_whole_gradients(bits, use_muon)
