@@ -45,7 +45,7 @@ def chunked_head(model: Any, optimizer: Optimizer, tokens: int, in_trl: bool, au
     if any(weight in handle.params for handle in handles_in(model)):
         # A refresh needs the most. That of a tied head waits until the embedding has its gradient too.
         rank = optimizer.state[weight]["right_basis"].shape[-1]
-        projection, refresh = 4 * words * rank, hidden + chunk + search_bytes(words, rank)
+        projection, refresh = 4 * words * rank, hidden + chunk + search_bytes(words, weight.shape[1], rank)
         if weight is not model.get_input_embeddings().weight:
             return HeadNeeds(hidden + chunk + projection, kept, refresh)
         cast = size * weight.numel() * (size != weight.element_size())

@@ -19,7 +19,7 @@ from altopt.kernels.projection.spec import ProjectJob, project
 _EXTRA_COLUMNS = 16
 _NOISE_ON_PREVIOUS = 0.3  # The new gradient may have nothing in the previous subspace.
 _MOST_ROUNDS, _UNCHECKED_ROUNDS = 6, 3
-_ALLOWED_SHORTFALL = 0.005  # Of the energy; the promise is 1%, and the estimate of what is missing runs low.
+_ALLOWED_SHORTFALL = 0.01  # Of the energy.
 _FIRST_SHIFT, _LATER_SHIFT = 1e-5, 1e-8
 """A round keeps this share of its old span. That fills in where the gradient has no more directions, and bounds the
 condition for Cholesky's method. After the first round the columns are nearly apart, so less will do."""
@@ -69,9 +69,11 @@ class Sketch(NamedTuple):
     span: Tensor | None
     """Orthonormal columns, or None for the whole space."""
     grams: Tensor
-    """The Gram matrices of the matrices' images of their spans, for the last rounds: (rounds, batch, side, side)."""
+    """(rounds, batch, side, side). Their eigenvectors choose within the span. Their eigenvalues are the energies of
+    those directions in the whole space, and otherwise the squares of the energies."""
     size: Tensor
     """For each matrix, a divisor that keeps squares within range."""
+    rounds: int = 0
 
 
 class Spectrum(NamedTuple):
@@ -110,10 +112,9 @@ def columns_multiplied(short_side: int, rank: int) -> int:
     return 2 * _UNCHECKED_ROUNDS * (rank + _EXTRA_COLUMNS) * iterates(short_side, rank)
 
 
-def search_bytes(long_side: int, rank: int) -> int:
-    """About the most that a search holds for a sum that is never formed: three images, and two slabs in fp64."""
-    image = long_side * (rank + _EXTRA_COLUMNS)
-    return 3 * 4 * image + 2 * 8 * min(image, _GRAM_SLAB)
+def search_bytes(long_side: int, short_side: int, rank: int) -> int:
+    """About the most that a search holds for a sum that is never formed: three images, and any slabs in fp64."""
+    return 3 * 4 * long_side * (rank + _EXTRA_COLUMNS) + 2 * 8 * _GRAM_SLAB * (not iterates(short_side, rank))
 
 
 def exact_bases(matrices: Tensor, rank: int) -> Found:
@@ -129,17 +130,20 @@ def exact_bases(matrices: Tensor, rank: int) -> Found:
 
 def sketch(tall: Tall, previous: Tensor, seeds: Sequence[int]) -> Sketch:
     """Start from `previous`, a batch of bases of the short side, which may be zeros. Only a CPU stops early."""
-    rank, grams = previous.shape[2], list[Tensor]()
-    span, image, size = _start(tall, _widened(previous), seeds)
+    rank, span = previous.shape[2], _start(_widened(previous), seeds)
     if not iterates(tall.shape[2], rank):
-        return _whole_space(tall, size)
-    for done in range(_MOST_ROUNDS):
-        span, _ = _round(tall, span, image, is_first=not done)
-        image = tall.times(_over(span, size))
-        grams = [*grams[-2:], gram_of(image)]
-        if done and reading_is_free(size.device) and _has_settled(_energies(torch.stack(grams)), rank):
-            break
-    return Sketch(span.float(), torch.stack(grams), size)
+        return _whole_space(tall, _first_image(tall, span)[1])
+    span = _orthonormal(span.to(widest_float(span.device)))[0]  # So that the first round's energies count too.
+    (image, size), grams, energies = _first_image(tall, span.float()), list[Tensor](), list[Tensor]()
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        image = tall.times(_over(span, size)) if rounds > 1 else image
+        span, factor, failed = _round(tall, span, image, is_first=rounds == 1)
+        grams.append((factor @ factor.mT).masked_fill_(failed.bool()[:, None, None], 0))
+        if reading_is_free(size.device):
+            energies.append(_energies(grams[-1]))
+            if rounds > 1 and _has_settled(torch.stack(energies), rank, rounds):
+                break
+    return Sketch(span.float(), torch.stack(grams[-3:]), size, rounds)
 
 
 def unchecked_span(tall: Tall, previous: Tensor, seed: int) -> tuple[Tensor, Tensor]:
@@ -147,10 +151,12 @@ def unchecked_span(tall: Tall, previous: Tensor, seed: int) -> tuple[Tensor, Ten
 
     The span has the previous basis, and zeros, if the matrix is all zero or not finite.
     """
-    span, image, size = _start(tall, fallback := _widened(previous[None]), [seed])
+    span = _start(fallback := _widened(previous[None]), [seed])
+    image, size = _first_image(tall, span)
     for done in range(_UNCHECKED_ROUNDS):
-        span, gram = _round(tall, span, tall.times(_over(span, size)) if done else image, is_first=not done)
-    return torch.where(gram[0, 0, 0] > 0, span[0].float(), fallback[0]), gram[0]
+        span, factor, _ = _round(tall, span, tall.times(_over(span, size)) if done else image, is_first=not done)
+    gram = factor[0].mT @ factor[0]
+    return torch.where(gram[0, 0] > 0, span[0].float(), fallback[0]), gram
 
 
 def solved(grams: Sequence[Tensor]) -> list[Spectrum]:
@@ -174,9 +180,11 @@ def bases_from(
 
     It asks for the matrices again only for a flat spectrum, or for the longer side.
     """
-    rank, (span, _, size) = next(iter(previous.values())).shape[-1], sketched
-    if span is not None and not _has_settled(spectrum.energies, rank):  # The spectrum is too flat for a few rounds.
-        span, [spectrum] = None, solved([_whole_space(tall(), size).grams])
+    rank, (span, _, size, rounds) = next(iter(previous.values())).shape[-1], sketched
+    if span is not None:
+        spectrum = spectrum._replace(energies=spectrum.energies.clamp(min=0).sqrt())
+        if not _has_settled(spectrum.energies, rank, rounds):  # The spectrum is too flat for a few rounds.
+            span, [spectrum] = None, solved([_whole_space(tall(), size).grams])
     last = Spectrum(spectrum.energies[-1], spectrum.vectors[-1])
     bases = {short: last.top(rank, size.device) if span is None else span @ last.top(rank, size.device)}
     if (not short) in previous:
@@ -200,26 +208,37 @@ def _widened(previous: Tensor) -> Tensor:
     return torch.nn.functional.pad(previous, (0, _EXTRA_COLUMNS))
 
 
-def _start(tall: Tall, previous: Tensor, seeds: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """A first span, its image over the matrices' sizes, and those sizes."""
+def _start(previous: Tensor, seeds: Sequence[int]) -> Tensor:
     start, spread = torch.empty_like(previous), _NOISE_ON_PREVIOUS / math.sqrt(previous.shape[1])
     for columns, seed in zip(start, seeds, strict=True):
         columns.normal_(std=spread, generator=torch.Generator(start.device).manual_seed(seed))
-    image = tall.times(start.add_(previous))
+    return start.add_(previous)
+
+
+def _first_image(tall: Tall, span: Tensor) -> tuple[Tensor, Tensor]:
+    """The span's image over the matrices' sizes, and those sizes."""
+    image = tall.times(span)
     size = image.abs().amax((1, 2), keepdim=True).clamp_(min=torch.finfo(torch.float32).tiny)
-    return start, image.div_(size), size
+    return image.div_(size), size
 
 
-def _round(tall: Tall, span: Tensor, image: Tensor, is_first: bool) -> tuple[Tensor, Tensor]:
-    """The next span, in the widest float, and the Gram matrix of its columns before they were made orthonormal."""
+def _round(tall: Tall, span: Tensor, image: Tensor, is_first: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The next span, in the widest float, as `_orthonormal` gives it."""
     columns, dtype = tall.times(image, transposed=True), widest_float(span.device)
-    if dtype is not torch.float64:  # Cholesky's method would square a condition that fp32 can barely hold.
-        columns = columns.div_(columns.abs().amax((1, 2), keepdim=True)).nan_to_num_(0.0, 0.0, 0.0)
-        return factorise("qr", columns)[0], columns.mT @ columns
+    if dtype is not torch.float64:
+        return _orthonormal(columns)
     norm = torch.linalg.vector_norm(columns, dim=(1, 2), keepdim=True, dtype=dtype)
-    columns = torch.addcmul(columns, span, norm, value=_FIRST_SHIFT if is_first else _LATER_SHIFT)
-    factor = torch.linalg.cholesky_ex(gram := columns.mT @ columns, upper=True).L
-    return torch.linalg.solve_triangular(factor, columns, upper=True, left=False), gram
+    return _orthonormal(torch.addcmul(columns, span, norm, value=_FIRST_SHIFT if is_first else _LATER_SHIFT))
+
+
+def _orthonormal(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`Q` and `R` with `columns = QR`, and for each matrix a number that is zero unless that failed."""
+    if columns.dtype is not torch.float64:  # Cholesky's method would square a condition that fp32 can barely hold.
+        size = columns.abs().amax((1, 2), keepdim=True)
+        span, factor = factorise("qr", (columns / size).nan_to_num_(0.0, 0.0, 0.0))
+        return span, factor * size, size.new_zeros(len(size))
+    factor, failed = torch.linalg.cholesky_ex(columns.mT @ columns, upper=True)
+    return torch.linalg.solve_triangular(factor, columns, upper=True, left=False), factor, failed
 
 
 def _over(span: Tensor, size: Tensor) -> Tensor:
@@ -230,17 +249,20 @@ def _whole_space(tall: Tall, size: Tensor) -> Sketch:
     return Sketch(None, _gram(slab / size for slab in tall.slabs(_slab_rows(tall.shape[2])))[None], size)
 
 
-def _has_settled(energies: Tensor, rank: int) -> bool:
-    """Whether little energy is still to come for any matrix. `energies` is (rounds, batch, directions)."""
+def _has_settled(energies: Tensor, rank: int, rounds: int) -> bool:
+    """Whether little energy is still to come for any matrix. `energies` is (last rounds, batch, directions).
+
+    The constants were fitted on spectra from steep to flat, with and without spikes, from cold and warm starts.
+    """
     for own in energies.unbind(1):
         *earlier, before, now = own[:, :rank].sum(dim=1).tolist()
         weakest, weakest_kept = own[-1, [-1, rank - 1]].tolist()
-        # What each round leaves of the last one's gain: in theory, and as far as it has been seen.
-        shrink = (max(weakest, 0) / weakest_kept) ** 2 if weakest_kept > 0 else 0.0
-        if earlier:
-            shrink = max(shrink, (now - before) / (before - earlier[0]) if before > earlier[0] else 1.0)
-        shrink = min(shrink, 0.95)
-        if (now - before) * shrink / (1 - shrink) > _ALLOWED_SHORTFALL * now:
+        gain, shrink = now - before, 0.0
+        if earlier:  # What each round leaves of the last one's gain.
+            shrink = min(gain / (before - earlier[-1]) if before > earlier[-1] else 1.0, 0.95)
+        # Where the spectrum is flat around the rank, a round gains little even though much may be missing.
+        hidden = rank * weakest_kept * (weakest / weakest_kept) ** (3 * rounds) / 2 if weakest_kept > 0 else 0.0
+        if gain * max(0.08, shrink / (1 - shrink)) + hidden > _ALLOWED_SHORTFALL * now:
             return False
     return True
 
@@ -264,4 +286,4 @@ def _finite(grams: Tensor) -> Tensor:
 
 
 def _energies(grams: Tensor) -> Tensor:
-    return factorise("eigvalsh", _finite(grams))[0].flip(-1)
+    return factorise("eigvalsh", _finite(grams))[0].flip(-1).clamp_(min=0).sqrt_()

@@ -36,6 +36,7 @@ SPECTRA = {
     "shallow": lambda count: 1 / torch.arange(1, count + 1) ** 0.15,
     "nearly flat": lambda count: torch.linspace(1, 0.5, count),
     "signal in noise": lambda count: torch.where(torch.arange(count) < 8, 1.0, 0.7),
+    "a faint step": lambda count: torch.where(torch.arange(count) < 8, 1.0, 0.95),
     "rank two": lambda count: (torch.arange(count) < 2).float(),
 }
 
