@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -40,6 +41,11 @@ def test_a_snippet_of_the_readme_trains_every_weight(snippet, tmp_path):
     exec(snippet, names)
     assert not any(map(torch.equal, model.parameters(), llama().parameters()))
     assert weights(model).isfinite().all()
+
+
+def test_the_trainers_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples/trainer.py"))
+    assert re.search(r"projected: .*train_loss", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_readmes_command_gives_an_unchanged_script_our_optimizer(tmp_path):

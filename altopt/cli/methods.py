@@ -100,7 +100,7 @@ FAMILIES = {
 METHODS = [each for section in Section for family in FAMILIES.values() for each in family if each.section is section]
 _BY_NAME = {method.name: method for method in METHODS}
 SHORT_LIST = ("adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "lora-adamw", "lora-scaled")
-_QLORA = _lora("qlora", "LoRA on a model loaded in bitsandbytes' NF4", Snippet(_ADAMW, experts=1))
+_QLORA = _lora("qlora", "LoRA on bitsandbytes' 4-bit weights", Snippet(_ADAMW, experts=1))
 _PLANNED = "adamw adamw-8bit galore-8bit galore-low-rank galore-muon muon-8bit muon-4bit lora-adamw"
 PLANNED = (*map(_BY_NAME.__getitem__, _PLANNED.split()), _QLORA._replace(has_four_bits=True))
 _VARIANTS = "synthetic-halves synthetic-mlp synthetic-label lora-sgd lora-scaled-sgd muon-fp32 muon-8bit vcas-adaptive"

@@ -22,6 +22,10 @@ _STACKS = {
     "loop": "in a plain loop or the Trainer. altopt's set-ups have its fused head, and the others the model's",
     "trl": "in TRL's SFTTrainer. altopt's set-ups have its fused head, and the others TRL's",
 }
+_IN_FOUR_BITS = """\
+# Give from_pretrained also quantization_config=transformers.BitsAndBytesConfig(
+#     load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype)
+"""
 _log = logging.getLogger(__name__)
 
 
@@ -101,5 +105,5 @@ def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argp
     before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
         lines = cast(Snippet, method.prepare).lines(setups[method])
-        parts.append(f"# {method.name}: {method.summary}\n{before}{lines}")
+        parts.append(f"# {method.name}: {method.summary}\n{_IN_FOUR_BITS * method.has_four_bits}{before}{lines}")
     return "\n\n".join(parts)

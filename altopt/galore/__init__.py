@@ -2,6 +2,6 @@
 
 from altopt.galore.groups import galore_param_groups
 from altopt.galore.public import AdamW8bit, GaLoreAdamW, GaLoreAdamW8bit, PagedAdamW8bit
-from altopt.galore.report import MemoryReport
+from altopt.low_rank.report import MemoryReport
 
 __all__ = ["AdamW8bit", "GaLoreAdamW", "GaLoreAdamW8bit", "MemoryReport", "PagedAdamW8bit", "galore_param_groups"]

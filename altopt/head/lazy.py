@@ -32,6 +32,8 @@ class Lazy:
     base: "Lazy | None" = None
     """If the last step is a view, this is what it views."""
     formed: Tensor | None = None
+    moved_to: torch.device | None = None
+    """Under a `device_map`, Accelerate sends a model's outputs to its inputs' GPU."""
 
     @property
     def is_formed(self) -> bool:
@@ -66,7 +68,8 @@ class Lazy:
         if curve is None or dtype not in (self.layout.dtype, torch.float32):
             return None
         layout = torch.empty(self.layout.shape, dtype=dtype, device="meta")
-        return replace(self, layout=layout, curve=curve, steps=(*self.steps, step), base=None)
+        moved_to = kwargs.get("device") or self.moved_to
+        return replace(self, layout=layout, curve=curve, steps=(*self.steps, step), base=None, moved_to=moved_to)
 
     def _view(self, step: _Step, axis: int | None) -> "Lazy | None":
         """A view must keep each token's logits whole, along its last axis."""
@@ -89,6 +92,7 @@ class Lazy:
         if func is _aten.tanh.default and not inner:
             return Curve(1.0, outer)
         is_in_order = kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
-        if func in (_aten.clone.default, _compat.TO_COPY) and is_in_order and kwargs.get("device") in (None, device):
+        kind = (kwargs.get("device") or device).type
+        if func in (_aten.clone.default, _compat.TO_COPY) and is_in_order and kind == device.type:
             return self.curve
         return None

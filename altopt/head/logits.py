@@ -22,6 +22,8 @@ from altopt.kernels.tensors import DTYPE_CODES, PLAIN_TYPES
 from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
 
 _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
+_KEEPING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[misc]
+"""A script calls these to keep the logits for later, when the weights may have moved."""
 _COPIES = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__array__)
 
 
@@ -33,6 +35,7 @@ def deferring(head: nn.Module, deferral: Deferral) -> Iterator[None]:
     try:
         yield
     finally:
+        deferral.has_ended = True
         hook.remove()
         release_copies(head)
 
@@ -135,7 +138,7 @@ class Logits(Tensor):
 
     @staticmethod
     def __new__(cls: Any, lazy: Lazy) -> Any:
-        like, device = lazy.layout, lazy.operands.hidden.device
+        like, device = lazy.layout, lazy.moved_to or lazy.operands.hidden.device
         options = {"strides": like.stride(), "storage_offset": like.storage_offset(), "dtype": like.dtype}
         logits = _compat.make_wrapper_subclass(cls, like.shape, device=device, **options)  # type: ignore[arg-type]
         logits.lazy = lazy
@@ -147,6 +150,8 @@ class Logits(Tensor):
         kwargs = kwargs or {}
         if func is functional.cross_entropy and (loss := _cross_entropy(*args, **kwargs)) is not None:
             return loss
+        if func in _KEEPING and args[0].lazy.operands.deferral.has_ended:
+            return args[0].lazy.values(func.__name__).detach()
         if func in _NEED_MEMORY or func in _COPIES:
             values = args[0].lazy.values(func.__name__).detach().requires_grad_(args[0].requires_grad)
             return func(values, *args[1:], **kwargs)
@@ -185,6 +190,8 @@ def is_fusable(logits: Any) -> bool:
     if not isinstance(logits, Logits) or logits.lazy.is_formed or not torch.is_grad_enabled():
         return False
     node, operands = logits.grad_fn, logits.lazy.operands
+    if logits.device != operands.hidden.device:
+        return False
     while node is not None and not isinstance(node, BackwardCFunction):
         node = node.next_functions[0][0] if node.next_functions else None
     return node is not None and node is operands.node and not operands.were_modified

@@ -31,6 +31,7 @@ class Deferral:
     is_lent: bool = False
     """Whether the weight and bias may be freed while they are still needed, as FSDP2 does."""
     is_fused: bool = False
+    has_ended: bool = False
     reader: str | None = None
     """The first operation that needed the logits' values."""
 
@@ -66,7 +67,7 @@ class Operands:
         if self.were_modified or not torch.allclose(self._present_sample(), self._sample, 0, 0, equal_nan=True):
             raise RuntimeError(
                 "the fused head computes logits when they are first read, and its weights or inputs have changed since "
-                "the forward pass. Read the logits before optimizer.step(), or pass fused_head=False"
+                "the forward pass. Read or detach() the logits before optimizer.step(), or pass fused_head=False"
             )
         return functional.linear(self.hidden.detach().to(self.dtype), *self.matrix_and_bias())
 

@@ -176,6 +176,8 @@ class _Start(TrainerCallback):
             self._backward.on_train_begin(args, state, control, model=model, optimizer=optimizer)
         self._head = start_fused_head(choice, model)
         obstacle = "nn.DataParallel copies it" if args.n_gpu > 1 else IS_COMPILED if args.torch_compile else None
+        if args.label_smoothing_factor:
+            obstacle = "the Trainer smooths the labels, and computes the loss itself"
         log_what_was_built(choice, model, inner, obstacle)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:

@@ -78,7 +78,7 @@ class Geometry(NamedTuple):
     @property
     def is_vocabulary(self) -> bool:
         """Whether the matrix is so tall and large that its gradient is not formed even for a refresh."""
-        return self.height >= 8 * self.width and self.height * self.width >= 1 << 22
+        return self.height >= min(8 * self.width, max(self.width, 30_000)) and self.height * self.width >= 1 << 22
 
     def basis_shape(self, left: bool) -> tuple[int, ...]:
         return (*self.stack, self.height if left else self.width, self.rank)

@@ -53,7 +53,9 @@ def refresh(
         if slot.condensed:
             projection = projection_of(slot.param.grad)
             take(slot, projection.bases if projection and projection.is_renewed else None)
-            waiting[slot.position][0] |= bool(projection and projection.is_ill_founded)
+            # There is one more try, and no third: every first micro-batch may have as few labels.
+            if projection and projection.is_ill_founded and is_scheduled(state["step"], slot.group["update_proj_gap"]):
+                waiting[slot.position][0] = True
             continue
         grad, bases = geometry.matrices(local(slot.grad)), whole_bases(slot, state)
         if geometry.stack:

@@ -7,14 +7,14 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from altopt.low_rank.adam import AdamDirections
+from altopt.low_rank.report import ReportingOptimizer
 from altopt.muon.projected import MuonDirections
 from altopt.muon.rule import ADAMW_EPS, NS_COEFFICIENTS, NS_STEPS, MuonRule, OthersRule, ProjectedRule
-from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.rule import Rule
 from altopt.optim.slots import Group
 
 
-class Muon(RuleOptimizer):
+class Muon(ReportingOptimizer):
     """`torch.optim.Muon` for a whole model, with its momentum in 8, 4 or 32 bits.
 
     >>> import altopt, torch

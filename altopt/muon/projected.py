@@ -63,7 +63,7 @@ class MuonDirections(Directions):
         """
         if not slot.group["use_muon"]:
             return self._adam.automatic_scale(slot)
-        return 3.5 * math.sqrt(projected_geometry(slot).shrinkage)
+        return 4.5 * math.sqrt(projected_geometry(slot).shrinkage)
 
     def plan(self, plan: Plan, parts: Sequence[Thin]) -> None:
         self._adam.plan(plan, [part for part in parts if not part.of.slot.group["use_muon"]])

@@ -36,3 +36,19 @@ def test_with_every_label_ignored_the_gradients_are_zero():
     loss, *grads = gradients(model, lambda model: model(ids, labels=torch.full_like(ids, -100)).loss)
     assert loss.isnan()
     assert not any(grad.any() for grad in grads)
+
+
+@pytest.mark.gpu(needs=2)
+def test_logits_that_move_to_another_gpu_stay_unformed_until_they_are_read():
+    model, ids = language_model().cuda(), batch()["input_ids"][:2].cuda()
+
+    def loss(model):
+        outputs = model(ids, labels=ids)
+        logits = outputs.logits.to("cuda:1")
+        assert type(logits) is torch.Tensor or not logits.lazy.is_formed
+        return outputs.loss + torch.nn.functional.cross_entropy(logits[0], ids[0].to("cuda:1")).to("cuda:0")
+
+    expected = gradients(model, loss)
+    altopt.fuse_head(model)
+    assert type(model(ids, labels=ids).logits.to("cuda:1")) is not torch.Tensor
+    assert_alike(gradients(model, loss), expected)

@@ -160,6 +160,14 @@ def test_a_first_read_after_a_step_is_an_error(method):
         unread.logits.argmax(-1)
 
 
+@pytest.mark.parametrize("keep", [lambda logits: logits.detach().cpu().float(), lambda logits: logits[:, 1:].data])
+def test_detached_logits_outlast_the_step(keep):
+    optimizer = altopt.prepare(model := language_model(), 1e-3)
+    kept = keep((outputs := model(**batch())).logits)
+    outputs.loss.backward(), optimizer.step()
+    torch.testing.assert_close(kept, keep(language_model()(**batch()).logits))
+
+
 def test_evaluation_generation_and_calls_without_labels_are_untouched():
     model = language_model()
     altopt.prepare(model, 1e-3)

@@ -76,6 +76,13 @@ def test_a_trainer_trains_and_logs_as_with_its_own_head(build, tmp_path, monkeyp
     assert _compat.is_trls_function(getattr(utils, _compat.TRL_FUNCTION))
 
 
+def test_the_log_does_not_claim_the_head_under_label_smoothing(tmp_path, caplog):
+    args = arguments(tmp_path, max_steps=1, label_smoothing_factor=0.1)
+    with caplog.at_level(logging.INFO, "altopt"):
+        altopt.hf.attach(Trainer(llama(), args, train_dataset=DATA)).train()
+    assert "keeps its own head, since the Trainer smooths" in caplog.text
+
+
 def patched(model):
     utils.add_fused_lm_head(model, temperature=0.8, outputs=("log_probs", *_compat.TRL_OUTPUTS))
     return model

@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import altopt
 from altopt.low_rank import subspace
+from altopt.low_rank.geometry import geometry_in
 from altopt.low_rank.schedule import is_scheduled
 from tests import fake_gpu
 from tests.distributed.ranks import run_ranks
@@ -43,6 +44,13 @@ def step_on(layer, optimizer, *batches):
     return (
         captured_share(whole, next(iter(optimizer.state.values()))["right_basis"]) if whole.isfinite().all() else None
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_unformed"), [((32000, 4096), True), ((32000, 8192), True), ((28672, 8192), False)]
+)
+def test_a_small_vocabulary_of_a_wide_model_is_not_formed_for_a_refresh(shape, is_unformed):
+    assert geometry_in({"rank": 64}, torch.empty(shape, device="meta")).is_vocabulary is is_unformed
 
 
 def test_the_automatic_gap_grows_with_the_run_up_to_a_limit():
@@ -105,6 +113,14 @@ def test_one_that_is_mostly_padding_does_not_outlast_the_next_step(tokens):
     layer, optimizer = layer_and_optimizer()
     step_on(layer, optimizer, nn.functional.pad(rows(tokens, 100), (0, 0, 0, 50)), rows(300, 0))
     assert step_on(layer, optimizer, rows(300, 1)) > 0.9
+    assert optimizer.state[layer[0].weight]["waiting_count"] == 0
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_job_whose_every_micro_batch_has_few_labels_does_not_refresh_for_ever():
+    layer, optimizer = layer_and_optimizer()
+    for step in range(2):
+        step_on(layer, optimizer, *(nn.functional.pad(rows(2, 100 + 2 * step + at), (0, 0, 0, 50)) for at in range(2)))
     assert optimizer.state[layer[0].weight]["waiting_count"] == 0
 
 

@@ -53,7 +53,7 @@ def test_the_step_follows_the_formula_across_refreshes_on_either_side_and_for_ea
 
 
 def test_the_automatic_scale_grows_with_the_fourth_root_of_the_short_side_over_the_rank():
-    auto, by_hand = (train(projected(parameters((100, 64)), 4, {"scale": scale}), 2) for scale in ("auto", 7))
+    auto, by_hand = (train(projected(parameters((100, 64)), 4, {"scale": scale}), 2) for scale in ("auto", 9))
     assert relative_error(auto, by_hand) < 1e-5
 
 
