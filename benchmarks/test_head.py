@@ -13,13 +13,22 @@ import peft
 import pytest
 import torch
 import trl
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, LlamaConfig, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    TrainerCallback,
+)
 
 import altopt
 import altopt.hf
-from altopt.cli import main
+from altopt.cli import methods
 from altopt.cli.jobs import _resident_peak
+from altopt.cli.method import Setup
 from altopt.cli.text import built_in_text
+from altopt.cli.tracing import Job, trace
 from tests.memory import allocator_peak
 
 SMOL, LORA_RANK, STEADY_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 3
@@ -60,7 +69,7 @@ def train(method, rows, batch, connection):
         trainer.train()
 
 
-class Job:
+class Process:
     def __init__(self, undo, *arguments):
         context = multiprocessing.get_context("forkserver")
         llama = "transformers.models.llama.modeling_llama"
@@ -77,9 +86,9 @@ class Job:
         return (self._connection.recv() - self._imports) / 1e6
 
 
-def race(side_by_side, methods, rows, batch):
+def race(side_by_side, rivals, rows, batch):
     with ExitStack() as undo:
-        jobs = {method: Job(undo, method, rows, batch) for method in methods}
+        jobs = {method: Process(undo, method, rows, batch) for method in rivals}
         side_by_side.time({method: job.step for method, job in jobs.items()}, seconds=0, least_rounds=STEADY_STEPS)
         peaks = {method: job.step() for method, job in jobs.items()}
     for method, peak in peaks.items():
@@ -88,21 +97,24 @@ def race(side_by_side, methods, rows, batch):
     return peaks
 
 
-def test_trl_on_long_rows(side_by_side, toy, capsys):
+def planned(method):
+    """What `altopt plan --stack trl --no-autocast --batch 1 --length 1024` gives at the method's rank, in MB."""
+    row = next(each for each in methods.PLANNED if each.name == PLANNED[method])
+    config = AutoConfig.from_pretrained(SMOL, use_cache=False)
+    job = Job(config, (1, 1024), torch.float32, torch.device("cpu"), {}, in_trl=True)
+    setup = Setup(1e-4, row.rank if method == OURS else LORA_RANK, checkpointing=True)
+    return trace(row, setup, job, shortcut=True).peak / 1e6
+
+
+def test_trl_on_long_rows(side_by_side, toy):
     if toy:
         pytest.skip("it needs the real model")
     tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL)(built_in_text()[:60000], verbose=False).input_ids)
     rows = [{"input_ids": row} for row in tokens[: 8 * 1024].view(8, 1024).tolist()]
     peaks = race(side_by_side, (OURS, LORA, FUSED_LORA, QLORA), rows, 1)
     side_by_side.bar("peak / LoRA's", peaks[OURS] / peaks[LORA], at_most=0.6)
-    for method, row in PLANNED.items():
-        capsys.readouterr()
-        options = f"--stack trl --no-autocast --batch 1 --length 1024 --rank {64 if method == OURS else LORA_RANK}"
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("altopt.cli.plan.PLANNED", [each for each in altopt.cli.methods.PLANNED if each.name == row])
-            assert main(["plan", "--model", SMOL, *options.split()]) == 0
-        estimate = 1e3 * float(capsys.readouterr().out.split()[-1])
-        side_by_side.bar(f"plan / peak: {method}", estimate / peaks[method], at_least=0.9, at_most=1.1)
+    for method in PLANNED:
+        side_by_side.bar(f"plan / peak: {method}", planned(method) / peaks[method], at_least=0.9, at_most=1.1)
 
 
 def test_trl_on_chats(side_by_side, toy, request):
@@ -120,7 +132,7 @@ def head_alone(words, width, tokens):
     config = LlamaConfig(vocab_size=words, hidden_size=width, num_hidden_layers=0, num_attention_heads=1)
     model, ids = AutoModelForCausalLM.from_config(config), torch.randint(words, (1, tokens))
     model.get_input_embeddings().requires_grad_(False)
-    optimizer = altopt.prepare(model, 1e-4, rank=width // 9)
+    optimizer = altopt.prepare(model, 1e-4, rank=width // 9, target_modules=["lm_head"])
 
     def passes():
         optimizer.zero_grad()

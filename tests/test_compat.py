@@ -400,6 +400,7 @@ def test_trl():
     function, source = getattr(utils, _compat.TRL_FUNCTION), inspect.getsource(utils.add_fused_lm_head)
     assert _compat.is_trls_function(function)
     assert not _compat.is_trls_function(torch.autograd.Function)
+    assert set(list(inspect.signature(function.forward).parameters)[1:]) <= set(_compat.TRL_ARGUMENTS)
     assert f"log_probs, {', '.join(_compat.TRL_OUTPUTS)}, score_log_probs = " in source
     assert f"{_compat.TRL_FUNCTION}.apply(" in source
     assert f"{_compat.TRL_KEYWORD}=False" in source

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from altopt.cli.counter import Counter
 from altopt.head.chunks import chunk_height
 from altopt.head.handle import fused_heads_in
+from altopt.low_rank.geometry import projected_geometry
 from altopt.low_rank.handle import handles_in
 from altopt.low_rank.subspace import search_bytes
 from altopt.optim.backward_pass import call_when_backward_ends
@@ -28,7 +28,7 @@ class HeadNeeds(NamedTuple):
     at_the_end: int = 0
 
 
-def chunked_head(model: Any, optimizer: Optimizer, tokens: int, in_trl: bool, autocast: bool) -> HeadNeeds | None:
+def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast: bool) -> HeadNeeds | None:
     """None if the model computes its own loss."""
     weight, is_fused = model.get_output_embeddings().weight, any(not each.obstacle() for each in fused_heads_in(model))
     size, words = 2 if autocast else weight.element_size(), len(weight)
@@ -44,8 +44,9 @@ def chunked_head(model: Any, optimizer: Optimizer, tokens: int, in_trl: bool, au
     kept = hidden + chunk * (height == tokens and weight.requires_grad)
     if any(weight in handle.params for handle in handles_in(model)):
         # A refresh needs the most. That of a tied head waits until the embedding has its gradient too.
-        rank = optimizer.state[weight]["right_basis"].shape[-1]
-        projection, refresh = 4 * words * rank, hidden + chunk + search_bytes(words, weight.shape[1], rank)
+        geometry = next(projected_geometry(slot) for slot in optimizer.slots() if slot.param is weight)
+        projection = 4 * words * geometry.rank
+        refresh = hidden + chunk + search_bytes(words, geometry.width, geometry.rank) * geometry.is_vocabulary
         if weight is not model.get_input_embeddings().weight:
             return HeadNeeds(hidden + chunk + projection, kept, refresh)
         cast = size * weight.numel() * (size != weight.element_size())

@@ -113,8 +113,9 @@ def columns_multiplied(short_side: int, rank: int) -> int:
 
 
 def search_bytes(long_side: int, short_side: int, rank: int) -> int:
-    """About the most that a search holds for a sum that is never formed: three images, and any slabs in fp64."""
-    return 3 * 4 * long_side * (rank + _EXTRA_COLUMNS) + 2 * 8 * _GRAM_SLAB * (not iterates(short_side, rank))
+    """About the most that a search holds beside its matrix: three images, or one and two slabs."""
+    image = 4 * long_side * (rank + _EXTRA_COLUMNS)
+    return 3 * image if iterates(short_side, rank) else image + 2 * 8 * min(_GRAM_SLAB, long_side * short_side)
 
 
 def exact_bases(matrices: Tensor, rank: int) -> Found:
