@@ -13,7 +13,7 @@ from altopt.cli.counter import Counter
 from altopt.cli.depth import Shortcut
 from altopt.cli.four_bits import shrink_frozen_layers
 from altopt.cli.heads import HeadNeeds, chunked_head, loss_of_stand_in
-from altopt.cli.method import Method, Setup
+from altopt.cli.method import Method, Section, Setup
 from altopt.cli.task import checkpointing_method
 from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
@@ -28,6 +28,8 @@ from altopt.optim.state import settled
 
 _OVERHEAD = 120_000_000, 3 / 8
 """Bytes, and a share of the temporaries that a forward pass frees in the heap. They are fitted on Linux."""
+_SHARE_FOR_ADAPTERS_IN_TRL = 1 / 4
+"""Adapters add many temporaries that fit in the same holes."""
 _GPU_ALLOWANCE = 1_000_000_000
 """This is not measured. Without it, a job would be said to fit that leaves no room for the CUDA context."""
 
@@ -87,6 +89,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     else:
         in_step += formed
     fixed, share = _OVERHEAD
+    share = _SHARE_FOR_ADAPTERS_IN_TRL if job.in_trl and method.section is Section.ADAPTERS else share
     overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else _GPU_ALLOWANCE
     weight_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (weights, state))
     peak = weight_bytes + state_bytes + max(in_passes, in_step) + overhead
