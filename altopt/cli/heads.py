@@ -46,7 +46,7 @@ def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast
         # A refresh needs the most. That of a tied head waits until the embedding has its gradient too.
         geometry = next(projected_geometry(slot) for slot in optimizer.slots() if slot.param is weight)
         projection = 4 * words * geometry.rank
-        refresh = hidden + chunk + search_bytes(words, geometry.width, geometry.rank) * geometry.is_vocabulary
+        refresh = hidden + chunk + search_bytes(words, geometry.width, geometry.rank)
         if weight is not model.get_input_embeddings().weight:
             return HeadNeeds(hidden + chunk + projection, kept, refresh)
         cast = size * weight.numel() * (size != weight.element_size())

@@ -19,7 +19,6 @@ from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.handle import handles_in
-from altopt.low_rank.subspace import search_bytes
 from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
 from altopt.muon.step import scratch_bytes
@@ -78,8 +77,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     # Neither a refresh nor Muon's iteration can be traced. The low-rank pass refreshes during backward.
     slots = optimizer.slots() if isinstance(optimizer, RuleOptimizer) else []
     projected = {slot.param: shape for slot in slots if (shape := geometry_of(slot))}
-    shapes = [shape for shape in projected.values() if not shape.is_vocabulary]
-    formed = max((_refresh_bytes(*sorted(shape[1:3]), shape.rank) for shape in shapes), default=0)
+    formed = 4 * max((param.numel() for param, shape in projected.items() if not shape.is_vocabulary), default=0)
     if isinstance(optimizer, Muon):
         whole = (slot for slot in slots if slot.param not in projected)
         in_step += scratch_bytes([slot for slot in whole if MOMENTUM in optimizer.state[slot.param]])
@@ -94,10 +92,6 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     weight_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (weights, state))
     peak = weight_bytes + state_bytes + max(in_passes, in_step) + overhead
     return Needs(weight_bytes, gradients, state_bytes, activations, logits, overhead, peak)
-
-
-def _refresh_bytes(short: int, long: int, rank: int) -> int:
-    return 4 * short * long + search_bytes(long, short, rank)
 
 
 def _passes(

@@ -113,9 +113,9 @@ def columns_multiplied(short_side: int, rank: int) -> int:
 
 
 def search_bytes(long_side: int, short_side: int, rank: int) -> int:
-    """About the most that a search holds beside its matrix: three images, or one and two slabs."""
+    """About the most that a search holds beside its matrix: three images, or one and some slabs."""
     image = 4 * long_side * (rank + _EXTRA_COLUMNS)
-    return 3 * image if iterates(short_side, rank) else image + 2 * 8 * min(_GRAM_SLAB, long_side * short_side)
+    return 3 * image if iterates(short_side, rank) else image + min(16 * _GRAM_SLAB, 12 * long_side * short_side)
 
 
 def exact_bases(matrices: Tensor, rank: int) -> Found:
@@ -247,6 +247,7 @@ def _over(span: Tensor, size: Tensor) -> Tensor:
 
 
 def _whole_space(tall: Tall, size: Tensor) -> Sketch:
+    size = size.log2().floor_().exp2_()  # It changes no digit, so the result does not depend on the seed.
     return Sketch(None, _gram(slab / size for slab in tall.slabs(_slab_rows(tall.shape[2])))[None], size)
 
 

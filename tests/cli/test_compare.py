@@ -97,7 +97,7 @@ def test_every_row_that_builds_one_of_our_optimizers_leaves_it_to_prepare(monkey
         (optimizer,) = method.prepare(TinyModel(20), Setup(1e-3, 4, pretrained=False)).optimizers
         assert type(optimizer).__module__.startswith("torch.") or optimizer is built[-1], method.name
         assert method.section is Section.ADAPTERS or method.rates == compare.BASELINE.rates
-    assert len(built) == 11
+    assert len(built) == 12
 
 
 def test_every_method_fine_tunes_a_hugging_face_folder(run, data, model_folder):
