@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from altopt.cli.counter import Counter
-from altopt.head.chunks import chunk_height
+from altopt.head.chunks import SLAB_VALUES, chunk_height
 from altopt.head.handle import fused_heads_in
 from altopt.low_rank.geometry import projected_geometry
 from altopt.low_rank.handle import handles_in
@@ -47,6 +47,7 @@ def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast
         geometry = next(projected_geometry(slot) for slot in optimizer.slots() if slot.param is weight)
         projection = 4 * words * geometry.rank
         refresh = hidden + chunk + search_bytes(words, geometry.width, geometry.rank)
+        refresh += 4 * min(height * words, SLAB_VALUES) * (size < 4)  # A search multiplies in fp32.
         if weight is not model.get_input_embeddings().weight:
             return HeadNeeds(hidden + chunk + projection, kept, refresh)
         cast = size * weight.numel() * (size != weight.element_size())

@@ -10,7 +10,7 @@ from torch import Tensor
 from altopt.kernels.backends import Backend
 from altopt.kernels.softmax.spec import Curve, SoftmaxJob, Summary, softmax_gradient
 
-_CHUNK_VALUES, _SLAB_VALUES = 1 << 24, 1 << 22
+_CHUNK_VALUES, SLAB_VALUES = 1 << 24, 1 << 22
 _FP16_GAIN = 1024.0
 """It keeps small probabilities from underflow. A `GradScaler`'s factor arrives too late for that."""
 _ALL = slice(None)
@@ -131,7 +131,7 @@ class ChunkSum:
             if chunk.dtype is torch.float16:  # With columns of this size, no sum can overflow, whatever the loss scale.
                 other = other / (sizes := other.abs().sum(0).mul_(_FP16_GAIN / 2**14).clamp_(min=1e-30))
             other = other.to(chunk.dtype)
-        rows = max(1, _SLAB_VALUES // (chunk if self._exactly else total).shape[1])
+        rows = max(1, SLAB_VALUES // (chunk if self._exactly else total).shape[1])
         for part, slab in zip(total.split(rows), chunk.split(rows), strict=True):
             product = slab.to(other.dtype) @ other
             part.add_(product) if sizes is None else part.addcmul_(product, sizes)
@@ -164,7 +164,7 @@ class HeadGradient:
         if dtype is torch.float32 or self._chunks.kept is None:
             return self.rows(_ALL).to(dtype)
         whole = torch.empty_like(self._chunks.matrix, dtype=dtype)
-        height = max(1, _SLAB_VALUES // whole.shape[1])
+        height = max(1, SLAB_VALUES // whole.shape[1])
         for rows in (slice(top, top + height) for top in range(0, len(whole), height)):
             whole[rows] = self.rows(rows)
         return whole

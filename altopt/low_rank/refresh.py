@@ -106,6 +106,8 @@ def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo:
     ]
     if places:
         _compat.copy_each([kept for kept, _ in places], [new for _, new in places])
+        # A gathered copy of a sharded basis is renewed by its version, which not every device's copy counts.
+        torch.autograd.graph.increment_version([kept for kept, _ in places])
 
 
 def _place(slot: Slot, state: State, expert: int, left: bool, basis: Tensor) -> tuple[Tensor, Tensor]:

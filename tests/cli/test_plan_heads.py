@@ -1,6 +1,7 @@
 """`altopt plan` where the logits outweigh the model, held to real steps in both stacks and on both devices."""
 
 import gc
+from collections import defaultdict
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from altopt.cli import methods, tracing
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
 from altopt.head import chunks
+from tests import fake_gpu
 from tests.memory import allocator_peak
 
 METHODS = {method.name: method for method in methods.PLANNED}
-SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
+SIZES = {"hidden_size": 144, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
 SHAPE, SETUP = (2, 64), Setup(1e-4, 16, checkpointing=True)
 
 
@@ -61,6 +63,10 @@ def real_peak(name, job):
     ],
 )
 def test_the_peak_of_tensors_is_that_of_a_real_run(name, traits, device, monkeypatch):
+    if "trl" in traits and fake_gpu.is_active():  # These work in place, and Triton's interpreter cannot run them.
+        for kernel in ("_forward_kernel", "_backward_kernel"):
+            idle = defaultdict(lambda: lambda *_, **__: None)
+            monkeypatch.setattr(pytest.importorskip("trl.kernels.chunked_logprob"), kernel, idle)
     if "chunks" in traits:
         monkeypatch.setattr(chunks, "_CHUNK_VALUES", 1 << 20)
     config = hf.LlamaConfig(vocab_size=32768, tie_word_embeddings="tied" in traits, use_cache=False, **SIZES)

@@ -13,6 +13,8 @@ _EPSILON = 1e-3  # With a tiny one, rounding would decide the first update of a 
 class Job:
     """`set_up(model, backend)` returns the optimizer, and then anything else that has a state."""
 
+    largest_norm = 0.5
+
     def __init__(self, set_up, model, backend="auto"):
         self.model, self._start = model, weights(model)
         self._device = "cuda" if isinstance(model, FSDPModule) else model.device  # Its shards may be on the CPU.
@@ -25,7 +27,7 @@ class Job:
 
     def finish(self, loss):
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.largest_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

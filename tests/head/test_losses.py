@@ -27,7 +27,7 @@ LABELLED = 12 * 11
 @pytest.fixture(params=[1 << 24, 50 * VOCABULARY], ids=["one chunk", "three chunks"])
 def _any_chunks(request, monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_VALUES", request.param)
-    monkeypatch.setattr(chunks, "_SLAB_VALUES", request.param // 10)
+    monkeypatch.setattr(chunks, "SLAB_VALUES", request.param // 10)
 
 
 def with_bias_and_cap():
@@ -173,7 +173,7 @@ def test_narrow_floats_are_as_near_to_fp32_as_the_models_own(dtype, scale, is_ca
         with torch.autocast("cpu", dtype, enabled=is_cast):
             return scale * own_loss(model)
 
-    monkeypatch.setattr(chunks, "_CHUNK_VALUES", values), monkeypatch.setattr(chunks, "_SLAB_VALUES", 500)
+    monkeypatch.setattr(chunks, "_CHUNK_VALUES", values), monkeypatch.setattr(chunks, "SLAB_VALUES", 500)
     exact = gradients(language_model(), lambda model: scale * own_loss(model))
     theirs = gradients(model := language_model().to(torch.float32 if is_cast else dtype), loss)
     with altopt.fuse_head(model), Formed() as formed:
