@@ -5,7 +5,7 @@ RUN = $(VENV)/bin/python
 CMAKE_FLAGS ?=
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-stacks lint sanitize bench kernels clean
+.PHONY: demo test test-compilers test-stacks lint sanitize bench kernels clean
 
 demo: $(VENV)/.base
 	$(MAKE) kernels
@@ -16,8 +16,13 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
 	$(MAKE) lint
-	OMP_NUM_THREADS=1 $(RUN) $(PYTEST) -m 'not gpu(backend=True)' $(TESTS)
+	OMP_NUM_THREADS=1 $(RUN) $(PYTEST) -m 'not gpu(backend=True) and not slow' $(TESTS)
 	OMP_NUM_THREADS=1 $(RUN) -m tests.fake_gpu --optional $(PYTEST) -m gpu $(TESTS) $(if $(TESTS),|| test $$? = 5)
+
+# What nvcc and Triton make of the GPU kernels, and the dearest uses of torch.compile.
+test-compilers: $(VENV)/.dev
+	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
+	OMP_NUM_THREADS=1 $(RUN) $(PYTEST) -m 'slow and not gpu(backend=True)'
 
 # Lightning, sentence-transformers, DeepSpeed and the launchers, which are slow to install or to start.
 test-stacks: $(VENV)/.stacks

@@ -337,6 +337,7 @@ def compiled():
     return train(torch.compile(model, backend="aot_eager"), optimizer, range(7))
 
 
+@pytest.mark.slow
 def test_a_compiled_model_under_ddp():
     assert_follows(run_ranks(2, compiled), trajectory("ordinary"))
 

@@ -244,7 +244,7 @@ def test_fused_experts_keep_whole_gradients_beside_the_others():
     assert kinds == [torch.Tensor, LowRankGradient]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_model_trains_alike_in_one_graph(backend):
     def make_model():
         torch.manual_seed(0)
