@@ -22,7 +22,7 @@ from altopt.kernels.tensors import DTYPE_CODES, PLAIN_TYPES
 from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
 
 _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
-_KEEPING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[misc]
+_KEEPING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 """A script calls these to keep the logits for later, when the weights may have moved."""
 _COPIES = (Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.__array__)
 
