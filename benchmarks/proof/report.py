@@ -45,6 +45,9 @@ def plot(sweeps, rows, path):
             points = [(each["rate"], each["loss"]) for each in sweep.tried(row) if math.isfinite(each["loss"])]
             axes.plot(*zip(*points, strict=True), "o--" if ROWS[row].has_adapters else "o-", label=ROWS[row].title)
         axes.set(title=sweep.task.title, xscale="log", xlabel="peak rate", ylabel="loss on dev")
+        rates = sorted({each["rate"] for row in rows for each in sweep.tried(row)})
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(rows), frameon=False)
     figure.savefig(path, dpi=80)
