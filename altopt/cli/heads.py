@@ -30,7 +30,10 @@ class HeadNeeds(NamedTuple):
 
 def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast: bool) -> HeadNeeds | None:
     """None if the model computes its own loss."""
-    weight, is_fused = model.get_output_embeddings().weight, any(not each.obstacle() for each in fused_heads_in(model))
+    is_fused = any(not each.obstacle() for each in fused_heads_in(model))
+    if not (is_fused or in_trl):
+        return None
+    weight = model.get_output_embeddings().weight
     size, words = 2 if autocast else weight.element_size(), len(weight)
     wide_gradient = 4 * weight.numel() * weight.requires_grad
     wide_copy = wide_gradient * (weight.dtype is not torch.float32)
@@ -38,7 +41,7 @@ def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast
         height = min(tokens, _TRL_TOKENS)
         copies = (int(4 * each * height * min(words, _TRL_WORDS)) * weight.is_cpu for each in _TRL_CPU_COPIES)
         forward, backward = (size * height * _TRL_WORDS + each for each in copies)
-        return HeadNeeds(forward, 0, backward + wide_copy) if in_trl else None
+        return HeadNeeds(forward, 0, backward + wide_copy)
     height = chunk_height(tokens, words, weight.numel())
     chunk, hidden = size * height * words, 2 * size * tokens * weight.shape[1]
     kept = hidden + chunk * (height == tokens and weight.requires_grad)

@@ -24,6 +24,13 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple) else (results,)
 
 
+def largest_in(matrices: Tensor) -> Tensor:
+    """The size of each one's largest entry."""
+    if not matrices.numel():
+        return matrices.new_zeros(len(matrices))
+    return torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+
+
 def on_host(tensor: Tensor) -> np.ndarray:
     """A copy of the tensor as a NumPy array, in fp64."""
     return tensor.float().numpy(force=True).astype(np.float64)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from altopt.kernels.backends import Backend
-from altopt.kernels.linalg import factorise
+from altopt.kernels.linalg import factorise, largest_in
 from altopt.kernels.precision import widest_float
 from altopt.kernels.projection.spec import ProjectJob, project
 
@@ -126,7 +126,7 @@ def narrowing_bytes(projections: int, rank: int) -> int:
 
 def exact_bases(matrices: Tensor, rank: int) -> Found:
     """Both sides, by the SVD."""
-    size = torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
+    size = largest_in(matrices)
     unit = size.log2().floor().nan_to_num(0.0, 0.0, 0.0).clamp(-100, 100).neg().exp2()  # It changes no digit.
     scaled = (matrices * unit.view(-1, 1, 1)).nan_to_num_(0.0, 0.0, 0.0)
     left, _, right = factorise("svd", scaled, full_matrices=False)

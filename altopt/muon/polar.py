@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from altopt.kernels.codec import SMALLEST_ABSMAX
+from altopt.kernels.linalg import largest_in
 
 SQUARES = 5
 """How many batches of rank by rank matrices it needs."""
@@ -76,13 +77,6 @@ def polar(
     gram.div_(trace.mul_(1 + _LEAST_FLOOR)[:, None])
     factor = _inverse_root(squares).mul_(trace.rsqrt_().mul_(gains[:, None])[:, None])
     torch.bmm(x, factor, out=result)
-
-
-def largest_in(matrices: Tensor) -> Tensor:
-    """The size of each one's largest entry."""
-    if not matrices.numel():
-        return matrices.new_zeros(len(matrices))
-    return torch.maximum(matrices.amax((1, 2)), -matrices.amin((1, 2)))
 
 
 def _inverse_root(squares: Tensor) -> Tensor:

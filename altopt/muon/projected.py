@@ -11,6 +11,7 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.backends import select_backend
+from altopt.kernels.linalg import largest_in
 from altopt.kernels.momentum.spec import momentum_update
 from altopt.kernels.plan import Plan, batches, run_now
 from altopt.kernels.projection.spec import ProjectJob
@@ -137,7 +138,7 @@ def _screen(grads: Tensor, skipped: Tensor, moves: Tensor, processes: "dist.Proc
 
     A gradient of which an entry was skipped becomes zero. What is left of it may be only rounding.
     """
-    facts = torch.stack([polar.largest_in(grads), skipped.float()])
+    facts = torch.stack([largest_in(grads), skipped.float()])
     if processes is not None:
         dist.all_reduce(facts, dist.ReduceOp.MAX, group=processes)
     moves.copy_(facts[0].sign_().mul_(1 - facts[1]))

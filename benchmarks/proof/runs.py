@@ -1,6 +1,5 @@
 """The rows, and one training run."""
 
-import resource
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +8,8 @@ import peft
 import torch
 
 import altopt
+from altopt.cli.jobs import _resident_peak
+from altopt.cli.training import state_tensors
 from benchmarks.proof.tasks import IGNORED
 
 LORA_RANK = 64
@@ -80,8 +81,7 @@ def run(row, task, rate, adamw_rate, seed, split):
         optimizer.zero_grad()
         schedule.step()
     figures = {"seconds": round(time.process_time() - began, 1), "peak_bytes": _resident_peak() - imports}
-    values = (value for state in optimizer.state.values() for value in state.values())
-    figures["state_bytes"] = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    figures["state_bytes"] = sum(tensor.nbytes for tensor in state_tensors(optimizer))
     figures["loss"], figures["exact"] = score(model, task, split)
     if split == "test" and "shakespeare" in task.held_out:
         figures["shakespeare"] = score(model, task, "shakespeare")[0]
@@ -99,7 +99,3 @@ def score(model, task, split):
             tokens, rows = tokens + (targets != IGNORED).sum().item(), rows + len(ids)
             exact += ((logits.argmax(-1) == targets) | (targets == IGNORED)).all(1).sum().item()
     return round(total / tokens, 5), round(exact / rows, 5)
-
-
-def _resident_peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
