@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from altopt.low_rank import low_rank_backward as low_rank_backward
     from altopt.muon import Muon as Muon
     from altopt.muon import muon_param_groups as muon_param_groups
+    from altopt.narrow import quantize as quantize
     from altopt.optim.in_backward import step_in_backward as step_in_backward
     from altopt.recipes import prepare as prepare
     from altopt.recipes import restore as restore
@@ -45,6 +46,7 @@ else:
         "lora": ("AdamWr", "ScaledAdamW", "ScaledSGD", "SGDr", "add_moe_lora", "lora_param_groups", "remove_moe_lora"),
         "low_rank": ("low_rank_backward",),
         "muon": ("Muon", "muon_param_groups"),
+        "narrow": ("quantize",),
         "optim.in_backward": ("step_in_backward",),
         "recipes": ("prepare", "restore"),
     }

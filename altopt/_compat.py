@@ -41,6 +41,8 @@ GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 DataDependentError = fake_tensor.DataDependentOutputException
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 schema_of = operator.attrgetter("_schema")
+PARAMETER_MARK = "_is_param"
+"""The attribute that makes a tensor subclass count as an `nn.Parameter`."""
 FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO-3 leave one of these on a parameter that they take over."""
 
@@ -48,6 +50,16 @@ FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 def version_of(tensor: Tensor) -> int:
     """A tensor that was made in inference mode keeps no count."""
     return -1 if tensor.is_inference() else tensor._version
+
+
+def aliased_by(func: Any, args: Any, kwargs: dict[str, Any], *, written: bool) -> list[Any]:
+    """The arguments that an operator writes to, or else those that it returns views of."""
+    given = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for at, argument in enumerate(schema_of(func).arguments)
+        if argument.alias_info and argument.alias_info.is_write == written
+    ]
+    return tree_flatten(given)[0]
 
 
 def local_part(dtensor: Any) -> Tensor:
@@ -168,7 +180,7 @@ def gradient_hooks(param: Tensor) -> list[Callable[..., Any]]:
 # Modules and optimizers.
 
 with_parameters = _reparametrize_module
-own_buffers = operator.attrgetter("_buffers")
+own_buffers, state_dict_hooks = operator.attrgetter("_buffers"), operator.attrgetter("_state_dict_hooks")
 Convolution = nn.modules.conv._ConvNd
 BatchNorm = nn.modules.batchnorm._BatchNorm
 """These are the base classes of all convolutions and batch norms, the lazy and synchronised ones too."""
@@ -234,6 +246,11 @@ def is_saving_flattened_state() -> bool:
     return frame is not None and frame.f_locals["info"].flatten_optimizer_state_dict
 
 
+def is_sharding() -> bool:
+    """Whether `fully_shard` or `distribute_tensor` is cutting a tensor. Both would take any subclass for a plain one."""
+    return any(frame.f_code.co_name in ("fully_shard", "distribute_tensor") for frame in _frames())
+
+
 def owner_of(parameters: Any) -> nn.Module | None:
     """The module whose `parameters()` or `named_parameters()` this is, if nothing has been drawn from it."""
     is_new = inspect.isgenerator(parameters) and inspect.getgeneratorstate(parameters) == inspect.GEN_CREATED
@@ -261,6 +278,19 @@ def _frames() -> Iterator[FrameType]:
 running_ddp = distributed.DistributedDataParallel._get_active_ddp_module
 """The wrapper whose `forward` is running, or None."""
 tensors_in = distributed._find_tensors
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+"""The attribute of a model that lists the names which a new wrapper neither broadcasts nor averages."""
+
+
+def names_for_ddp(model: nn.Module, params: set[Tensor]) -> set[str]:
+    """DDP spells the name of a parameter of the top module with a leading dot in one place, and without in another."""
+    return {
+        spelling
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
+        for spelling in (f"{path}.{name}", f"{path}.{name}".lstrip("."))
+        if param in params
+    }
 
 
 def is_joining(ddp: Any) -> bool:
@@ -275,6 +305,7 @@ def communication_hook(ddp: Any) -> tuple[Callable[..., Any], Any] | None:
 def rebuild_reducer(ddp: Any, hook: tuple[Callable[..., Any], Any] | None) -> None:
     """Make new buckets, after `parameters_to_ignore` has changed, and give them this communication hook."""
     ddp._remove_autograd_hooks()
+    ddp._module_parameters = list(ddp.module.parameters())  # It would keep those alive that have been replaced.
     params, are_sparse = ddp._build_params_for_reducer()
     if params:  # It cannot make a reducer for none, and the old one does nothing without its hooks.
         ddp._ddp_init_helper(params, are_sparse, ddp._build_debug_param_to_name_mapping(params), ddp.static_graph)

@@ -47,13 +47,13 @@ def prepare(params: Any, lr: float, **options: Any) -> Optimizer:
     None for each that its file leaves out.
     """
     model, options = _model_of(params, "prepare"), {key: value for key, value in options.items() if value is not None}
-    return recipes.prepare(recipes.restore(model), lr, **options)
+    return recipes.prepare(recipes.switched_off(model), lr, **options)
 
 
 def _listing_every_option(signature: inspect.Signature) -> inspect.Signature:
     """A `LightningCLI` takes only the arguments that it finds in a signature."""
     own = (key for recipe in recipes.METHODS.values() for key in (*recipe.group_options, *recipe.options))
-    keys = dict.fromkeys(["method", *recipes.ADAMW_SETTINGS, *recipes.SWITCHES, *own])
+    keys = dict.fromkeys(["method", *recipes.ADAMW_SETTINGS, *recipes.SWITCHES, *recipes.NARROW_OPTIONS, *own])
     options = [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=Any) for key in keys if key != "lr"]
     return signature.replace(parameters=[*list(signature.parameters.values())[:2], *options])
 

@@ -20,6 +20,7 @@ from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
 from altopt.models.kinds import is_compiled, unwrapped_model
 from altopt.models.matrices import embedding_weights, filled_groups
 from altopt.muon import Muon, muon_param_groups
+from altopt.narrow.model import Narrowing, describe, make_float, make_narrow, make_plain, narrow_weights_of
 from altopt.optim.in_backward import step_in_backward, steppers_on
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.options import check_choice, check_flag
@@ -72,6 +73,7 @@ DEFAULT_METHOD = "galore_muon"
 ADAMW_SETTINGS = {"weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8}
 BACKWARD_PASSES = ("low_rank_backward", "step_in_backward")
 SWITCHES = (*BACKWARD_PASSES, "fused_head")
+NARROW_OPTIONS = ("weight_bits", "master_folder")
 _IN_A_TRAINER = {"lr": "learning_rate", "betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}
 
 
@@ -94,6 +96,7 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
         method: "galore_muon", "galore_adamw_8bit", "galore_adamw", "adamw_8bit", "muon", "scaled_adamw" or
             "scaled_sgd".
         options: `weight_decay`, `betas` and `eps`, as for AdamW; and the method's own, such as `rank` (64).
+            With `weight_bits=4` or `8` the device holds only codes of the projected weights, as after `quantize`.
             With `step_in_backward=True`, `accumulation_steps` is the number of backward passes in a step.
     """
     if not isinstance(model, nn.Module):
@@ -118,8 +121,17 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
 def restore(model: nn.Module) -> nn.Module:
     """Undo `prepare`, and return the model: a plain one again, with all that it has learned.
 
-    It also ends `low_rank_backward`, `step_in_backward` and `fuse_head`, and does nothing to a model without these.
+    It also ends `low_rank_backward`, `step_in_backward`, `fuse_head` and `quantize`, and does nothing to a model without
+    these. A model with narrow weights comes back on the host, since its float weights might not fit on the device.
     """
+    for weight in narrow_weights_of(model):
+        weight.grad = None
+    make_plain(switched_off(model))
+    return model
+
+
+def switched_off(model: nn.Module) -> nn.Module:
+    """`restore`, but narrow weights stay narrow."""
     handles: set[Any] = {*handles_in(model), *(each for param in model.parameters() for each in steppers_on(param))}
     for handle in handles | fused_heads_in(model):
         handle.remove()
@@ -139,6 +151,7 @@ class Choice(NamedTuple):
     defaulted: frozenset[str]
     """The options that have `prepare`'s default, since the user did not set them."""
     fused_head: bool = False
+    narrowing: Narrowing | None = None
 
 
 def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool = True) -> Choice:
@@ -146,10 +159,13 @@ def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool
     given = dict(options)
     check_choice("method", method := given.pop("method", DEFAULT_METHOD), tuple(METHODS))
     recipe, passes = METHODS[method], {key: given.pop(key) for key in SWITCHES if key in given}
+    if narrowing := _narrowing(*(given.pop(key, None) for key in NARROW_OPTIONS)):
+        _check_update_is_thin(method, given)
     # With `prepare`'s defaults there is one rate, and `scale` says how much faster the matrices move.
     known = [key for key in recipe.group_options + recipe.options if not (tuned and key == "lr")]
     for key in (key for key in given if key not in known):
-        advice = f"it takes {', '.join([*known, *SWITCHES, *recipe.settings * (not in_a_trainer)])}"
+        offered = [*known, *SWITCHES, *NARROW_OPTIONS * recipe.projects, *recipe.settings * (not in_a_trainer)]
+        advice = f"it takes {', '.join(offered)}"
         if in_a_trainer and key in ("lr", *ADAMW_SETTINGS):
             advice = f"set {_IN_A_TRAINER.get(key, key)} in the TrainingArguments"
         elif owners := [name for name, other in METHODS.items() if key in other.options + other.group_options]:
@@ -158,7 +174,7 @@ def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool
     for key, value in passes.items():
         check_flag(key, value)
     defaults = {**recipe.tuned, "fused_head": True} if tuned else {}
-    if tuned and recipe.projects and not given.get("residual") and not passes.get("step_in_backward"):
+    if (tuned or narrowing) and recipe.projects and not given.get("residual") and not passes.get("step_in_backward"):
         defaults["low_rank_backward"] = True
     chosen = defaults | given | passes
     if len(backward := [key for key in BACKWARD_PASSES if chosen.pop(key, False)]) > 1:
@@ -166,7 +182,22 @@ def choose(options: Mapping[str, Any], *, tuned: bool = True, in_a_trainer: bool
     if passes.get("low_rank_backward") and not recipe.projects:
         raise ValueError(f"{method!r} projects nothing, so it cannot take low_rank_backward")
     fused_head, defaulted = chosen.pop("fused_head", False), frozenset(defaults.keys() - {*given, *passes})
-    return Choice(method, chosen, next(iter(backward), None), tuned, defaulted, fused_head)
+    return Choice(method, chosen, next(iter(backward), None), tuned, defaulted, fused_head, narrowing)
+
+
+def _narrowing(bits: Any, folder: Any) -> Narrowing | None:
+    if bits is None and folder is not None:
+        raise ValueError("master_folder is for narrow weights, so it needs weight_bits=4 or 8")
+    return None if bits is None else Narrowing.checked("weight_bits", bits, folder)
+
+
+def _check_update_is_thin(method: str, options: Mapping[str, Any]) -> None:
+    if not METHODS[method].projects or options.get("residual"):
+        culprit = "residual=True" if METHODS[method].projects else repr(method)
+        raise ValueError(
+            f"narrow weights (weight_bits, altopt.quantize) need a projected update, which {culprit} does not make; "
+            f"use method={DEFAULT_METHOD!r}"
+        )
 
 
 def parsed(text: str | None) -> dict[str, Any]:
@@ -181,6 +212,8 @@ def parsed(text: str | None) -> dict[str, Any]:
             raise ValueError(f"the options set {key} twice")
         if key == "target_modules":  # Brackets hold a list, unless they belong to a regular expression.
             options[key] = re.sub(r"""[\[\]'"]""", "", value) if re.fullmatch(r"""\[[\w\s.,'"-]*\]""", value) else value
+        elif key == "master_folder":
+            options[key] = value if _typed(value) is not None else None
         else:
             options[key] = tuple(map(_typed, re.findall(r"[^\s,;()\[\]]+", value))) if is_list else _typed(value)
     return options
@@ -220,7 +253,7 @@ def build(
     *,
     with_frozen: bool = False,
 ) -> RuleOptimizer:
-    """The optimizer, given `lr` and AdamW's other `settings`. This changes nothing in the model.
+    """The optimizer, given `lr` and AdamW's other `settings`. The model changes only if weights are to be narrow.
 
     `with_frozen` includes the frozen parameters, which then train once they thaw, as under torch's optimizers.
     """
@@ -250,7 +283,29 @@ def build(
     with warnings.catch_warnings():
         if "rank" in choice.defaulted:
             warnings.filterwarnings("ignore", "rank .* is above the short side", AltoptWarning)
-        return recipe.optimizer(_split(groups, placements, settings["lr"]), **options)
+        optimizer = recipe.optimizer(_split(groups, placements, settings["lr"]), **options)
+    replaced = store_as_chosen(choice, model)
+    for group in optimizer.param_groups if replaced else ():
+        group["params"] = [replaced.get(param, param) for param in group["params"]]
+    return optimizer
+
+
+def store_as_chosen(choice: Choice, model: nn.Module) -> dict[Tensor, Tensor]:
+    """Make the projected weights narrow if that was chosen, and float those that train in another way.
+
+    Returns the new parameters by the old.
+    """
+    recipe, narrow = METHODS[choice.method], narrow_weights_of(model := unwrapped_model(model))
+    trained = [weight for weight in narrow if weight.requires_grad]
+    if not (choice.narrowing or trained):
+        return {}
+    _check_update_is_thin(choice.method, choice.options)
+    options = {key: choice.options[key] for key in recipe.group_options if key in choice.options}
+    groups = _with_frozen_groups(recipe, model, options)
+    projected = {param for group in groups if "rank" in group for param in group["params"]}
+    backend = choice.options.get("backend", "auto")
+    replaced = make_narrow(model, projected, choice.narrowing, backend) if choice.narrowing else {}
+    return replaced | make_float(model, [weight for weight in trained if weight not in projected])
 
 
 def _with_frozen_groups(recipe: Recipe, model: nn.Module, options: Mapping[str, Any]) -> list[Group]:
@@ -328,6 +383,8 @@ def log_what_was_built(choice: Choice, model: nn.Module, optimizer: RuleOptimize
     if projected:
         line += f", {sum(map(Tensor.numel, projected)) / total:.1%} of them projected at rank "
         line += "/".join(map(str, sorted({slot.group["rank"] for slot in slots if "rank" in slot.group})))
+    if narrow := narrow_weights_of(model):
+        line += f"; {describe(narrow)}"
     whole = [slot for slot in slots if slot.param not in covered]
     if optimizer.stepper is not None:
         line += "; step_in_backward is on, so each gradient is freed as it comes"

@@ -21,6 +21,7 @@ LAYERS = [
     {"_warnings"},
     {"kernels"},
     {"models"},
+    {"narrow"},
     {"optim", "head"},
     {"low_rank"},
     METHODS,

@@ -19,7 +19,7 @@ from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.handle import handles_in
-from altopt.low_rank.subspace import narrowing_bytes, reading_is_free
+from altopt.low_rank.subspace import choosing_bytes, reading_is_free
 from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
 from altopt.muon.step import scratch_bytes
@@ -86,7 +86,7 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
         bases = (optimizer.state[param].get(key) for param in projected for key in BASIS_KEYS.values())
         in_passes += formed + sum(basis.nbytes for basis in bases if basis is not None)
         if not reading_is_free(job.device) and setup.rank:
-            in_step += narrowing_bytes(gradients, setup.rank)
+            in_step += choosing_bytes(gradients, setup.rank)
     else:
         in_step += formed
     fixed, share = _OVERHEAD

@@ -16,6 +16,7 @@ from altopt.kernels.backends import check_backend_name
 from altopt.kernels.tensors import DTYPE_CODES
 from altopt.models.kinds import is_pretrained_model, output_embeddings, unwrapped_model
 from altopt.models.stand_in import Hook, hooks_in, keep_copies_plain, release_copies
+from altopt.narrow.tensor import NarrowWeight
 
 _log = logging.getLogger("altopt.head")
 IS_COMPILED = "torch.compile takes the whole model"
@@ -140,7 +141,8 @@ def _obstacle_in(model: Any, backend: str) -> str | None:
     if obstacle := _obstacle_at(head):
         return obstacle
     # A sharded model would communicate, and one with values elsewhere cannot run. Their first pass logs an obstacle.
-    if not all(type(each) is nn.Parameter and each.device == head.weight.device for each in model.parameters()):
+    known = (nn.Parameter, NarrowWeight)
+    if not all(type(each) in known and each.device == head.weight.device for each in model.parameters()):
         return None
     if (device := head.weight.device).type == "meta" or _compat.is_managed_by_fsdp(head):
         return None

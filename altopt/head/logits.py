@@ -20,7 +20,9 @@ from altopt.head.losses import losses_of
 from altopt.head.operands import Deferral, Layer, Operands
 from altopt.kernels.tensors import DTYPE_CODES, PLAIN_TYPES
 from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
+from altopt.narrow.tensor import NarrowWeight
 
+_OPERAND_TYPES = (*PLAIN_TYPES, NarrowWeight)
 _NEED_MEMORY = (Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.__dlpack__)
 _KEEPING = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 """A script calls these to keep the logits for later, when the weights may have moved."""
@@ -51,8 +53,8 @@ class _Marker(Hook):
 
 
 def marked(hidden: Any, head: nn.Module, deferral: Deferral) -> Any:
-    """`hidden` as a `Hidden`, if both it and the head's weight are plain tensors."""
-    if type(hidden) is not Tensor or type(getattr(head, "weight", None)) not in PLAIN_TYPES or hidden.is_nested:
+    """`hidden` as a `Hidden`, if both it and the head's weight are tensors that it knows."""
+    if type(hidden) is not Tensor or type(getattr(head, "weight", None)) not in _OPERAND_TYPES or hidden.is_nested:
         return hidden
     deferral.is_lent = _compat.is_managed_by_fsdp(head)
     return Hidden.of(hidden, deferral)
@@ -97,7 +99,7 @@ class Hidden(Tensor):
             and any(each.requires_grad for each in tensors)
             and dtypes <= DTYPE_CODES.keys()
             and (is_cast or len(dtypes) == 1)
-            and all(type(each) in PLAIN_TYPES and each.device == hidden.device for each in tensors)
+            and all(type(each) in _OPERAND_TYPES and each.device == hidden.device for each in tensors)
             and weight.shape[1:] == hidden.shape[-1:]
             and weight.numel()
         ):

@@ -14,6 +14,7 @@ from torch.nn import functional
 from altopt import _compat
 from altopt.head.chunks import Chunks, ChunkSum, HeadGradient
 from altopt.head.lazy import Lazy
+from altopt.kernels.backends import backend_on
 from altopt.kernels.softmax.spec import Summary
 
 
@@ -106,7 +107,7 @@ class _Work:
         operands, self._count = lazy.operands, len(targets)
         self._layer, self._needs, self._weight_dtype = operands.layer, needs, operands.weight.dtype
         self._places = is_labelled.nonzero()[:, 0] if targets.is_cpu else None
-        self._is_labelled, backend = self._packed(is_labelled), operands.deferral.backend_on(hidden.device)
+        self._is_labelled, backend = self._packed(is_labelled), backend_on(operands.deferral.backend, hidden.device)
         hidden, targets = self._packed(hidden).to(operands.dtype), self._packed(targets)
         self._chunks = Chunks(backend, hidden, *operands.matrix_and_bias(), targets, lazy.curve)
         self._ready: tuple[Tensor | None, ChunkSum | None, ChunkSum | None] | None = None

@@ -9,7 +9,7 @@ from torch.autograd.graph import Node
 from torch.nn import functional
 
 from altopt import _compat
-from altopt.kernels.backends import Backend, select_backend
+from altopt.narrow.tensor import NarrowWeight
 
 
 class Layer(Protocol):
@@ -34,11 +34,6 @@ class Deferral:
     has_ended: bool = False
     reader: str | None = None
     """The first operation that needed the logits' values."""
-
-    def backend_on(self, device: torch.device) -> Backend:
-        """An optimizer's backend may be for another device, as under FSDP2's offload."""
-        fits = self.backend == "reference" or (self.backend == "cpp") == (device.type == "cpu")
-        return select_backend(self.backend if fits else "auto", device)
 
 
 class Operands:
@@ -79,4 +74,5 @@ class Operands:
         return [_compat.version_of(each) for each in (self.hidden, *self._held)]
 
     def _present_sample(self) -> Tensor:
-        return self._held[0][:: 1 + len(self._held[0]) // 16]
+        matrix = self._held[0]  # Every change of a narrow one is counted.
+        return matrix.new_empty(0) if type(matrix) is NarrowWeight else matrix[:: 1 + len(matrix) // 16]

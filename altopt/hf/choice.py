@@ -10,6 +10,7 @@ from transformers.trainer_utils import check_target_module_exists
 
 from altopt.models.kinds import unwrapped_model
 from altopt.models.targets import listed, means_all_linear
+from altopt.narrow.tensor import NOT_UNDER_FSDP
 from altopt.optim.options import check_choice
 from altopt.optim.slots import WHAT_WORKS
 from altopt.recipes import BACKWARD_PASSES, METHODS, Choice, choose, parsed
@@ -34,7 +35,7 @@ def settings_in(args: TrainingArguments) -> dict[str, Any]:
 def chosen(name: str | None, options: Mapping[str, Any], args: TrainingArguments) -> Choice:
     """With a `name`, a method's or the Trainer's, the defaults are the classes'. Without one they are `prepare`'s."""
     choice = choose(options) if name is None else _by_name(name, dict(options), args)
-    _check_launcher(choice.method, args)
+    _check_launcher(choice, args)
     return choice
 
 
@@ -74,7 +75,10 @@ def _by_name(name: str, options: dict[str, Any], args: TrainingArguments) -> Cho
     )
 
 
-def _check_launcher(method: str, args: TrainingArguments) -> None:
+def _check_launcher(choice: Choice, args: TrainingArguments) -> None:
+    method = choice.method
+    if choice.narrowing and args.fsdp:
+        raise ValueError(NOT_UNDER_FSDP)
     if (getattr(args, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 1:
         raise ValueError(f"FSDP1 flattens the parameters; {WHAT_WORKS}. Set fsdp_config={{'version': 2}}")
     plugin = getattr(args, "deepspeed_plugin", None)

@@ -8,7 +8,7 @@ Both also wrap `train`, which checks that the optimizer arrived, and sets the ba
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import nn
@@ -19,12 +19,20 @@ from altopt.head.handle import IS_COMPILED, FusedHead
 from altopt.hf.callbacks import LowRankBackward, StepInBackward
 from altopt.hf.choice import TRAINER_NAMES, chosen, name_in, options_in, refuse_the_trainers_options, settings_in
 from altopt.hf.groups import FromGroups, given_groups, scheduled_as_given
+from altopt.hf.narrow import Chooser, EarlyMoves, narrow_for, narrowing_in_constructors, narrowing_new_models
+from altopt.hf.patching import replaced
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
-from altopt.recipes import SWITCHES, Choice, choose, log_what_was_built, start_fused_head, wants_low_rank_pass
+from altopt.recipes import (
+    NARROW_OPTIONS,
+    SWITCHES,
+    Choice,
+    choose,
+    log_what_was_built,
+    start_fused_head,
+    wants_low_rank_pass,
+)
 
 _ASK = "get_optimizer_cls_and_kwargs"
-_UNSET: Any = object()
-Chooser = Callable[[TrainingArguments, nn.Module | None], Choice]
 
 
 def attach(trainer: Trainer, name: str | None = None, **options: Any) -> Trainer:
@@ -47,14 +55,14 @@ def attach(trainer: Trainer, name: str | None = None, **options: Any) -> Trainer
         return _class_and_keywords(chooser, args, trainer.model if model is None else model)
 
     def with_ours(method: str, *arguments: Any, **keywords: Any) -> Any:
-        with _replaced(Trainer, _ASK, staticmethod(ask)):
+        with replaced(Trainer, _ASK, staticmethod(ask)):
             return _of_its_class(trainer, method)(*arguments, **keywords)
 
     def train(*arguments: Any, **keywords: Any) -> Any:
         with _while_training(trainer, chooser):
             return _of_its_class(trainer, "train")(*arguments, **keywords)
 
-    chooser(trainer.args, trainer.model)
+    narrow_for(trainer, chooser)
     for method in (_ASK, "create_optimizer"):  # A subclass's own may ask the class, not the instance.
         setattr(trainer, method, functools.partial(with_ours, method))
     trainer.train, trainer.optimizer_cls_and_kwargs = train, None
@@ -85,13 +93,21 @@ class Installation:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options, their_ask, their_train = options, getattr(Trainer, _ASK), Trainer.train
         running: list[Trainer] = []
+        early = EarlyMoves(narrowing) if (narrowing := choose(options).narrowing) else None
+
+        def asks_for_narrow_weights(args: TrainingArguments) -> bool:
+            is_ours = bool(options) or name_in(args) in TRAINER_NAMES
+            return is_ours and (early is not None or "weight_bits" in (args.optim_args or ""))
 
         def chooser(args: TrainingArguments, model: nn.Module | None) -> Choice:
             return chosen(None if options else name_in(args), options_in(args, model) | options, args)
 
         def ask(args: TrainingArguments, model: nn.Module | None = None) -> Any:
             if not options and name_in(args) not in TRAINER_NAMES:
-                if any(f"{key}=" in (args.optim_args or "").replace(" ", "") for key in ("method", *SWITCHES)):
+                if any(
+                    f"{key}=" in (args.optim_args or "").replace(" ", "")
+                    for key in ("method", *SWITCHES, *NARROW_OPTIONS)
+                ):
                     raise ValueError(
                         f"optim_args={args.optim_args!r} would be ignored under optim={name_in(args)!r}; "
                         f"set optim to one of {', '.join(TRAINER_NAMES)}"
@@ -104,18 +120,23 @@ class Installation:
         @functools.wraps(their_train)
         def train(trainer: Trainer, *arguments: Any, **keywords: Any) -> Any:
             is_attached = any(type(each) is _Start for each in trainer.callback_handler.callbacks)
+            if early:
+                early.end(trainer)
             with contextlib.ExitStack() as stack:
                 if not is_attached and (options or name_in(trainer.args) in TRAINER_NAMES):
                     if options:
-                        stack.enter_context(_replaced(trainer, "optimizer_cls_and_kwargs", None))
+                        stack.enter_context(replaced(trainer, "optimizer_cls_and_kwargs", None))
                     stack.enter_context(_while_training(trainer, chooser))
                     running.append(trainer)
                     stack.callback(running.pop)
                 return their_train(trainer, *arguments, **keywords)
 
         self._undo = contextlib.ExitStack()
-        self._undo.enter_context(_replaced(Trainer, _ASK, staticmethod(ask)))
-        self._undo.enter_context(_replaced(Trainer, "train", train))
+        self._undo.enter_context(replaced(Trainer, _ASK, staticmethod(ask)))
+        self._undo.enter_context(replaced(Trainer, "train", train))
+        self._undo.enter_context(narrowing_in_constructors(asks_for_narrow_weights, chooser))
+        if early:
+            self._undo.enter_context(early.watching())
 
     def remove(self) -> None:
         """The Trainer's names mean its own optimizers again. Removing twice is harmless."""
@@ -146,9 +167,11 @@ def _while_training(trainer: Trainer, chooser: Chooser) -> Iterator[None]:
             return create_scheduler(*arguments, **keywords)
         return scheduled_as_given(unwrapped(trainer.optimizer), create) or create()
 
+    narrow_for(trainer, chooser)
     trainer.add_callback(start)
     try:
-        with _replaced(trainer, "create_scheduler", with_the_trainers_groups):
+        new_models = narrowing_new_models(trainer, trainer.args, chooser)
+        with replaced(trainer, "create_scheduler", with_the_trainers_groups), new_models:
             yield
     finally:
         trainer.remove_callback(start)
@@ -198,13 +221,3 @@ def _class_and_keywords(chooser: Chooser, args: TrainingArguments, model: nn.Mod
 
 def _of_its_class(trainer: Trainer, method: str) -> Any:
     return inspect.getattr_static(type(trainer), method).__get__(trainer)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner).get(name, _UNSET)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if original is _UNSET else setattr(owner, name, original)

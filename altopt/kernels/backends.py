@@ -85,6 +85,12 @@ def select_backend(name: str, device: torch.device) -> Backend:
     return Backend("reference")
 
 
+def backend_on(name: str, device: torch.device) -> Backend:
+    """An optimizer's backend may be for another device than a weight is on, as under FSDP2's offload."""
+    fits = name == "reference" or (name == "cpp") == (device.type == "cpu")
+    return select_backend(name if fits else "auto", device)
+
+
 def _load(name: str, device: torch.device) -> Backend:
     if name == "reference":
         return Backend(name)

@@ -156,13 +156,10 @@ def projection_of(grad: Any) -> Projection | None:
 
 
 def _on_whole_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    is_view = False
-    for at, argument in enumerate(_compat.schema_of(func).arguments):
-        given = _compat.tree_flatten(args[at] if at < len(args) else kwargs.get(argument.name))[0]
-        if argument.alias_info and any(isinstance(each, LowRankGradient) for each in given):
-            is_view = is_view or not argument.alias_info.is_write or _refuse(func)
-    if func.namespace == "c10d":  # Collectives write without saying so.
+    written, viewed = (_compat.aliased_by(func, args, kwargs, written=each) for each in (True, False))
+    if LowRankGradient in map(type, written) or func.namespace == "c10d":  # Collectives write without saying so.
         _refuse(func)
+    is_view = LowRankGradient in map(type, viewed)
     args, kwargs = _compat.tree_map_only(LowRankGradient, LowRankGradient.matrix, (args, kwargs))
     result = func(*args, **kwargs)
     return _compat.tree_map_only(Tensor, lambda view: standing_for(view, view), result) if is_view else result

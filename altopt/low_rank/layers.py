@@ -2,6 +2,8 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from altopt.low_rank.factors import Gradient, Lookup, Product
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import is_linear, is_plain_product
 from altopt.models.stand_in import StandIn
+from altopt.narrow.tensor import NarrowWeight
 
 _by_number: "weakref.WeakValueDictionary[int, LowRankLayer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -27,12 +30,22 @@ def can_stand_in(module: nn.Module) -> bool:
 
 
 class LowRankLayer(StandIn):
-    __slots__ = ("_hooks", "_is_plain", "handle", "is_table", "is_transposed", "ticket", "weight", "wicket")
+    __slots__ = (
+        "_hooks",
+        "_is_narrow",
+        "_is_plain",
+        "handle",
+        "is_table",
+        "is_transposed",
+        "ticket",
+        "weight",
+        "wicket",
+    )
     installed_by = "low_rank_backward"
 
     def __init__(self, module: Any, weight: ProjectedWeight, handle: Any) -> None:
         super().__init__(module)
-        self.weight, self.handle = weight, handle
+        self.weight, self.handle, self._is_narrow = weight, handle, type(weight.param) is NarrowWeight
         self.is_table, self.is_transposed = isinstance(module, nn.Embedding), not isinstance(module, nn.Linear)
         self._is_plain = self.wraps_nothing and (
             is_plain_product(module) or type(module).forward is nn.Embedding.forward
@@ -53,6 +66,8 @@ class LowRankLayer(StandIn):
         if not (is_ours and self.is_on and tensor.requires_grad and torch.is_grad_enabled()):
             return self.own(*args, **kwargs)
         if torch.compiler.is_compiling():
+            if self._is_narrow:  # A compiler cannot see into the codes, so its graph ends at each such layer.
+                return _call_untraced(self, *args, **kwargs)
             return self._compiled(module, *args, *kwargs.values()) if self._is_plain else self.own(*args, **kwargs)
         if weight.is_sharded:
             weight.watch(tensor)
@@ -70,14 +85,15 @@ class LowRankLayer(StandIn):
         if type(input) is Hidden and not self.is_transposed:
             logits = input.deferred(tensor, bias, self)
             return self.linear(input.plain, tensor, bias) if logits is None else logits
+        apply = _apply_narrow_linear if type(tensor) is NarrowWeight else _apply_linear
         # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
         if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes():
-            return _apply_linear(input, tensor, bias, self, None)
+            return apply(input, tensor, bias, self, None)
         # Checkpointing stops its recomputation when the last tensor is saved. torch's own layer saves before it
         # multiplies, so a block's last product is never repeated, but a `Function` saves after its `forward`.
-        output = _apply_linear(input, tensor, bias, self, operands := list[Tensor]())
+        output = apply(input, tensor, bias, self, for_later := list[Callable[[], Tensor]]())
         with torch.no_grad():
-            output.data = functional.linear(operands[0], operands[1], bias)
+            output.data = for_later[0]()
         return output
 
     def gradient(self, input: Tensor, output_grad: Tensor) -> Gradient:
@@ -125,7 +141,7 @@ class LowRankLayer(StandIn):
         return zeros + functional.linear(input, matrix, module.bias)
 
 
-_deliver_untraced = _compat.never_traced(LowRankLayer.deliver)
+_call_untraced, _deliver_untraced = map(_compat.never_traced, (LowRankLayer.__call__, LowRankLayer.deliver))
 
 
 def _as_autocast_would(input: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,26 +154,70 @@ def _as_autocast_would(input: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, tensor: Tensor, bias: Any, layer: LowRankLayer, for_later: Any) -> Tensor:
-        """Given a list `for_later`, it leaves its operands there, and returns a tensor without values."""
+        """Given a list `for_later`, it leaves its product there, untaken, and returns a tensor without values."""
         ctx.layer, matrix = layer, tensor.t() if layer.is_transposed else tensor
         if _compat.any_autocast_is_on():
             input, matrix = _as_autocast_would(input, matrix)
         ctx.save_for_backward(input, matrix if ctx.needs_input_grad[0] else None)
         if for_later is not None:
-            for_later += input, matrix
-            return input.new_empty_strided((*input.shape[:-1], len(matrix)), [0] * input.ndim)
+            for_later.append(partial(functional.linear, input, matrix, bias))
+            return _without_values(input, len(matrix))
         output = functional.linear(input, matrix, bias)
         return output if bias is None else output.detach()  # Autograd would forbid changing that view in place.
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, matrix = ctx.saved_tensors
-        whole = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
-        bias_grad = grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
-        return None if matrix is None else grad.matmul(matrix), whole, bias_grad, None, None
+        others = _of_weight_and_bias(ctx, input, grad)
+        return None if matrix is None else grad.matmul(matrix), *others, None, None
 
 
-_apply_linear = _compat.quick_apply(_Linear)
+class _NarrowLinear(torch.autograd.Function):
+    """`_Linear` would be right too, but each of its views and casts of a narrow weight is a call into Python."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, tensor: Any, bias: Any, layer: LowRankLayer, for_later: Any) -> Tensor:
+        dtype, width = tensor.dtype, tensor.shape[layer.is_transposed]
+        if torch.is_autocast_enabled(kind := input.device.type):
+            dtype = torch.get_autocast_dtype(kind)
+            input, bias = input.to(dtype), bias if bias is None else bias.to(dtype)
+        if input.dtype is not dtype:
+            raise RuntimeError(f"{tensor.store.name} is {dtype}, and its layer's input {input.dtype}")
+        ctx.layer, ctx.tensor, ctx.version = layer, tensor, _compat.version_of(tensor)
+        ctx.save_for_backward(input)
+        product = partial(_narrow_product, input, tensor, not layer.is_transposed, bias)
+        if for_later is None:
+            return product()
+        for_later.append(product)
+        return _without_values(input, width)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (input,), tensor, of_input = ctx.saved_tensors, ctx.tensor, None
+        if ctx.needs_input_grad[0] and _compat.version_of(tensor) != ctx.version:
+            raise RuntimeError(f"{tensor.store.name} was modified by an inplace operation before backward()")
+        others = _of_weight_and_bias(ctx, input, grad)
+        if ctx.needs_input_grad[0]:
+            of_input = _narrow_product(grad, tensor, ctx.layer.is_transposed)
+        return of_input, *others, None, None
+
+
+_apply_linear, _apply_narrow_linear = _compat.quick_apply(_Linear), _compat.quick_apply(_NarrowLinear)
+
+
+def _of_weight_and_bias(ctx: Any, input: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    whole = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
+    return whole, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+
+
+def _narrow_product(input: Tensor, tensor: NarrowWeight, transposed: bool, bias: Tensor | None = None) -> Tensor:
+    output = input.new_empty(*input.shape[:-1], width := tensor.shape[not transposed])
+    tensor.store.matrix().times(input.reshape(-1, input.shape[-1]), transposed, bias, output.view(-1, width))
+    return output
+
+
+def _without_values(input: Tensor, width: int) -> Tensor:
+    return input.new_empty_strided((*input.shape[:-1], width), [0] * input.ndim)
 
 
 class _Lookup(torch.autograd.Function):

@@ -97,7 +97,9 @@ def keep_for_undo(tensors: Sequence[Tensor], undo: ExitStack) -> None:
 
 
 def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo: ExitStack) -> None:
-    keep_for_undo([state[BASIS_KEYS[left]] for _, state, new in changed for left in new[0][1]], undo)
+    written = [state[BASIS_KEYS[left]] for _, state, new in changed for left in new[0][1]]
+    undo.callback(torch.autograd.graph.increment_version, written)
+    keep_for_undo(written, undo)
     places = [
         _place(slot, state, expert, left, basis)
         for slot, state, new in changed
@@ -106,7 +108,7 @@ def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo:
     ]
     if places:
         _compat.copy_each([kept for kept, _ in places], [new for _, new in places])
-        # A gathered copy of a sharded basis is renewed by its version, which not every device's copy counts.
+        # Gathered bases and narrow weights notice a change by the version, which not every device's copy counts.
         torch.autograd.graph.increment_version([kept for kept, _ in places])
 
 

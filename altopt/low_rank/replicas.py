@@ -27,6 +27,7 @@ from altopt.low_rank.factors import Gradient, Whole
 from altopt.low_rank.geometry import Geometry
 from altopt.low_rank.gradient import Projection, projection_of
 from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
+from altopt.narrow.ddp import agree_under
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.collectives import with_all_at_once
 
@@ -133,6 +134,8 @@ class Replicas(Hook):
             for weight in self._weights:
                 weight.follow_sharding()
             self._follow_mesh()
+        if not is_after and (ddp := _compat.running_ddp()) is not None and ddp is not self._ddp():
+            agree_under(ddp)
         if not first.is_sharded and is_after:
             self._follow_ddp(_compat.running_ddp())
         # A process that uses no projected weight must take part too, and before it waits for the job's own messages.
@@ -173,15 +176,7 @@ class Replicas(Hook):
         if ddp is None or ddp is self._ddp():
             return
         self._release_ddp()
-        params = {weight.param for weight in self._weights}
-        # DDP spells the name of a parameter of the top module with a leading dot in one place, and without in another.
-        hidden = {
-            spelling
-            for path, module in ddp.module.named_modules(remove_duplicate=False)
-            for name, param in module.named_parameters(recurse=False, remove_duplicate=False)
-            for spelling in (f"{path}.{name}", f"{path}.{name}".lstrip("."))
-            if param in params
-        }
+        hidden = _compat.names_for_ddp(ddp.module, {weight.param for weight in self._weights})
         self._ddp = weakref.ref(ddp)
         hook, state = _compat.communication_hook(ddp) or (allreduce_hook, ddp.process_group)
 

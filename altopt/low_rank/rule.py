@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,6 +13,7 @@ from altopt import _compat
 from altopt._warnings import warn
 from altopt.kernels.plan import Plan
 from altopt.kernels.precision import full_precision
+from altopt.kernels.random import Seed
 from altopt.low_rank.factors import Whole, projected
 from altopt.low_rank.geometry import (
     BASIS_KEYS,
@@ -25,8 +27,9 @@ from altopt.low_rank.geometry import (
 from altopt.low_rank.gradient import Projection, projection_of
 from altopt.low_rank.refresh import refresh, wait_if_zeroed
 from altopt.low_rank.schedule import is_due
-from altopt.low_rank.search import narrow
+from altopt.low_rank.search import choose_bases
 from altopt.low_rank.step import Directions, plan_projected
+from altopt.narrow.tensor import NarrowWeight
 from altopt.optim.rule import Operands, Rule, move_numbers
 from altopt.optim.shards import local, shard_of
 from altopt.optim.slots import Group, Slot
@@ -43,7 +46,7 @@ class Projected(Rule):
     """Those of its options that the optimizer's other rules read too."""
 
     def __init__(self, directions: Directions) -> None:
-        self._directions, self._told_of_clamping = directions, False
+        self._directions, self._told_of_clamping, self._has_narrow_weights = directions, False, False
         self.low_rank_pass: Callable[[], Any] = lambda: None
         """A weak reference to the handle of `low_rank_backward`, while that is on."""
         self._renewed: set[int] = set()
@@ -77,7 +80,7 @@ class Projected(Rule):
         projections = [projection_of(slot[1]) for slot in slots]
         if pending := [each for each in projections if each and each.pending]:
             with torch.no_grad():
-                narrow(pending)
+                choose_bases(pending)
         for slot, projection in zip(slots, projections, strict=True):
             if projection:
                 slot = Slot(slot[0], _for_step(projection, slot, states), slot[2], slot[3], slot[4], slot[5], True)
@@ -109,7 +112,28 @@ class Projected(Rule):
         if accumulates:
             refuse_residual(groups, "accumulation while stepping during backward")
 
+    def make_room(self, slot: Slot) -> None:
+        refuse_residual([slot.group], "narrow weights")
+        param: Any = slot.param
+        geometry = projected_geometry(slot)
+        param.store.make_room(geometry.basis_shape(not geometry.sides[0]))
+
+    def after_step(self, slots: list[Slot]) -> None:
+        for param, _, group, *_ in slots if self._has_narrow_weights else ():
+            if type(param) is NarrowWeight:
+                param.store.note_step(move_numbers(group)["keep"])
+
     def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
+        narrow = [(slot, state) for slot, state in zip(slots, states, strict=True) if type(slot[0]) is NarrowWeight]
+        self._has_narrow_weights = bool(narrow)
+        if not all(slot.condensed for slot, _ in narrow) and dist.is_initialized() and dist.get_world_size() > 1:
+            raise RuntimeError("among several processes only low_rank_backward averages a narrow weight's gradient")
+        prepared = self._refreshed(slots, states, backend, undo)
+        for slot, state in narrow:  # A merge cannot be undone, so it comes last. It leaves the true values as they are.
+            _follow_basis(slot, state, backend)
+        return prepared
+
+    def _refreshed(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
         self._notice_zeroed_bases(slots, states)
         renewed, pairs = self._renewed, zip(slots, states, strict=True)
         if not (due := [(slot, state) for slot, state in pairs if is_due(state, slot[2]) or slot[3] in renewed]):
@@ -159,6 +183,13 @@ class Projected(Rule):
 def refuse_residual(groups: Sequence[Group], purpose: str) -> None:
     if any(group.get("residual") for group in groups if "rank" in group):
         raise ValueError(f"residual=True needs the whole gradient, so it cannot be combined with {purpose}")
+
+
+def _follow_basis(slot: Slot, state: State, backend: str) -> None:
+    param: Any = slot.param
+    is_left, param.store.backend_choice = projected_geometry(slot).sides[0], backend
+    seed = Seed(slot.position, state["step"])
+    param.store.follow(state[BASIS_KEYS[is_left]], is_left, seed, slot.group["stochastic_rounding"])
 
 
 def _for_step(projection: Projection, slot: Slot, states: Mapping[Tensor, State]) -> Tensor:

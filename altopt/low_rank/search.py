@@ -49,7 +49,7 @@ class Renewal(NamedTuple):
     directions: int
     """How many directions the gradient is known, or taken, to have."""
     pending: Pending | None = None
-    """It is set if the bases have more columns than the rank, among which `narrow` must still choose."""
+    """It is set if the bases have more columns than the rank, among which `choose_bases` must still choose."""
 
 
 def new_bases(backend: str, matrices: Sequence[Due], mean: Mean | None = None) -> Iterator[Renewal]:
@@ -89,7 +89,7 @@ def bases_in_backward(backend: str, due: Due, mean: Mean | None) -> Renewal:
     return Renewal(due, {sides[0]: span}, tokens, Pending(previous, gram))
 
 
-def narrow(projections: Sequence[Projection]) -> None:
+def choose_bases(projections: Sequence[Projection]) -> None:
     """Choose among each projection's columns by the whole step's gradient. The host waits once for all of them."""
     alike: dict[Any, list[Projection]] = {}
     for each in projections:
@@ -107,7 +107,7 @@ def narrow(projections: Sequence[Projection]) -> None:
             bases = torch.stack([each.bases[left] for each in part]) @ (choice := own.top(rank, device))
             signs = subspace.signs(bases, torch.stack(previous))
             for at, (each, basis, turn) in enumerate(zip(part, bases.mul_(signs), choice * signs, strict=True)):
-                _narrow_one(each, basis, turn, previous[at], spectrum.energies[:, at])
+                _choose_one(each, basis, turn, previous[at], spectrum.energies[:, at])
 
 
 def _grams_of(part: list[Projection]) -> Tensor:
@@ -118,7 +118,7 @@ def _grams_of(part: list[Projection]) -> Tensor:
         return torch.stack([subspace.gram_of(values), *([torch.stack(sources)] if sources else [])])
 
 
-def _narrow_one(projection: Projection, basis: Tensor, turn: Tensor, previous: Tensor, energies: Tensor) -> None:
+def _choose_one(projection: Projection, basis: Tensor, turn: Tensor, previous: Tensor, energies: Tensor) -> None:
     (*_, rank, (left,)), (total, *source) = projection.geometry, energies
     # A search's columns have passed through the gradient twice, so their energies are the squares of its own.
     known = int((source[0] > 1e-14 * source[0][0]).sum()) if source else rank

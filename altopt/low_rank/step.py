@@ -12,9 +12,11 @@ from altopt.kernels.precision import widest_float
 from altopt.kernels.projection.spec import ProjectBackJob, ProjectJob, project, project_back
 from altopt.kernels.random import Seed
 from altopt.kernels.residual import spec as residual
+from altopt.kernels.sgd.spec import SgdJob, sgd_update
 from altopt.kernels.update import Move
 from altopt.low_rank.geometry import projected_geometry
 from altopt.low_rank.refresh import Turn
+from altopt.narrow.tensor import NarrowWeight
 from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
 from altopt.optim.rule import Operands
 from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
@@ -107,14 +109,16 @@ class _Weight:
             project.add_to(plan, [ProjectJob(self.grad, False, self.bases[False], grad)])
         return ProjectJob(grad, left, self.bases[left], self.low_rank, *self.row_squares)
 
-    def back_job(self, plan: Plan, rule: Directions) -> ProjectBackJob:
-        """This is the one job that writes to a projected weight's storage."""
+    def back_job(self, plan: Plan, rule: Directions) -> ProjectBackJob | SgdJob:
+        """This is the one job that moves a projected weight. A narrow one's move stays thin."""
         of, direction, left, move = self.of, self.direction, self.geometry.sides[0], self.of.move
         if len(self.bases) == 2:
             plan.call(Tensor.zero_, direction := plan.scratch(self.bases[True].shape))
             project_back.add_to(plan, [ProjectBackJob(direction, True, self.bases[True], self.direction, *ADD)])
         if of.slot.group["scale"] == "auto" and not self.has_residual:  # The residual makes an update whole again.
             move = move._replace(lr=plan.times(move.lr, rule.automatic_scale(of.slot)))
+        if type(of.slot.param) is NarrowWeight:
+            return SgdJob(direction, of.weight, of.seed, move)
         weight = self.matrices(plan, of.weight, written=True)
         job = ProjectBackJob(weight, left, self.bases[left], direction, move, of.seed)
         return job._replace(grad=self.grad, row_scale=self.row_scale[0]) if self.has_residual else job
@@ -130,7 +134,10 @@ def plan_projected(plan: Plan, parameters: Sequence[Operands], rule: Directions)
             _add_residuals(plan, [weight for weight in weights if weight.has_residual])
             for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
                 share_own_rows(plan, shard, [part for each in summed for part in (each.direction, *each.row_scale)])
-            project_back.add_to(plan, [weight.back_job(plan, rule) for weight in weights])
+            jobs = [weight.back_job(plan, rule) for weight in weights]
+            project_back.add_to(plan, [job for job in jobs if isinstance(job, ProjectBackJob)])
+            names = [weight.of.name for weight, job in zip(weights, jobs, strict=True) if isinstance(job, SgdJob)]
+            sgd_update.add_to(plan, [job for job in jobs if isinstance(job, SgdJob)], names)
 
 
 def _scratch_size(of: Operands) -> int:

@@ -52,6 +52,11 @@ def trains_tables_beside_adapters(model: nn.Module) -> bool:
     return Role.ADAPTER in roles and roles.isdisjoint(BODY_ROLES) and not roles.isdisjoint(TOKEN_ROLES)
 
 
+def check_not_quantized(matrices: list[Matrix]) -> None:
+    if quantized := list(filter(_is_quantized, matrices)):
+        raise ValueError(f"cannot make {quantized[0].name} narrow: {_why_frozen(quantized, matrices)}")
+
+
 def _is_quantized(matrix: Matrix) -> bool:
     """bitsandbytes' classes are known by name, since it need not be installed. Its codes may be stored as floats."""
     holds_integers = not (matrix.param.dtype.is_floating_point or matrix.param.dtype.is_complex)
@@ -63,7 +68,8 @@ def _why_frozen(matched: list[Matrix], matrices: list[Matrix]) -> str:
     if any(map(_is_quantized, matched)):
         return (
             "those weights are quantized, as in a 4-bit or 8-bit bitsandbytes model, and cannot be trained. Load the "
-            f"model without its quantization_config, or add LoRA adapters and train those with {with_lora}"
+            "model without its quantization_config, and write altopt.prepare(model, lr, weight_bits=4) to train every "
+            f"weight in as little memory; or add LoRA adapters, and train those with {with_lora}"
         )
     if any(each.role is Role.ADAPTER and each.param.requires_grad for each in matrices):
         return (

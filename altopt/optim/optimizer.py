@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from altopt import _compat
 from altopt.kernels.backends import check_backend_name
 from altopt.kernels.tensors import PLAIN_TYPES
+from altopt.narrow.tensor import NarrowWeight
 from altopt.optim import saved_groups, saved_state
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.nonfinite import SkipWatch
@@ -24,7 +25,16 @@ from altopt.optim.planned_step import GradientForm, Inputs, PlannedStep, Unit
 from altopt.optim.regrouping import arranged_as_saved
 from altopt.optim.rule import Rule
 from altopt.optim.shards import Tile, is_dtensor, local, part_of
-from altopt.optim.slots import WHAT_WORKS, Group, Slot, check_placement, check_slot, slots_of, with_gradient_in_place
+from altopt.optim.slots import (
+    WHAT_WORKS,
+    Group,
+    Slot,
+    check_placement,
+    check_slot,
+    moved_part,
+    slots_of,
+    with_gradient_in_place,
+)
 from altopt.optim.state import AFRESH, Count, Layout, State, keys_of, settled
 
 _log = logging.getLogger(__name__)
@@ -51,6 +61,8 @@ class RuleOptimizer(Optimizer):
     """Options that checkpoints of format 1 lack. Groups lack them too, unless they are set."""
     stepper: Stepper | None = None
     """It is set while `step_in_backward` has taken over."""
+    takes_narrow_weights = True
+    """A step of any other optimizer on those is refused."""
     _constructed = False
     _reads_shapes = False
     """Whether any matrix that it was given has a rule that is not elementwise."""
@@ -280,9 +292,14 @@ class RuleOptimizer(Optimizer):
         for slot in given:
             check_slot(slot := widened(slot, self.state.get(slot.param, {})))
             check_overrides(slot)
-            if slot.grad is not None or (slot.position, slot.param.shape) not in self._forms:
-                like = local(slot.param).detach() if slot.grad is None else local(slot.grad)
-                self._forms[slot.position, slot.param.shape] = GradientForm.of(like, slot.condensed)
+            if is_narrow := type(slot.param) is NarrowWeight:
+                self._rule_of(slot).make_room(slot)
+            if slot.grad is not None:
+                self._forms[slot.position, slot.param.shape] = GradientForm.of(local(slot.grad), slot.condensed)
+            elif (slot.position, slot.param.shape) not in self._forms:
+                self._forms[slot.position, slot.param.shape] = GradientForm.of(
+                    moved_part(slot.param).detach(), is_narrow
+                )
             forms.append(form := self._forms[slot.position, slot.param.shape])
             # A resting parameter stands in for its own gradient. The plan reads only the form.
             slots.append(slot._replace(grad=slot.param, condensed=form.condensed) if slot.grad is None else slot)

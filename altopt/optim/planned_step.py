@@ -25,7 +25,7 @@ from altopt.optim.nonfinite import SkipWatch
 from altopt.optim.rule import Operands, Rule
 from altopt.optim.shards import is_dtensor, local, own_elements, part_of
 from altopt.optim.shared_memory import have_an_element_in_common, sharing_memory
-from altopt.optim.slots import Slot
+from altopt.optim.slots import Slot, moved_part
 from altopt.optim.state import Count, Layout, State, fields_of
 
 
@@ -87,6 +87,7 @@ class PlannedStep:
         self._others, self._backend = [slot.location for slot in every[len(slots) :]], backend
         self._index = {slot.position: index for index, slot in enumerate(every)}
         self._names, self._is_sharded = [slot.name for slot in every], any(is_dtensor(slot.param) for slot in every)
+        self._is_plain = all(moved_part(slot.param) is slot.param for slot in every)
         by_index = {self._index[position]: layout for position, layout in layouts.items()}
         self._fields = [(index, key) for index, layout in by_index.items() for key in fields_of(layout)]
         counts = [(index, *item) for index, each in by_index.items() for item in each.items() if type(item[1]) is Count]
@@ -158,7 +159,7 @@ class PlannedStep:
             step = states[index].get(key, 0) + 1
             numbers += step, *rule.numbers(slots[index].group, step).values()
         runs = [plan.bind(tensors, np.array(numbers)[self._places], addresses, resting) for plan in self._plans]
-        moved = list(itertools.chain.from_iterable(self._moving(inputs).values()))
+        moved = list(itertools.chain.from_iterable((moving := self._moving(inputs)).values()))
         with signals_deferred():
             undo.pop_all()
             try:
@@ -167,6 +168,8 @@ class PlannedStep:
             except Exception as error:
                 error.add_note("altopt's step failed after it had begun, so some weights and moments may have moved.")
                 raise
+            for rule, indices in moving.items():
+                rule.after_step([slots[index] for index in indices])
             for index, key in [at for at in self._advancing if not resting[at[0]]] if resting else self._advancing:
                 states[index][key] += 1
             self._scheduled_counts = None if resting else [states[index][key] for index, key in self._counts]
@@ -191,7 +194,7 @@ class PlannedStep:
         marks: list[Any] = [*map(len, map(vars, params)), *map(len, states)]
         if self._is_sharded:
             marks += [(each.placements, each.shape, each.device_mesh) for each in tensors if is_dtensor(each)]
-        return params, states, list(map(local, tensors)) if self._is_sharded else tensors, marks
+        return params, states, tensors if self._is_plain else list(map(moved_part, tensors)), marks
 
     def _schedule(self, counts: list[Any], states: list[State]) -> bool:
         """Find the parameters of one rule, group and count, which share their numbers. False if a count is bad."""

@@ -96,6 +96,16 @@ class Rule:
     def survey(self, optimizer: Optimizer) -> Any:
         """Look over all groups, before `takes` or `together` is asked. When the result changes, so does the plan."""
 
+    def make_room(self, slot: Slot) -> None:
+        """Give a narrow weight's pending update its shape, before a plan is written."""
+        raise ValueError(
+            f"{slot.name} is narrow, so only a group with a rank can train it; use altopt.prepare(model, lr), "
+            "which makes the weights that it does not project float again"
+        )
+
+    def after_step(self, slots: list[Slot]) -> None:
+        """This runs once the weights have moved, before any signal is handled. It must not fail."""
+
     def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
         """Work before a step that no plan can hold, as it reads values on the host. `undo` runs if the step fails.
 

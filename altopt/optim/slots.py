@@ -10,6 +10,7 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.tensors import DTYPE_CODES, check_addressable, has_overlap
+from altopt.narrow.tensor import NarrowWeight
 from altopt.optim.shards import is_dtensor, is_misplaced_for, local
 
 Group = dict[str, Any]
@@ -67,6 +68,11 @@ def slots_of(groups: Sequence[Group], first_group: int = 0) -> list[Slot]:
     return slots
 
 
+def moved_part(param: Tensor) -> Tensor:
+    """What a step writes to: this process's part of the parameter, or a narrow weight's pending update."""
+    return param.store.update if type(param) is NarrowWeight else local(param)
+
+
 def check_slot(slot: Slot) -> None:
     param, grad = slot.param, slot.grad
     if grad is not None and grad.layout is not torch.strided:
@@ -75,12 +81,12 @@ def check_slot(slot: Slot) -> None:
         found = param.dtype if param.dtype not in DTYPE_CODES or grad is None else grad.dtype
         raise TypeError(f"{slot.name} or its gradient is {found}; altopt steps float32, bfloat16 and float16")
     check_placement(slot)
-    if has_overlap(local(param)):
+    if has_overlap(moved_part(param)):
         raise ValueError(f"{slot.name} has elements that share memory; clone it")
     misfits = grad is not None and not slot.condensed and local(grad).shape != local(param).shape
     if grad is not None and (grad.device != param.device or misfits):
         raise ValueError(f"{slot.name} on {param.device} has a gradient of shape {tuple(grad.shape)} on {grad.device}")
-    check_addressable(slot.name, local(param))
+    check_addressable(slot.name, moved_part(param))
     if grad is not None:
         check_addressable(f"the gradient of {slot.name}", local(grad))
 

@@ -6,9 +6,16 @@ from statistics import mean
 from benchmarks.proof.runs import ROWS
 
 
-def table(sweep, rows):
+def rows_for(sweep, chosen):
+    """Rounded weights are compared on the sagas alone."""
+    return [row for row in chosen if sweep.task.title == "Sagas" or not ROWS[row].saved]
+
+
+def table(sweep, chosen):
     """A row of altopt's whose best rate is not AdamW's also gets a line at AdamW's, which a user would give it."""
-    task, columns = sweep.task, {"loss": _with_spread("loss", 1, 3)}
+    task, rows, columns = sweep.task, rows_for(sweep, chosen), {"loss": _with_spread("loss", 1, 3)}
+    if any(ROWS[row].saved for row in rows):
+        columns["on rounded weights"] = _mean("loss_as_trained", 1, 3)
     if task.is_matched_exactly:
         columns["exact match, %"] = _with_spread("exact", 100, 1)
     if "shakespeare" in task.held_out:
@@ -25,7 +32,10 @@ def table(sweep, rows):
 
 
 def _mean(key, unit, digits):
-    return lambda results: f"{unit * mean(each[key] for each in results):,.{digits}f}"
+    def cell(results):
+        return f"{unit * mean(each[key] for each in results):,.{digits}f}" if key in results[0] else ""
+
+    return cell
 
 
 def _with_spread(key, unit, digits):
@@ -36,11 +46,12 @@ def _with_spread(key, unit, digits):
     return cell
 
 
-def plot(sweeps, rows, path):
+def plot(sweeps, chosen, path):
     from matplotlib.figure import Figure
 
     figure = Figure((4.2 * len(sweeps), 3.6), layout="constrained")
     for axes, sweep in zip(figure.subplots(1, len(sweeps), squeeze=False)[0], sweeps, strict=True):
+        rows = [row for row in rows_for(sweep, chosen) if not ROWS[row].rate_of]
         for row in rows:
             points = [(each["rate"], each["loss"]) for each in sweep.tried(row) if math.isfinite(each["loss"])]
             axes.plot(*zip(*points, strict=True), "o--" if ROWS[row].has_adapters else "o-", label=ROWS[row].title)

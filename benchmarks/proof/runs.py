@@ -1,11 +1,12 @@
 """The rows, and one training run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import peft
 import torch
+from transformers import BitsAndBytesConfig
 
 import altopt
 from altopt.cli.jobs import _resident_peak
@@ -20,6 +21,12 @@ class Row(NamedTuple):
     optimizer: Callable
     """It takes the model, the task, the rate and AdamW's best rate."""
     has_adapters: bool = False
+    loading: Mapping = {}
+    """Further keywords for `from_pretrained`."""
+    saved: Callable | None = None
+    """For a row that trains on rounded weights, it makes the float model from the trained one and the task."""
+    rate_of: str | None = None
+    """The row whose best rate it takes, with no tuning of its own."""
 
 
 def _adamw(groups, rate):
@@ -51,12 +58,37 @@ def _prepared(method, **options):
     return lambda model, task, rate, _: altopt.prepare(model, rate, method=method, rank=task.rank, **options)
 
 
+@torch.no_grad()
+def _merged(model, task):
+    """The adapters go into the original weights, which lose less than the 4-bit ones would."""
+    original = task.model()
+    for name, layer in model.named_modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            original.get_submodule(name).weight += layer.get_delta_weight("default")
+    return original
+
+
+def _narrow(bits):
+    optimizer = _prepared("galore_muon", weight_bits=bits)
+    return Row(f"projected Muon, {bits} bits", optimizer, saved=_restored, rate_of="adamw")
+
+
+def _restored(model, task):
+    return altopt.restore(model)
+
+
+_NF4 = BitsAndBytesConfig(
+    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.bfloat16
+)
 ROWS = {
     "adamw": Row("AdamW", _whole),
     "lora": Row("LoRA", _lora, has_adapters=True),
     "lora-tables": Row("LoRA and embeddings", _lora_and_tables, has_adapters=True),
     "galore_adamw_8bit": Row("projected AdamW", _prepared("galore_adamw_8bit")),
     "galore_muon": Row("projected Muon", _prepared("galore_muon")),
+    "qlora": Row("QLoRA", _lora, True, {"quantization_config": _NF4, "device_map": "cpu"}, _merged),
+    "four-bits": _narrow(4),
+    "eight-bits": _narrow(8),
 }
 
 
@@ -65,7 +97,7 @@ def run(row, task, rate, adamw_rate, seed, split):
     torch.set_num_threads(1)
     torch.manual_seed(seed)
     batches, imports = task.batches(seed), _resident_peak()
-    model = task.model().train()
+    model = task.model(**ROWS[row].loading).train()
     optimizer, steps = ROWS[row].optimizer(model, task, rate, adamw_rate), len(batches)
     warmup = steps // 10
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -82,6 +114,8 @@ def run(row, task, rate, adamw_rate, seed, split):
         schedule.step()
     figures = {"seconds": round(time.process_time() - began, 1), "peak_bytes": _resident_peak() - imports}
     figures["state_bytes"] = sum(tensor.nbytes for tensor in state_tensors(optimizer))
+    if saved := ROWS[row].saved:
+        figures["loss_as_trained"], model = score(model, task, split)[0], saved(model, task)
     figures["loss"], figures["exact"] = score(model, task, split)
     if split == "test" and "shakespeare" in task.held_out:
         figures["shakespeare"] = score(model, task, "shakespeare")[0]

@@ -36,7 +36,7 @@ class Sweep:
             rates.append(best / 2 if best == min(rates) else best * 2)
 
     def best_rate(self, row):
-        return _best(self.tried(row))
+        return _best(self.tried(runs.ROWS[row].rate_of or row))
 
     def tested(self, row, rate=None):
         return [self._result(row, rate or self.best_rate(row), seed, "test") for seed in SEEDS]

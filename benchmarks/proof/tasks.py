@@ -17,7 +17,7 @@ LONGEST_ANSWER = 96
 
 class Task(NamedTuple):
     title: str
-    model: Callable[[], torch.nn.Module]
+    model: Callable[..., torch.nn.Module]
     batches: Callable[[int], list]
     """A seed's training batches."""
     held_out: dict[str, list]
@@ -50,10 +50,10 @@ def _read(path):
     return path.read_text(encoding="utf-8-sig")
 
 
-def _pretrained():
+def _pretrained(**loading):
     """On rows this short, a CPU's eager attention is faster in bf16 than torch's fused one."""
     options = {"dtype": torch.float32, "use_cache": False, "attn_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(PRETRAINED, **options)
+    return AutoModelForCausalLM.from_pretrained(PRETRAINED, **options, **loading)
 
 
 def _random_windows(tokens, steps, size, seed):
