@@ -247,7 +247,7 @@ def is_saving_flattened_state() -> bool:
 
 
 def is_sharding() -> bool:
-    """Whether `fully_shard` or `distribute_tensor` is cutting a tensor. Both would take any subclass for a plain one."""
+    """Whether `fully_shard` or `distribute_tensor` is cutting a tensor. Both take any subclass for a plain one."""
     return any(frame.f_code.co_name in ("fully_shard", "distribute_tensor") for frame in _frames())
 
 

@@ -121,8 +121,8 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
 def restore(model: nn.Module) -> nn.Module:
     """Undo `prepare`, and return the model: a plain one again, with all that it has learned.
 
-    It also ends `low_rank_backward`, `step_in_backward`, `fuse_head` and `quantize`, and does nothing to a model without
-    these. A model with narrow weights comes back on the host, since its float weights might not fit on the device.
+    It also ends `low_rank_backward`, `step_in_backward`, `fuse_head` and `quantize`, and does nothing to a model
+    without these. One with narrow weights comes back on the host, since its floats might not fit on the device.
     """
     for weight in narrow_weights_of(model):
         weight.grad = None

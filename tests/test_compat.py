@@ -404,3 +404,17 @@ def test_trl():
     assert f"log_probs, {', '.join(_compat.TRL_OUTPUTS)}, score_log_probs = " in source
     assert f"{_compat.TRL_FUNCTION}.apply(" in source
     assert f"{_compat.TRL_KEYWORD}=False" in source
+
+
+def test_what_narrow_weights_ask_of_torch():
+    target, source, layer = torch.zeros(2), torch.ones(2), nn.Linear(2, 2)
+    assert _compat.aliased_by(torch.ops.aten.add.out, (source, source), {"out": target}, written=True)[0] is target
+    assert _compat.aliased_by(torch.ops.aten.t.default, (source,), {}, written=False)[0] is source
+    assert not _compat.aliased_by(torch.ops.aten.t.default, (source,), {}, written=True)
+    assert _compat.PARAMETER_MARK in vars(altopt.quantize(nn.Embedding(2, 2)).weight)
+    layer.register_state_dict_post_hook(hook := lambda *_: None)
+    assert list(_compat.state_dict_hooks(layer).values()) == [hook]
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, ["bias"])
+    assert getattr(layer, _compat.IGNORED_BY_DDP) == ["bias"]
+    assert _compat.names_for_ddp(layer, {layer.bias}) == {"bias", ".bias"}
+    assert not _compat.is_sharding()  # tests/narrow/test_ranks.py has the other case.

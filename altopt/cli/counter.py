@@ -9,6 +9,7 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.low_rank.gradient import LowRankGradient
+from altopt.narrow.tensor import NarrowWeight
 
 _MOST_OPERATIONS = 20_000
 """The first set-up's passes may take this many, at a few thousand a second. The others take about as many as it."""
@@ -30,6 +31,8 @@ class Counter(_compat.TorchDispatchMode):
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if NarrowWeight in types:  # It is the operations that this turns into which allocate.
+            return NotImplemented
         self.operations += func.namespace == "aten"
         if self._is_limited and self.operations > _MOST_OPERATIONS:
             raise TooManyOperationsError("its code loops in Python, for too long; a shorter --length may do")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from altopt.cli.counter import Counter
+from altopt.cli.narrow import slab_bytes
 from altopt.head.chunks import SLAB_VALUES, chunk_height
 from altopt.head.handle import fused_heads_in
 from altopt.low_rank.geometry import projected_geometry
@@ -48,12 +49,12 @@ def chunked_head(model: Any, optimizer: Any, tokens: int, in_trl: bool, autocast
     if any(weight in handle.params for handle in handles_in(model)):
         # A refresh needs the most. That of a tied head waits until the embedding has its gradient too.
         geometry = next(projected_geometry(slot) for slot in optimizer.slots() if slot.param is weight)
-        projection = 4 * words * geometry.rank
-        refresh = hidden + chunk + search_bytes(words, geometry.width, geometry.rank)
+        projection = 4 * words * geometry.rank + (slab := slab_bytes(weight, size))
+        refresh = hidden + chunk + slab * (height < tokens) + search_bytes(words, geometry.width, geometry.rank)
         refresh += 4 * min(height * words, SLAB_VALUES) * (size < 4)  # A search multiplies in fp32.
         if weight is not model.get_input_embeddings().weight:
             return HeadNeeds(hidden + chunk + projection, kept, refresh)
-        cast = size * weight.numel() * (size != weight.element_size())
+        cast = (projection - slab if slab else size * weight.numel()) * (size != weight.element_size())
         return HeadNeeds(hidden + chunk + projection, kept, kept, kept + cast, refresh + cast)
     if height == tokens or not weight.requires_grad:
         return HeadNeeds(hidden + chunk, kept, kept)

@@ -97,6 +97,11 @@ class Method(NamedTuple):
     has_four_bits: bool = False
     """Whether bitsandbytes has quantized the frozen linear layers. Only `plan` has such a row."""
 
+    @property
+    def is_narrow(self) -> bool:
+        """If so, it is prepared before its model goes to the device."""
+        return "weight_bits" in getattr(self.prepare, "template", "")
+
     def setup(self, options: Any, width: int) -> Setup:
         """The user's options, with this method's defaults for those that were not given."""
         rank, pretrained = self.rank and (options.rank or min(self.rank, max(1, width // 4))), bool(options.model)

@@ -92,6 +92,10 @@ FAMILIES = {
         Method("muon-8bit", "Muon with 8-bit momentum", _prepared("muon", ", state_bits=8")),
         Method("muon-4bit", "Muon with 4-bit momentum", _prepared("muon", ", state_bits=4")),
     ],
+    "narrow": [
+        _galore(f"narrow-{bits}bit", f"galore-muon on weights of {bits} bits", f", weight_bits={bits}", "galore_muon")
+        for bits in (8, 4)
+    ],
     "vcas": [
         Method("vcas-fixed", "backward on half the samples and rows", Snippet(_VCAS_HALF)),
         Method("vcas-adaptive", "sampling as far as it is safe and pays", Snippet(_VCAS)),
@@ -99,10 +103,10 @@ FAMILIES = {
 }
 METHODS = [each for section in Section for family in FAMILIES.values() for each in family if each.section is section]
 _BY_NAME = {method.name: method for method in METHODS}
-SHORT_LIST = ("adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "lora-adamw", "lora-scaled")
+SHORT_LIST = ("adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "narrow-4bit", "lora-adamw", "lora-scaled")
 _QLORA = _lora("qlora", "LoRA on bitsandbytes' 4-bit weights", Snippet(_ADAMW, experts=1))
-_PLANNED = "adamw adamw-8bit galore-8bit galore-low-rank galore-muon muon-8bit muon-4bit lora-adamw"
-PLANNED = (*map(_BY_NAME.__getitem__, _PLANNED.split()), _QLORA._replace(has_four_bits=True))
+_PLANNED = "adamw adamw-8bit galore-8bit galore-low-rank galore-muon muon-8bit muon-4bit narrow-8bit narrow-4bit"
+PLANNED = (*map(_BY_NAME.__getitem__, _PLANNED.split()), _BY_NAME["lora-adamw"], _QLORA._replace(has_four_bits=True))
 _VARIANTS = "synthetic-halves synthetic-mlp synthetic-label lora-sgd lora-scaled-sgd muon-fp32 muon-8bit vcas-adaptive"
-USUAL = tuple(method.name for method in METHODS if method.name not in _VARIANTS.split())
+USUAL = tuple(method.name for method in METHODS if method.name not in (*_VARIANTS.split(), "narrow-8bit"))
 """Without `--methods`, these train the built-in model, and the short list trains a pretrained one."""

@@ -26,6 +26,7 @@ _IN_FOUR_BITS = """\
 # Give from_pretrained also quantization_config=transformers.BitsAndBytesConfig(
 #     load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype)
 """
+_MOVE_LATER = "# Move the model to its device only after these lines.\n"
 _log = logging.getLogger(__name__)
 
 
@@ -49,10 +50,13 @@ def plan(options: argparse.Namespace) -> int:
         f"{manner(options)}{', under bf16 autocast' * options.autocast}, on {device.type}, {_STACKS[options.stack]}. "
         "The peak is the most that is held at once, a refresh included. "
     )
-    print(textwrap.fill(f"{introduction}The overhead is for {overhead}.", WIDTH), end="\n\n")
-    print(f"  {'set-up':18}{'rank':>5}" + "".join(f"{column:>12}" for column in Needs._fields))
+    elsewhere = "Narrow weights also have their floats on the host, and need room on its disk."
+    print(textwrap.fill(f"{introduction}The overhead is for {overhead}. {elsewhere}", WIDTH), end="\n\n")
+    widths = [max(9, len(column) + 1) for column in Needs._fields]
+    print(f"  {'set-up':18}{'rank':>5}" + "".join(map(str.rjust, Needs._fields, widths)))
     for method, needs in results.items():
-        sizes = f"  skipped: {needs}" if isinstance(needs, str) else "".join(f"{size / 1e9:12.3f}" for size in needs)
+        cells = () if isinstance(needs, str) else (f"{size / 1e9:.3f}" if size else "-" for size in needs)
+        sizes = "".join(map(str.rjust, cells, widths)) or f"  skipped: {needs}"
         print(f"  {method.name:18}{setups[method].rank or '-':>5}{sizes}")
     if options.budget:
         peaks = {method: needs.peak for method, needs in results.items() if isinstance(needs, Needs)}
@@ -105,5 +109,6 @@ def _advice(peaks: dict[Method, int], setups: dict[Method, Setup], options: argp
     before = f"model.{checkpointing_method()}()\n" * options.checkpointing
     for method in fitting:
         lines = cast(Snippet, method.prepare).lines(setups[method])
-        parts.append(f"# {method.name}: {method.summary}\n{_IN_FOUR_BITS * method.has_four_bits}{before}{lines}")
+        advice = _IN_FOUR_BITS * method.has_four_bits + _MOVE_LATER * method.is_narrow
+        parts.append(f"# {method.name}: {method.summary}\n{advice}{before}{lines}")
     return "\n\n".join(parts)

@@ -34,6 +34,7 @@ class Task(NamedTuple):
         return self.weights is None
 
     def load_model(self) -> nn.Module:
+        """It is on the host."""
         dtype = DTYPES[self.options.dtype]
         if self.weights is None:
             model = _from_pretrained(self.options.model, dtype)
@@ -44,7 +45,7 @@ class Task(NamedTuple):
             model = TinyModel(len(self.weights["wte.weight"]), len(self.weights["wpe.weight"])).to(dtype)
             model.load_state_dict(self.weights)
             model.checkpointing = self.options.checkpointing
-        return model.to(self.device).train()
+        return model.train()
 
 
 def built_in_task(options: Namespace, device: torch.device) -> Task:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from altopt import _compat
+from altopt.cli import narrow
 from altopt.cli.corpus import summed_loss
 from altopt.cli.counter import Counter
 from altopt.cli.depth import Shortcut
@@ -19,10 +20,11 @@ from altopt.cli.training import state_tensors
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.handle import handles_in
-from altopt.low_rank.subspace import choosing_bytes, reading_is_free
+from altopt.low_rank.subspace import choosing_bytes, further_bytes, reading_is_free
 from altopt.muon.momentum import MOMENTUM
 from altopt.muon.optimizer import Muon
 from altopt.muon.step import scratch_bytes
+from altopt.narrow.model import narrow_weights_of
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.state import settled
 
@@ -55,13 +57,16 @@ class Needs(NamedTuple):
     logits: int
     overhead: int
     peak: int
+    host: int
+    disk: int
+    """These two are for the floats of narrow weights, and no part of the peak."""
 
 
 def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     from transformers import AutoModelForCausalLM
     from transformers.initialization import no_init_weights
 
-    with _compat.fake_tensors(), job.device:
+    with _compat.fake_tensors(), job.device, narrow.without_values():
         with no_init_weights():  # Some initialisers read values.
             model = AutoModelForCausalLM.from_config(job.config, dtype=job.dtype, trust_remote_code=False).train()
         model.tie_weights()
@@ -70,7 +75,10 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
         (optimizer,) = method.prepare(model, setup).optimizers
         if method.has_four_bits:
             shrink_frozen_layers(model)
-        weights, state = [*model.parameters(), *model.buffers()], _steady_state(optimizer)
+        state, coded = _steady_state(optimizer), narrow_weights_of(model)
+        if coded:
+            narrow.begin_updates(optimizer)
+        weights = [*(tensor for param in model.parameters() for tensor in narrow.tensors_of(param)), *model.buffers()]
         head = chunked_head(model, optimizer, math.prod(job.batch_shape), job.in_trl, job.autocast)
         kind = len(weights), method.has_four_bits, head, (is_low_rank := bool(handles_in(model)))
         job.passes[kind] = job.passes.get(kind) or _passes(model, head, weights + state, setup, job, shortcut)
@@ -84,9 +92,12 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
         in_step += scratch_bytes([slot for slot in whole if MOMENTUM in optimizer.state[slot.param]])
     if is_low_rank:
         bases = (optimizer.state[param].get(key) for param in projected for key in BASIS_KEYS.values())
-        in_passes += formed + sum(basis.nbytes for basis in bases if basis is not None)
-        if not reading_is_free(job.device) and setup.rank:
-            in_step += choosing_bytes(gradients, setup.rank)
+        new_bases, choosing = sum(basis.nbytes for basis in bases if basis is not None), 0
+        in_passes += formed + new_bases
+        if setup.rank and not reading_is_free(job.device):
+            in_passes += further_bytes(gradients + new_bases, setup.rank)
+            choosing = choosing_bytes(gradients, setup.rank)
+        in_step += max(choosing, narrow.merge_bytes(coded))
     else:
         in_step += formed
     fixed, share = _OVERHEAD
@@ -94,7 +105,8 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     overhead = fixed + int(share * temporaries) if job.device.type == "cpu" else _GPU_ALLOWANCE
     weight_bytes, state_bytes = (sum(tensor.nbytes for tensor in tensors) for tensors in (weights, state))
     peak = weight_bytes + state_bytes + max(in_passes, in_step) + overhead
-    return Needs(weight_bytes, gradients, state_bytes, activations, logits, overhead, peak)
+    elsewhere = narrow.host_and_disk(coded, job.device)
+    return Needs(weight_bytes, gradients, state_bytes, activations, logits, overhead, peak, *elsewhere)
 
 
 def _passes(

@@ -37,9 +37,10 @@ def train(method: Method, task: Task) -> Result:
     model, setup, steps = task.load_model(), method.setup(task.options, task.width), len(task.corpus.steps)
     torch.manual_seed(0)
     try:
-        take_step, optimizers = method.prepare(model, setup)
+        take_step, optimizers = method.prepare(model if method.is_narrow else model.to(task.device), setup)
     except (TypeError, ValueError) as reason:
         return Result(method, error=first_line(reason))
+    model.to(task.device)
     moments: list[float] = []  # The start of a step, the start and end of each update in it, and its end.
 
     def note_the_time(*_: object) -> None:

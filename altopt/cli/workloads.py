@@ -63,6 +63,19 @@ def _head_gradients(backend: str, device: torch.device) -> list[Tensor]:
     return [loss.detach(), *torch.autograd.grad(loss, [hidden, *head.parameters()])]
 
 
+def _narrow_steps(bits: int, backend: str, device: torch.device) -> list[Tensor]:
+    """The third step merges, and the last output comes from new codes and a pending update."""
+    model, inputs = nn.Sequential(nn.Linear(70, 150), nn.Linear(150, 40)).to(device), torch.randn(64, 70).to(device)
+    options = {"rank": 8, "update_proj_gap": 2, "refresh": "svd", "eps": 0.1, "target_modules": ["0"]}
+    start = model[0].weight.detach().clone()  # type: ignore[operator]
+    optimizer = altopt.prepare(model, 0.01, method="galore_adamw", weight_bits=bits, backend=backend, **options)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(inputs).square().sum().backward()
+        optimizer.step()
+    return [model[0].weight - start, model(inputs)]
+
+
 # A large epsilon keeps entries near zero, whose sign is a matter of rounding, from dominating the error.
 _8BIT, _FP32, _SCALED = (partial(kind, eps=0.1) for kind in (altopt.AdamW8bit, altopt.GaLoreAdamW, altopt.ScaledAdamW))
 CHECKS = [
@@ -79,6 +92,7 @@ CHECKS = [
     Check("Muon, 4-bit", partial(_updates, partial(altopt.Muon, state_bits=4)), 5e-3),
     Check("Muon, 8-bit, bf16", partial(_updates, partial(altopt.Muon, state_bits=8), dtype=torch.bfloat16), 3e-2),
     Check("Muon, projected", partial(_updates, partial(altopt.Muon, state_bits=8), rank=32), 5e-3),
+    *(Check(f"Weights of {bits} bits", partial(_narrow_steps, bits), 5e-3) for bits in (4, 8)),
     Check("VCAS", _sampled_gradients),
     Check("The fused head", _head_gradients),
 ]

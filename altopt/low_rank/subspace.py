@@ -118,9 +118,14 @@ def search_bytes(long_side: int, short_side: int, rank: int) -> int:
     return 3 * image if iterates(short_side, rank) else image + min(16 * _GRAM_SLAB, 12 * long_side * short_side)
 
 
+def further_bytes(size: int, rank: int) -> int:
+    """What the further columns of a GPU's refresh add to projections or bases of this size."""
+    return size * _EXTRA_COLUMNS // rank
+
+
 def choosing_bytes(projections: int, rank: int) -> int:
     """What a GPU's refresh adds to projections of so many bytes: further columns, and in the step a batch and slabs."""
-    wider = projections * _EXTRA_COLUMNS // rank
+    wider = further_bytes(projections, rank)
     return wider + min(projections + wider, 16 * _GRAM_SLAB) + min(2 * (projections + wider), 16 * _GRAM_SLAB)
 
 

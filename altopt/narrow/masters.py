@@ -84,9 +84,8 @@ class Home:
         return self.is_chosen or not (torch.cuda.is_available() if trains_on is None else trains_on.type == "cuda")
 
     def check_room(self, sizes: Sequence[int]) -> None:
-        """The masters need their bytes, a save needs as many, and a merge needs a spare of each size."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        if (needed := 2 * sum(sizes) + sum(set(sizes))) > (free := shutil.disk_usage(self.folder).free):
+        if (needed := disk_bytes(sizes)) > (free := shutil.disk_usage(self.folder).free):
             raise _disk_is_full(
                 self.folder, f"{needed:,} bytes for the float weights and a save, and {free:,} are free"
             )
@@ -103,6 +102,11 @@ class Home:
             warn(f"{self.folder} is full, so the float weights that are to be saved take memory of their own")
             return InMemory(torch.empty(*shape, dtype=dtype, device="cpu"))
         return InFile(_File(self.folder), shape, dtype)
+
+
+def disk_bytes(sizes: Sequence[int]) -> int:
+    """The masters need their bytes, a save needs as many, and a merge needs a spare of each size."""
+    return 2 * sum(sizes) + sum(set(sizes))
 
 
 class _File:

@@ -86,7 +86,7 @@ def describe(weights: list[NarrowWeight]) -> str:
 
 
 def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, backend: str) -> dict[Tensor, Tensor]:
-    """Narrow those of `wanted` whose layers allow it. Returns the new parameters by the old. An error changes nothing."""
+    """Narrow those of `wanted` whose layers allow it. Returns the new ones by the old. An error changes nothing."""
     check_not_quantized(matrices := matrices_of(model))
     tables = {each.param for each in matrices if each.role in TOKEN_ROLES}
     names = {each.param: each.name for each in reversed(matrices) if each.param in wanted and _can_be_narrow(each)}

@@ -9,6 +9,7 @@ from altopt.cli.commands import parser
 from altopt.cli.corpus import Batch, summed_loss
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
+from altopt.narrow.tensor import NarrowWeight
 from tests.memory import allocator_peak
 
 SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
@@ -47,7 +48,8 @@ def real_peak(method, config, accumulate, checkpointing):
         getattr(model, checkpointing_method())()
     training = method.prepare(model, Setup(1e-4, 8, True, accumulate, checkpointing))
     extra = allocator_peak(lambda: [training.step([Batch(ids, ids, 126)] * accumulate) for _ in range(2)])
-    return extra + sum(param.nbytes for param in model.parameters())
+    held = (param.store.codes if type(param) is NarrowWeight else [param] for param in model.parameters())
+    return extra + sum(tensor.nbytes for tensors in held for tensor in tensors)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,13 @@ def test_the_parts_when_the_head_is_as_large_as_the_logits():
     assert needs[:3] == pytest.approx((weights, weights, 2 * weights), rel=1e-3)
     assert needs.logits == 3 * 4 * 128 * 512
     assert needs.activations > 0
+
+
+def test_narrow_weights_have_their_floats_on_the_host_and_on_disk():
+    needs, sizes = traced(CONFIGS["llama"], "narrow-4bit", 1, False), (4 * 512 * 128, 4 * 128 * 128, 4 * 128 * 256)
+    floats = 2 * sizes[0] + 8 * sizes[1] + 6 * sizes[2]
+    assert (needs.host, needs.disk) == (floats, 2 * floats + sum(sizes))
+    assert needs.weights < 0.3 * floats
 
 
 def test_weights_that_no_machine_could_hold_are_not_allocated(plan):
@@ -158,7 +167,7 @@ def test_set_ups_that_share_a_trace_get_their_own_figures():
     job = tracing.Job(CONFIGS["neox"], (2, 64), torch.float32, CPU, {})
     for name, method in METHODS.items():
         assert tracing.trace(method, Setup(1e-4, 8), job, shortcut=True) == traced(job.config, name, 1, False), name
-    assert len(job.passes) == 5
+    assert len(job.passes) == 6
 
 
 def test_the_lines_for_a_wide_model_hold_no_setting_but_adamws_rate(plan):
@@ -168,7 +177,8 @@ def test_the_lines_for_a_wide_model_hold_no_setting_but_adamws_rate(plan):
 
 def test_only_set_ups_within_the_budget_are_named(plan):
     wide = hf.LlamaConfig(**SIZES | {"hidden_size": 4096, "num_hidden_layers": 1}, intermediate_size=4096)
-    assert "These fit in 1 GB: galore-low-rank, galore-muon, lora-adamw, qlora." in plan("--budget", "1GB", config=wide)
+    fitting = "galore-low-rank, galore-muon, narrow-8bit, narrow-4bit, lora-adamw, qlora"
+    assert f"These fit in 1 GB: {fitting}." in plan("--budget", "1GB", config=wide)
 
 
 @pytest.mark.parametrize("budget", ["24", "0GB", "-1GB", "lots"])

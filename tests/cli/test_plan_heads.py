@@ -11,6 +11,7 @@ from altopt.cli import methods, tracing
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
 from altopt.head import chunks
+from altopt.narrow.tensor import NarrowWeight
 from tests import fake_gpu
 from tests.memory import allocator_peak
 
@@ -46,7 +47,8 @@ def real_peak(name, job):
                 loss = model(ids, labels=ids, **{"fused_lm_head": True} if job.in_trl else {}).loss
             loss.backward(), optimizer.step(), optimizer.zero_grad()
 
-    return peak_of(steps, job.device) + sum(param.nbytes for param in model.parameters())
+    held = (param.store.codes if type(param) is NarrowWeight else [param] for param in model.parameters())
+    return peak_of(steps, job.device) + sum(tensor.nbytes for tensors in held for tensor in tensors)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(needs=1))])
@@ -56,6 +58,7 @@ def real_peak(name, job):
         ("galore-muon", "tied"),
         ("galore-muon", "trl chunks"),
         ("galore-muon", "trl tied autocast"),
+        ("narrow-4bit", "trl tied autocast"),
         ("adamw-8bit", "chunks"),
         ("lora-adamw", "tied"),
         ("lora-adamw", "trl tied"),

@@ -14,7 +14,7 @@ from tests.narrow.models import OPTIONS, saved
 
 def network(seed, dtype=torch.float32):
     torch.manual_seed(seed)
-    layers = nn.Embedding(50, 24), nn.Linear(24, 70), nn.Tanh(), nn.Linear(70, 24), nn.Linear(24, 2)
+    layers = nn.Embedding(50, 24), nn.Linear(24, 70), nn.Tanh(), nn.Linear(70, 24), nn.Linear(24, 6)
     return nn.Sequential(*layers).to(dtype)
 
 
@@ -32,7 +32,7 @@ def replica(order, dtype=torch.float32, device="cpu"):
     model, options = network(rank := dist.get_rank(), dtype), OPTIONS | {"weight_bits": 8}
     if order == "quantize":
         wrapped = DistributedDataParallel(altopt.quantize(model, 8).to(device))
-        assert sum(each.buffer().numel() for each in wrapped.reducer._get_zeros_like_grad_buckets()) < 200
+        assert sum(each.buffer().numel() for each in wrapped.reducer._get_zeros_like_grad_buckets()) < 300
     elif order == "wrap":
         wrapped = DistributedDataParallel(model)
     else:

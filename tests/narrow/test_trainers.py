@@ -20,13 +20,13 @@ def test_every_way_in_trains_alike(tmp_path):
         assert len(narrow_weights_of(trainer.model)) == 14
         return saved(trainer.model)
 
-    args = arguments(tmp_path, max_steps=2)
+    args = arguments(tmp_path, max_steps=2, data_seed=0)
     wanted = result_of(altopt.hf.attach(Trainer(llama(), args, train_dataset=DATA), "galore_adamw", **OPTIONS))
     factory = {"optimizer_cls_and_kwargs": altopt.hf.optimizer("galore_adamw", args, **OPTIONS)}
     trainer = Trainer(llama(), args, train_dataset=DATA, callbacks=[altopt.hf.LowRankBackward()], **factory)
     assert torch.equal(result_of(trainer), wanted)
     with altopt.hf.install():
-        args = arguments(tmp_path, max_steps=2, optim="galore_adamw", optim_args=TYPED)
+        args = arguments(tmp_path, max_steps=2, data_seed=0, optim="galore_adamw", optim_args=TYPED)
         assert not narrow_weights_of(Trainer(llama(), args, eval_dataset=DATA).model)
         trainer = Trainer(args=args, model_init=lambda: llama(), train_dataset=DATA)
         assert narrow_weights_of(trainer.model)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import altopt
+from altopt.cli.task import checkpointing_method
 from altopt.narrow import matrix, store
 from altopt.narrow.model import narrow_weights_of
 from altopt.narrow.tensor import NarrowWeight
@@ -16,7 +17,7 @@ from tests.variants import each_backend
 
 
 def distance(got, wanted, start=0):
-    return float((got - wanted).norm() / (wanted - start).norm())
+    return ((got - wanted).norm() / (wanted - start).norm()).item()
 
 
 @pytest.fixture
@@ -131,7 +132,7 @@ def test_checkpointing_and_accumulation_change_nothing(dtype):
     for checkpoints in (False, True):
         model, optimizer = prepared(dtype=dtype)
         if checkpoints:
-            model.gradient_checkpointing_enable()
+            getattr(model, checkpointing_method())()
         for step in range(4):
             for part in range(2):
                 with torch.autocast("cpu"):
