@@ -95,6 +95,7 @@ class Store:
                 encode(self.backend, slab, codes.rows(rows))
                 if new is not master:
                     new.write(rows, slab)
+                del slab  # The next one needs the room.
             self.master, self.codes, self.keep, self.has_moved = new, codes, 1.0, False
             self.update.zero_()
 
@@ -156,6 +157,7 @@ class Store:
     def _written_to(self, target: Master) -> Tensor:
         for rows, slab in self.slabs():
             target.write(rows, slab)
+            del slab
         return target.tensor.view(self.shape).detach()
 
     def _runs_of_rows(self) -> Iterator[slice]:

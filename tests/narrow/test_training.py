@@ -234,4 +234,4 @@ def test_on_a_gpu_the_floats_stay_on_the_host_and_a_steady_step_never_waits():
     assert not torch.equal(learned, start)
     assert torch.equal(saved(altopt.restore(model)), learned)
     assert all(param.is_cpu for param in model.parameters())
-    assert torch.cuda.max_memory_allocated() - before < 0.6 * floats
+    assert torch.cuda.max_memory_allocated() - before < 0.7 * floats  # A refresh forms one gradient.
