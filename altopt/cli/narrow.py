@@ -69,11 +69,13 @@ def slab_bytes(weight: Tensor, size: int) -> int:
 
 
 def merge_bytes(weights: list[NarrowWeight]) -> int:
-    """A merge holds a weight's new codes, a slab, and its change in fp32."""
+    """A merge holds a weight's new codes, a slab, its change in fp32, and two thin tensors."""
 
     def of(weight: NarrowWeight) -> int:
         slab = min(weight.shape[-2:].numel(), MERGED_AT_ONCE)
-        return sum(each.nbytes for each in weight.store.codes) + slab * (4 + weight.element_size())
+        return sum(each.nbytes for each in (*weight.store.codes, *[weight.store.update] * 2)) + slab * (
+            4 + weight.element_size()
+        )
 
     return max(map(of, weights), default=0)
 

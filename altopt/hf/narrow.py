@@ -23,13 +23,15 @@ Chooser = Callable[[TrainingArguments, nn.Module | None], Choice]
 
 
 def narrow_for(trainer: Trainer, chooser: Chooser) -> None:
-    """Store the Trainer's model as was chosen. A reference model is rounded alike, so that the two start out equal."""
+    """Store the Trainer's model as was chosen. A reference model is rounded alike, so that only training parts them."""
     store_as_chosen(choice := chooser(trainer.args, trainer.model), trainer.model)
     if choice.narrowing and isinstance(reference := getattr(trainer, "ref_model", None), nn.Module):
         own = unwrapped_model(trainer.model).named_parameters()
         names, reference = {name for name, param in own if type(param) is NarrowWeight}, unwrapped_model(reference)
         if wanted := {param for name, param in reference.named_parameters() if name in names}:
             make_narrow(reference, wanted, choice.narrowing, "auto")
+            for weight in narrow_weights_of(trainer.model):
+                weight.store.corrects_rounding = False
 
 
 def narrowing_new_models(trainer: Trainer, args: TrainingArguments, chooser: Chooser) -> Any:

@@ -188,8 +188,8 @@ def refuse_residual(groups: Sequence[Group], purpose: str) -> None:
 def _follow_basis(slot: Slot, state: State, backend: str) -> None:
     param: Any = slot.param
     is_left, param.store.backend_choice = projected_geometry(slot).sides[0], backend
-    seed = Seed(slot.position, state["step"])
-    param.store.follow(state[BASIS_KEYS[is_left]], is_left, seed, slot.group["stochastic_rounding"])
+    rounding = Seed(slot.position, state["step"]), slot.group["stochastic_rounding"]
+    param.store.follow(state[BASIS_KEYS[is_left]], is_left, state["waiting"], rounding)
 
 
 def _for_step(projection: Projection, slot: Slot, states: Mapping[Tensor, State]) -> Tensor:

@@ -1,8 +1,13 @@
-"""One narrow weight, `W = keep · master + B·Qᵀ`. Its device has only the master's codes, `B` and `Q`."""
+"""One narrow weight. The layers use `keep · codes + B·Qᵀ`, and the true weight is `keep · master + (B − keep·C)·Qᵀ`.
+
+`B` starts as `C`, the projection of what rounding has taken from the master. So the layers see the true weight within
+the subspace, which is where the loss is most sensitive, and steps are not spent on making up for the codes. Such steps
+would spoil the float weight that is saved.
+"""
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 import torch
@@ -10,7 +15,7 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.backends import Backend, backend_on
-from altopt.kernels.narrow.spec import Codes, encode
+from altopt.kernels.narrow.spec import Codes, decode, encode
 from altopt.kernels.precision import full_precision
 from altopt.kernels.random import Seed
 from altopt.kernels.sgd.spec import SgdJob, sgd_update
@@ -39,9 +44,12 @@ class Store:
         """`B`, which the optimizer steps in the weight's place."""
         self._basis: Tensor | None = None
         """`Q`. It is the optimizer's own tensor, for as long as that keeps its version."""
-        self._basis_version, self._is_left = 0, False
-        self._kept_basis: Master | None = None
-        """A copy of `Q` beside the master, which no edit of the optimizer's state can reach."""
+        self._basis_version: int | None = None
+        self._is_left = False
+        self._kept: dict[str, tuple[Master, torch.Size]] = {}
+        """`C`, and a copy of `Q` that no edit of the optimizer's state can reach. They rest beside the master."""
+        self.corrects_rounding = True
+        """Without this `C` is zero, so that the layers' output changes only as far as the weight does."""
         self._rounding = Seed(0, 0), True
         self.is_a_parameters = False
 
@@ -53,26 +61,46 @@ class Store:
         """The weight as the layers see it, with the codes in the master's place."""
         height, width = self.shape[-2:]
         codes = self.codes if len(self.shape) == 2 else self.codes.rows(slice(expert * height, (expert + 1) * height))
-        if self._basis is not None and self.has_moved and _compat.version_of(self._basis) != self._basis_version:
-            self._use_basis(self._exact_basis())
-        return Matrix(self.backend, codes, width, self.keep, self._factors(self._basis, expert))
+        if self._basis is None or not self.has_moved:
+            return Matrix(self.backend, codes, width, 1.0, None)
+        if _compat.version_of(self._basis) != self._basis_version:
+            self._use_basis(self._fetch("Q"))
+        return Matrix(self.backend, codes, width, self.keep, self._factors(self.update, self._basis, expert))
 
     def make_room(self, shape: tuple[int, ...]) -> None:
         """Give `B` this shape."""
         if self.update.shape != shape:
-            self._merge()
+            if self.has_moved:
+                self.rewrite(self.slabs(), self.device)
+            self._basis_version = None
             self.update = torch.zeros(shape, dtype=torch.float32, device=self.device)
 
-    def follow(self, basis: Tensor, is_left: bool, seed: Seed, stochastic: bool) -> None:
-        """Let the coming step move the weight within `basis`. If that is another than before, the weight is merged."""
+    def follow(self, basis: Tensor, is_left: bool, idle: Tensor, rounding: tuple[Seed, bool]) -> None:
+        """Let the coming step move the weight within `basis`. If that is another than before, the weight is merged.
+
+        `idle` marks the matrices that still wait for their basis, and `rounding` is for the next merge.
+        """
         if basis is self._basis and _compat.version_of(basis) == self._basis_version:
             return
-        self._merge()
-        if isinstance(self.master, InMemory) and self.home.uses_a_file(self.device):
-            self.rewrite(self.slabs(), self.device)
-        kept = self.home.new_master((basis.shape[:-1].numel(), basis.shape[-1]), torch.float32, self.device)
-        kept.write(slice(0, basis.shape[:-1].numel()), basis.flatten(0, -2))
-        self._kept_basis, self._is_left, self._rounding = kept, is_left, (seed, stochastic)
+        kept, correction = {"Q": self._keep(basis)}, torch.zeros_like(self.update)
+        corrections, bases = (each.view(-1, *each.shape[-2:]) for each in (correction, basis))
+
+        def add_correction(rows: slice, slab: Tensor, codes: Codes) -> None:
+            expert, top = divmod(rows.start, self.shape[-2])
+            decode(self.backend, codes, -1.0, error := torch.empty_like(slab, dtype=torch.float32))
+            with full_precision(self.device):
+                if is_left:
+                    corrections[expert].addmm_(error.add_(slab).t(), bases[expert, top : top + len(slab)])
+                else:
+                    torch.mm(error.add_(slab), bases[expert], out=corrections[expert, top : top + len(slab)])
+
+        stays = not self.has_moved and (self.is_in_a_file or not self.home.uses_a_file(self.device))
+        master, codes = self._coded(self.slabs(), self.device, self.master if stays else None, add_correction)
+        corrections.mul_(self.corrects_rounding * (1 - idle.view(-1, 1, 1)))
+        kept["C"] = self._keep(correction)
+        self._start_from(master, codes)
+        self.update.copy_(correction)
+        self._kept, self._is_left, self._rounding = kept, is_left, rounding
         self._use_basis(basis)
 
     def note_step(self, keep: float) -> None:
@@ -87,28 +115,20 @@ class Store:
 
     def rewrite(self, slabs: Iterable[Slab], trains_on: torch.device | None, master: Master | None = None) -> None:
         """Make `slabs` the master, unless that is given, and round the codes afresh."""
-        height, width = self._flat_shape
-        with torch.inference_mode(False), torch.no_grad():
-            new = master or self.home.new_master((height, width), self.dtype, trains_on)
-            codes = Codes.empty(height, width, self.bits, self.dtype, self.device)
-            for rows, slab in slabs:
-                encode(self.backend, slab, codes.rows(rows))
-                if new is not master:
-                    new.write(rows, slab)
-                del slab  # The next one needs the room.
-            self.master, self.codes, self.keep, self.has_moved = new, codes, 1.0, False
-            self.update.zero_()
+        self._start_from(*self._coded(slabs, trains_on, master, lambda *_: None))
 
     def slabs(self) -> Iterator[Slab]:
         """The true values. Until the next step they are the same each time, and the same as a merge's."""
-        basis, (seed, stochastic) = self._exact_basis() if self.has_moved else None, self._rounding
-        height, width = self.shape[-2:]
+        (seed, stochastic), (height, width), pending = self._rounding, self.shape[-2:], None
+        if self.has_moved:
+            pending = self._fetch("C").mul_(-self.keep).add_(self.update), self._fetch("Q")
         for rows in self._runs_of_rows():
             slab = self.master.read(rows, self.device).to(self.dtype)
             expert, top = divmod(rows.start, height)
-            if factors := self._factors(basis, expert):
+            if pending:
+                down, across = self._factors(*pending, expert)
                 with full_precision(self.device):
-                    change = torch.mm(factors[0][top : top + len(slab)], factors[1].t()).add_(slab, alpha=self.keep - 1)
+                    change = torch.mm(down[top : top + len(slab)], across.t()).add_(slab, alpha=self.keep - 1)
                 job = SgdJob(change, slab, seed.skipping(rows.start * width), Move(-1.0, 1.0, stochastic))
                 sgd_update(self.backend, [job])
                 del change, job
@@ -136,11 +156,11 @@ class Store:
             )
         twin.dtype, twin.device, twin.is_a_parameters = dtype, twin.update.device, False
         if self._basis is not None and twin.device != self.device:
-            twin._use_basis(twin._exact_basis())
+            twin._use_basis(twin._fetch("Q"))
         return twin
 
     def discard(self) -> None:
-        del self.master, self.codes, self.update, self._kept_basis, self._basis
+        del self.master, self.codes, self.update, self._kept, self._basis
 
     def __getattr__(self, name: str) -> NoReturn:
         """Only what `discard` has deleted is missing."""
@@ -149,10 +169,6 @@ class Store:
     @property
     def _flat_shape(self) -> tuple[int, int]:
         return self.shape[:-1].numel(), self.shape[-1]
-
-    def _merge(self) -> None:
-        if self.has_moved:
-            self.rewrite(self.slabs(), self.device)
 
     def _written_to(self, target: Master) -> Tensor:
         for rows, slab in self.slabs():
@@ -167,17 +183,37 @@ class Store:
         for first in range(0, math.prod(stack) * height, height):
             yield from (slice(first + top, first + min(top + count, height)) for top in range(0, height, count))
 
-    def _factors(self, basis: Tensor | None, expert: int) -> tuple[Tensor, Tensor] | None:
-        if basis is None or not self.has_moved:
-            return None
-        update, basis = (self.update, basis) if len(self.shape) == 2 else (self.update[expert], basis[expert])
+    def _factors(self, update: Tensor, basis: Tensor, expert: int) -> tuple[Tensor, Tensor]:
+        update, basis = (update, basis) if len(self.shape) == 2 else (update[expert], basis[expert])
         return (basis, update) if self._is_left else (update, basis)
 
-    def _exact_basis(self) -> Tensor:
-        assert self._kept_basis is not None
-        assert self._basis is not None
-        shape = self._basis.shape
-        return self._kept_basis.read(slice(0, shape[:-1].numel()), self.device).view(shape)
+    def _coded(
+        self, slabs: Iterable[Slab], trains_on: torch.device | None, master: Master | None, visit: Callable[..., None]
+    ) -> tuple[Master, Codes]:
+        """`visit` is shown each slab's rows, values and codes."""
+        with torch.inference_mode(False), torch.no_grad():
+            new = master or self.home.new_master(self._flat_shape, self.dtype, trains_on)
+            codes = Codes.empty(*self._flat_shape, self.bits, self.dtype, self.device)
+            for rows, slab in slabs:
+                encode(self.backend, slab, codes.rows(rows))
+                visit(rows, slab, codes.rows(rows))
+                if new is not master:
+                    new.write(rows, slab)
+                del slab  # The next one needs the room.
+        return new, codes
+
+    def _start_from(self, master: Master, codes: Codes) -> None:
+        """`B` means nothing from now on, until `follow` has set it."""
+        self.master, self.codes, self.keep, self.has_moved, self._basis_version = master, codes, 1.0, False, None
+
+    def _keep(self, thin: Tensor) -> tuple[Master, torch.Size]:
+        kept = self.home.new_master((rows := thin.flatten(0, -2)).shape, torch.float32, self.device)
+        kept.write(slice(0, len(rows)), rows)
+        return kept, thin.shape
+
+    def _fetch(self, name: str) -> Tensor:
+        kept, shape = self._kept[name]
+        return kept.read(slice(0, shape[:-1].numel()), self.device).view(shape)
 
     def _use_basis(self, basis: Tensor) -> None:
         self._basis, self._basis_version = basis, _compat.version_of(basis)

@@ -59,6 +59,7 @@ def test_dpo_starts_level_with_its_reference(tmp_path):
     altopt.hf.attach(trainer, **OPTIONS).train()
     assert logged(trainer, "loss")[0] == pytest.approx(0.693147, abs=1e-5)
     assert logged(trainer, "loss")[1] < 0.69
+    assert not any(weight.store.corrects_rounding for weight in narrow_weights_of(trainer.model))
     assert torch.equal(saved(trainer.ref_model), reference)
 
 

@@ -81,21 +81,25 @@ def test_the_true_weights_are_a_float_runs_with_its_decay(variant, shape):
 
 
 def test_a_thousand_tiny_steps_add_up():
-    """A float32 weight loses more of them than the master does, so the sum is taken from the thin updates, in fp64."""
-    layer = nn.Linear(70, 24, bias=False)
-    optimizer = altopt.prepare(layer, 1e-6, rank=4, weight_bits=4, target_modules=["weight"], weight_decay=0.0)
-    weight, start, total = layer.weight.store, saved(layer).double(), 0
-
-    def thin():
-        return (update[0].double() @ update[1].double().T).flatten() if (update := weight.matrix().update) else 0
-
-    for _ in range(1000):
-        layer(torch.randn(8, 70) + 1).sum().backward()
-        master, before = weight.master, thin()
-        optimizer.step(), optimizer.zero_grad()
-        total = total + thin() - before * (weight.master is master)
+    """The twin starts each step from zero, so that it holds that step's update unrounded."""
+    layer, twin, step = layer_and_twin(4, lr=1e-6, weight_decay=0.0, method="galore_adamw", update_proj_gap=200)
+    start, total = saved(layer).double(), 0
+    for seed in range(1000):
+        twin.weight.data.zero_()
+        step(seed // 50)
+        total = total + saved(twin).double()
     assert total.abs().mean() > 1e-4
     assert distance(saved(layer).double() - start, total) < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(70, 24), (24, 70)])
+@pytest.mark.usefixtures("_small_slabs")
+def test_within_the_subspace_the_layers_see_the_true_weight(shape):
+    layer, _, step = layer_and_twin(4, shape=shape, lr=1e-2, weight_decay=5.0, update_proj_gap=2)
+    for seed in range(4):
+        step(seed)
+        error, (down, across) = as_the_layers_see(layer.weight) - layer.weight.data, layer.weight.store.matrix().update
+        assert (down.T @ error if shape[0] > shape[1] else error @ across).norm() < 1e-4 * error.norm()
 
 
 def test_a_bf16_master_is_rounded_without_bias():
