@@ -47,6 +47,11 @@ FLATTENED_MARKS = ("_fsdp_flattened", "_is_flat_param", "ds_id", "ds_numel")
 """FSDP1 and ZeRO-3 leave one of these on a parameter that they take over."""
 
 
+def is_grouped_product(function: Any) -> bool:
+    """Whether it is torch's, or the one that transformers calls in its place on an older GPU."""
+    return function is torch._grouped_mm or getattr(function, "__name__", "") == "grouped_mm_fallback"
+
+
 def version_of(tensor: Tensor) -> int:
     """A tensor that was made in inference mode keeps no count."""
     return -1 if tensor.is_inference() else tensor._version
@@ -332,6 +337,8 @@ def names_when_saved(model: Any, names: Sequence[str]) -> dict[str, str]:
 
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute of a transformers block that checkpoints its forward pass."""
+EXPERTS_IMPLEMENTATION = "_experts_implementation"
+"""The attribute of a config that names an entry in transformers' registry of experts."""
 SCHEDULER_LAST_RATES, INNER_SCHEDULERS = "_last_lr", "_schedulers"
 BITSANDBYTES_STATE = "__bnb_optimizer_quant_state__"
 TRAINER_MEMBERS = {

@@ -16,7 +16,7 @@ from altopt.head.handle import IS_COMPILED, FusedHead, check_has_a_head, fused_h
 from altopt.lora import ScaledAdamW, ScaledSGD, lora_param_groups
 from altopt.lora.pairing import factor_name
 from altopt.low_rank.geometry import geometry_of
-from altopt.low_rank.handle import coverable, handles_in, low_rank_backward
+from altopt.low_rank.handle import handles_in, low_rank_backward
 from altopt.models.kinds import is_compiled, unwrapped_model
 from altopt.models.matrices import embedding_weights, filled_groups
 from altopt.muon import Muon, muon_param_groups
@@ -110,7 +110,7 @@ def prepare(model: nn.Module, lr: float, *, method: str = DEFAULT_METHOD, **opti
     optimizer = build(choice, model, {"lr": lr, **settings}, spared, with_frozen=True)
     if choice.backward == "step_in_backward":
         step_in_backward(optimizer, window)
-    elif wants_low_rank_pass(choice, model, optimizer):
+    elif choice.backward:
         low_rank_backward(model, optimizer)
     start_fused_head(choice, model)
     _prepared.update(each for each in model.modules() if any(p.requires_grad for p in each.parameters(recurse=False)))
@@ -354,12 +354,6 @@ def thawed(model: nn.Module) -> Iterator[None]:
             if param.is_floating_point() and not param.requires_grad:
                 refreeze.callback(param.requires_grad_().requires_grad_, False)
         yield
-
-
-def wants_low_rank_pass(choice: Choice, model: nn.Module, optimizer: RuleOptimizer) -> bool:
-    """Unless the user asked for it, the pass stays off for a model that has no layer that it would cover."""
-    is_asked_for = "low_rank_backward" not in choice.defaulted
-    return choice.backward == "low_rank_backward" and (is_asked_for or bool(coverable(model, optimizer)))
 
 
 def start_fused_head(choice: Choice, model: nn.Module) -> FusedHead | None:

@@ -115,7 +115,10 @@ def test_plan_at_llama_3s_widths(side_by_side, toy, layers):
     getattr(model.train(), checkpointing_method())()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    optimizer, ids = altopt.prepare(model, 1e-4, weight_bits=4, update_proj_gap=1), torch.randint(config.vocab_size, (1, 16))
+    optimizer, ids = (
+        altopt.prepare(model, 1e-4, weight_bits=4, update_proj_gap=1),
+        torch.randint(config.vocab_size, (1, 16)),
+    )
     model.to(device)
 
     def step():

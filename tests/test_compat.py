@@ -394,6 +394,17 @@ def test_what_the_fused_head_asks_of_torch():
     assert torch.compile(between_graphs, backend="eager")(leaf)
 
 
+def test_transformers_experts():
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+    from transformers.integrations import moe  # noqa: F401
+
+    assert _compat.is_grouped_product(torch.ops.transformers.grouped_mm_fallback)
+    assert not _compat.is_grouped_product(torch.mm)
+    with torch.device("meta"):
+        config = Qwen3MoeModel(Qwen3MoeConfig(num_hidden_layers=0, experts_implementation="eager")).config
+    assert getattr(config, _compat.EXPERTS_IMPLEMENTATION) == "eager"
+
+
 def test_trl():
     pytest.importorskip("trl", "1.20", "an older TRL keeps its own head")
     utils = importlib.import_module(_compat.TRL_MODULE)

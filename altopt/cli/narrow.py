@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from altopt.kernels import grouped
 from altopt.kernels.narrow.spec import Codes
 from altopt.low_rank.geometry import projected_geometry
 from altopt.narrow import matrix, model
@@ -40,6 +41,7 @@ def without_values() -> Iterator[None]:
     with (
         mock.patch.object(model, "stored", _Traced),
         mock.patch.object(matrix, "decode", _nothing),
+        mock.patch.object(grouped, "runs_of", lambda ends: {0: slice(None)}),  # noqa: PT008  One expert takes all.
         mock.patch.object(Home, "check_room", _nothing),
     ):
         yield

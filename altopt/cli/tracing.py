@@ -17,6 +17,7 @@ from altopt.cli.heads import HeadNeeds, chunked_head, loss_of_stand_in
 from altopt.cli.method import Method, Section, Setup
 from altopt.cli.task import checkpointing_method
 from altopt.cli.training import state_tensors
+from altopt.low_rank.experts import EXPERT_VALUES
 from altopt.low_rank.geometry import BASIS_KEYS, geometry_of
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.handle import handles_in
@@ -86,7 +87,10 @@ def trace(method: Method, setup: Setup, job: Job, *, shortcut: bool) -> Needs:
     # Neither a refresh nor Muon's iteration can be traced. The low-rank pass refreshes during backward.
     slots = optimizer.slots() if isinstance(optimizer, RuleOptimizer) else []
     projected = {slot.param: shape for slot in slots if (shape := geometry_of(slot))}
-    formed = 4 * max((param.numel() for param, shape in projected.items() if not shape.is_vocabulary), default=0)
+    sizes = [
+        (param.numel(), shape.height * shape.width) for param, shape in projected.items() if not shape.is_vocabulary
+    ]
+    formed = 4 * max((min(whole, max(matrix, EXPERT_VALUES)) for whole, matrix in sizes), default=0)
     if isinstance(optimizer, Muon):
         whole = (slot for slot in slots if slot.param not in projected)
         in_step += scratch_bytes([slot for slot in whole if MOMENTUM in optimizer.state[slot.param]])

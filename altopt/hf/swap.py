@@ -29,7 +29,6 @@ from altopt.recipes import (
     choose,
     log_what_was_built,
     start_fused_head,
-    wants_low_rank_pass,
 )
 
 _ASK = "get_optimizer_cls_and_kwargs"
@@ -194,7 +193,7 @@ class _Start(TrainerCallback):
                 f"altopt's {choice.method!r} was asked for, but the Trainer was given or built an optimizer "
                 f"of its own, {type(inner).__name__}. Let its create_optimizer ask {_ASK}"
             )
-        if choice.backward == "step_in_backward" or wants_low_rank_pass(choice, model, inner):
+        if choice.backward:
             self._backward = StepInBackward() if choice.backward == "step_in_backward" else LowRankBackward()
             self._backward.on_train_begin(args, state, control, model=model, optimizer=optimizer)
         self._head = start_fused_head(choice, model)

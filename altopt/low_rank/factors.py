@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from altopt.kernels.grouped import runs_of, summed_by_expert, times_own_matrix
 
 _SLAB_VALUES = 1 << 22
 
@@ -24,6 +26,13 @@ class Product(NamedTuple):
 
     down: Tensor
     across: Tensor
+
+    @staticmethod
+    def in_subspace(values: Tensor, bases: dict[bool, Tensor]) -> "Product":
+        """The matrix that has this projection."""
+        if True not in bases:
+            return Product(values.mT, bases[False].mT)
+        return Product(bases[True].mT, (bases[False] @ values if False in bases else values).mT)
 
     def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
         outer, inner = (self[1], self[0]) if transposed else self
@@ -70,6 +79,50 @@ class Whole(NamedTuple):
 
     def rows(self, rows: slice) -> Tensor:
         return self.matrix[rows].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+class Grouped(NamedTuple):
+    """The gradient of a stack of experts: a `Product` for each run of rows. `times` takes a stack of columns."""
+
+    down: Tensor
+    across: Tensor
+    ends: Tensor
+
+    def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
+        outer, inner = (self[1], self[0]) if transposed else self[:2]
+        return summed_by_expert(outer, times_own_matrix(inner, columns.to(inner), self.ends), self.ends).to(columns)
+
+    def rows(self, rows: slice) -> Tensor:
+        return summed_by_expert(*self)[rows].float()
+
+
+def by_expert(gradient: Any) -> dict[int, Product | Whole]:
+    """The gradients of a stack's experts that have one. This waits for the device."""
+    if isinstance(gradient, Grouped):
+        runs = runs_of(gradient.ends).items()
+        return {expert: Product(gradient.down[run], gradient.across[run]) for expert, run in runs}
+    return {expert: Whole(gradient.matrix[expert]) for expert in gradient.matrix.any((1, 2)).nonzero()[:, 0].tolist()}
+
+
+class Placed(NamedTuple):
+    """One tile's gradient, as a matrix of the whole weight's `shape` that is zero elsewhere."""
+
+    gradient: Gradient
+    place: tuple[slice, slice]
+    shape: tuple[int, int]
+
+    def times(self, columns: Tensor, transposed: bool = False, *, exactly: bool = False) -> Tensor:
+        result, own = columns.new_zeros(self.shape[transposed], columns.shape[1]), columns[self.place[not transposed]]
+        result[self.place[transposed]] = self.gradient.times(own, transposed, exactly=exactly)
+        return result
+
+    def rows(self, rows: slice) -> Tensor:
+        (start, stop, _), tile = rows.indices(self.shape[0]), self.place[0]
+        first, last = (min(max(end, tile.start), tile.stop) for end in (start, stop))
+        own = self.gradient.rows(slice(first - tile.start, last - tile.start))
+        result = own.new_zeros(stop - start, self.shape[1])
+        result[first - start :][: len(own), self.place[1]] = own
+        return result
 
 
 class Sum(NamedTuple):

@@ -71,11 +71,6 @@ class Geometry(NamedTuple):
         return math.sqrt(self.height * self.width / math.prod(self.projected_shape[-2:]))
 
     @property
-    def mixes_rows(self) -> bool:
-        """Whether the projection sums over the first dimension, which is the one that FSDP2 splits."""
-        return self.sides[-1] and not self.stack
-
-    @property
     def is_vocabulary(self) -> bool:
         """Whether the matrix is so tall and large that its gradient is not formed even for a refresh."""
         return self.height >= min(8 * self.width, max(self.width, 30_000)) and self.height * self.width >= 1 << 22
@@ -84,10 +79,7 @@ class Geometry(NamedTuple):
         return (*self.stack, self.height if left else self.width, self.rank)
 
     def layout(self) -> Layout:
-        bases = {
-            BASIS_KEYS[left]: Field(self.basis_shape(left), split=left or bool(self.stack), signed=True)
-            for left in self.sides
-        }
+        bases = {BASIS_KEYS[left]: Field(self.basis_shape(left), split=True, signed=True) for left in self.sides}
         return {"waiting": Field((math.prod(self.stack),), torch.uint8), "waiting_count": Count(False), **bases}
 
     def bases_in(self, state: Any) -> Bases:

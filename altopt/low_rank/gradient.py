@@ -2,11 +2,12 @@
 
 Zeroing, scaling, adding and the Euclidean norm work on the projection. Whatever else reads it gets the matrix, formed
 for that call. Whatever else would write to it is refused, since the result need not lie in the subspace.
-Under FSDP2 it is the local part of a DTensor, as any other gradient is, and acts as this process's rows.
+For a weight that is split it is the local part of a DTensor, as any other gradient is. It then has only this process's
+rows of the projection, so its norm is a term of the whole one's, and a read needs every process.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -14,9 +15,10 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.precision import full_precision
-from altopt.low_rank.factors import Product
+from altopt.low_rank.factors import Gradient, Product
 from altopt.low_rank.geometry import Bases, Geometry
-from altopt.optim.shards import local
+from altopt.low_rank.tiling import Tiling
+from altopt.optim.shards import Cut, local
 
 _aten = torch.ops.aten
 
@@ -35,16 +37,14 @@ class Projection:
 
     owner: Callable[[], Any]
     """A weak reference to the `ProjectedWeight`. Python's collector cannot see a cycle that runs through a `.grad`."""
-    geometry: Geometry
+    tiling: Tiling
     values: Tensor
-    """In fp32, and whole on every process."""
     bases: Bases
+    """Both are in fp32, and this process's rows."""
     is_renewed: bool
     """Whether the bases are new. They reach the state with the step, so a step that is skipped leaves no trace."""
     step: int | None
     """The weight's count of steps when the sum began. None once the sum has been zeroed."""
-    rows: slice | None
-    """This process's rows of the weight, if that is sharded."""
     unprojected: Tensor | None = None
     """A whole gradient that waits for the other processes, since they cannot know yet that it needs a basis."""
     undetermined: int = 0
@@ -52,31 +52,43 @@ class Projection:
     pending: Pending | None = None
     is_ill_founded: bool = False
     """Whether new bases came from a far poorer gradient than the step's, so that the next step should try again."""
+    waiting: set[int] | None = None
+    """For a stack, the experts whose next gradient brings a basis. It is None until someone asks."""
+    held: dict[int, list[Gradient]] = field(default_factory=dict)
+    """Their gradients, until they have it."""
+    renewed: set[int] = field(default_factory=set)
 
-    def matrix(self, rows: slice | None = None) -> Tensor:
-        """The gradient in the subspace, or some of its rows."""
-        matrix, rows = self.values, rows or slice(None)
-        with full_precision(matrix.device):
-            matrix = self.bases[True][rows] @ matrix.mT if True in self.bases else matrix[rows]
-            return matrix @ self.bases[False].mT if False in self.bases else matrix
+    @property
+    def geometry(self) -> Geometry:
+        return self.tiling.geometry
 
-    def factors(self) -> Product:
-        """The gradient in the subspace, as two thin factors."""
-        if True not in self.bases:
-            return Product(self.values.mT, self.bases[False].mT)
-        return Product(
-            self.bases[True].mT, (self.bases[False] @ self.values if False in self.bases else self.values).mT
-        )
+    def forget(self) -> None:
+        """The sum has been zeroed."""
+        Projection.__init__(self, self.owner, self.tiling, self.values, self.bases, False, None, pending=self.pending)
 
-    def with_the_same_norm(self) -> Tensor:
-        """A thin tensor whose norm is that of this process's rows of the matrix. The bases are orthonormal."""
-        if self.rows is None:
-            return self.values
-        if True not in self.bases:
-            return self.values[self.rows]
-        with full_precision(self.values.device):
-            own, wide = self.bases[True][self.rows], self.values.mT @ self.values
-            return (own @ wide).mul_(own).sum().clamp_(min=0).sqrt_()
+    def gathered(self) -> "Projection":
+        """The same with whole tensors, which are its own unless it is split. Every process must call."""
+        tiling, pending = self.tiling, self.pending
+        if pending:
+            pending = pending._replace(previous=tiling.basis(self.geometry.sides[0]).whole(pending.previous))
+        tensors = {"values": tiling.thin.whole(self.values), "bases": tiling.whole_bases(self.bases)}
+        return replace(self, tiling=Tiling(self.geometry, Cut(), Cut()), pending=pending, **tensors)  # type: ignore[arg-type]
+
+    def take_own(self, whole: "Projection") -> None:
+        """Take over what has become of the result of `gathered`."""
+        self.values = whole.values[self.tiling.thin.own].clone() if self.tiling.is_split else whole.values
+        self.bases, self.pending = self.tiling.own_bases(whole.bases), None
+        self.is_renewed, self.is_ill_founded = whole.is_renewed, whole.is_ill_founded
+
+    def matrix(self) -> Tensor:
+        """This process's tile of the gradient in the subspace. Every process must call."""
+        own, tiling = self, self.tiling._replace(lent=())
+        if tiling.is_split and not self.geometry.stack:
+            own = self.gathered()
+            own.values, own.bases = own.values[tiling.thin.tile], tiling.tile_bases(own.bases)
+        with full_precision(own.values.device):
+            down, across = Product.in_subspace(own.values, own.bases)
+            return down.mT @ across
 
     def live_weight(self) -> Any:
         """The `ProjectedWeight`, if this is still its gradient."""
@@ -92,7 +104,7 @@ class LowRankGradient(Tensor):
 
     def matrix(self) -> Tensor:
         content = self.content
-        return content.matrix(content.rows).to(self.dtype) if isinstance(content, Projection) else content
+        return content.matrix().to(self.dtype).view(self.shape) if isinstance(content, Projection) else content
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         if isinstance(self.content, Tensor):
@@ -107,7 +119,7 @@ class LowRankGradient(Tensor):
     def data(self, new: Tensor) -> None:
         """torch's own setter would leave `content` as it is."""
         projection = projection_of(self)
-        if projection is None or projection.rows or not (weight := projection.live_weight()):
+        if projection is None or projection.tiling.is_split or not (weight := projection.live_weight()):
             _refuse("setting .data")
         if projection_of(new) is not projection:
             weight.param.grad = new.matrix() if isinstance(new, LowRankGradient) else new
@@ -182,7 +194,7 @@ def _add(func: Any, grad: Tensor, other: Any, alpha: Any = 1) -> Any:
     if not projection or getattr(other, "shape", None) != grad.shape or not (weight := projection.live_weight()):
         return NotImplemented
     alpha = -alpha if func.overloadpacket is _aten.sub_ else alpha
-    weight.add_own_rows(other if alpha == 1 else other * alpha)
+    weight.add_own_part(other if alpha == 1 else other * alpha)
     return grad
 
 
@@ -197,8 +209,7 @@ def _on_values(func: Any, grads: Any, *numbers: Any, **rounding: Any) -> Any:
     for alike in _by_dtype(values):
         func([values[at] for at in alike] if is_list else values[0], *numbers)
     for projection in filter(None, projections) if not numbers else ():
-        projection.step, projection.is_renewed, projection.unprojected = None, False, None
-        projection.is_ill_founded = False
+        projection.forget()
     return None if is_list else grads
 
 
@@ -214,8 +225,9 @@ def _norms(func: Any, grads: list[Any], order: Any = 2, dtype: Any = None) -> li
     if order != 2:  # No two whole matrices are alive at once.
         wholes = (grad.matrix() if type(grad) is LowRankGradient else grad for grad in grads)
         return [torch.linalg.vector_norm(whole, order, dtype=dtype) for whole in wholes]
+    # The bases are orthonormal, so a projection has the norm of its matrix.
     contents = [grad.content if type(grad) is LowRankGradient else grad for grad in grads]
-    thin: list[Any] = [each.with_the_same_norm() if type(each) is Projection else each for each in contents]
+    thin: list[Any] = [each.values if type(each) is Projection else each for each in contents]
     norms: dict[int, Tensor] = {}
     for alike in _by_dtype(thin, grads):
         wanted, found = dtype or grads[alike[0]].dtype, _compat.norm_of_each([thin[at] for at in alike])

@@ -4,19 +4,22 @@ import functools
 import weakref
 from typing import Any, Self
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from altopt._compat import never_traced
-from altopt.low_rank.geometry import geometry_of
-from altopt.low_rank.layers import LowRankLayer, can_stand_in
+from altopt.low_rank.expert_layers import ExpertsLayer
+from altopt.low_rank.experts import ProjectedExperts
+from altopt.low_rank.geometry import geometry_of, projected_geometry
+from altopt.low_rank.layers import Covered, LowRankLayer, can_stand_in
 from altopt.low_rank.replicas import Replicas
 from altopt.low_rank.rule import Projected, refuse_residual
-from altopt.low_rank.weight import ProjectedWeight
+from altopt.low_rank.tiling import tiling_in
+from altopt.low_rank.weight import ProjectedWeight, data_groups_of
 from altopt.models.kinds import unwrapped_model
 from altopt.models.stand_in import data_parallel_refusal, installed_in, stand_ins_in
 from altopt.optim.optimizer import RuleOptimizer, unwrapped
-from altopt.optim.shards import is_dtensor
 from altopt.optim.slots import Slot, check_placement
 
 
@@ -30,9 +33,8 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
     ...     model(torch.randn(8, 64)).square().mean().backward()
     ...     optimizer.step()
 
-    The loop needs no other change; clipping sees the norm of the projected gradient. It covers the weights of
-    `nn.Linear`, `Conv1D` and `nn.Embedding`. Call it before or after DDP, and after `fully_shard`.
-    `handle.remove()` ends it, as does leaving `with handle:`.
+    The loop needs no other change; clipping sees the norm of the projected gradient. Call it before or after DDP, and
+    after `fully_shard` or tensor parallelism. `handle.remove()` ends it, as does leaving `with handle:`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"low_rank_backward takes the model first, not {type(model).__name__}")
@@ -51,37 +53,54 @@ def low_rank_backward(model: nn.Module, optimizer: Optimizer) -> "LowRankHandle"
                 "and build the optimizer after sharding or copying the model"
             )
         check_placement(slot)
-    if not (slots := coverable(model, inner)):
-        raise ValueError("none of the projected weights is that of an nn.Linear, a Conv1D or an nn.Embedding")
-    if len({_ranks_of(slot.param) for slot in slots}) > 1:
-        raise ValueError("the projected weights must all be sharded over the same processes, or none be sharded")
+    _check_splits(model, projected)
     return LowRankHandle(model, inner, rule)
 
 
-def coverable(model: nn.Module, optimizer: RuleOptimizer) -> list[Slot]:
-    """The projected weights, frozen ones too, in layers that the pass can stand in for."""
-    layers = _layers_by_weight(model)
-    return [slot for slot in _projected(optimizer) if slot.param in layers]
+def _check_splits(model: nn.Module, slots: list[Slot]) -> None:
+    owners, kinds = _owners_in(model), set()
+    for slot in slots:
+        groups = data_groups_of(slot.param, [module for module, _ in owners[slot.param]])
+        tiling = tiling_in(projected_geometry(slot), slot.param, slot.name, groups)
+        if tiling.geometry.stack and tiling.tile_groups:
+            raise ValueError(
+                f"the experts of {slot.name} are split among processes, which low_rank_backward cannot follow; "
+                "shard them with FSDP2 alone, or pass low_rank_backward=False"
+            )
+        kinds.add(tuple(tuple(dist.get_process_group_ranks(group)) for group in groups))
+    if len(kinds) > 1:
+        raise ValueError("FSDP2 must shard all projected weights over the same processes, or none of them")
 
 
 def _projected(optimizer: RuleOptimizer) -> list[Slot]:
+    """The frozen ones too."""
     return [slot._replace(grad=None) for slot in optimizer.slots() if geometry_of(slot)]
 
 
-def _layers_by_weight(model: nn.Module) -> dict[Any, list[nn.Module]]:
-    layers: dict[Any, list[nn.Module]] = {}
-    for module in filter(can_stand_in, model.modules()):
-        layers.setdefault(dict(module.named_parameters(recurse=False)).get("weight"), []).append(module)
-    return layers
+def _owners_in(model: nn.Module) -> dict[Any, list[tuple[nn.Module, str]]]:
+    owners: dict[Any, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(param, []).append((module, name))
+    return owners
+
+
+def _stand_in_for(module: nn.Module, weights: dict[str, ProjectedWeight], handle: "LowRankHandle") -> Covered:
+    """Any weight that a layer's stand-in does not know is projected as its whole gradient arrives."""
+    if "weight" in weights and can_stand_in(module):
+        return LowRankLayer(module, weights["weight"], handle)
+    if stacks := {name: weight for name, weight in weights.items() if weight.geometry.stack}:
+        return ExpertsLayer(module, stacks, handle)
+    return Covered(module, handle)
 
 
 def handles_in(model: nn.Module) -> set["LowRankHandle"]:
-    return {layer.handle for layer in stand_ins_in(model, LowRankLayer)}
+    return {layer.handle for layer in stand_ins_in(model, Covered)}
 
 
 def _check_combination(model: nn.Module, optimizer: RuleOptimizer, rule: Projected) -> None:
     installed = installed_in(model)
-    if rule.low_rank_pass() or LowRankLayer.installed_by in installed:
+    if rule.low_rank_pass() or Covered.installed_by in installed:
         raise ValueError("low_rank_backward is on already, for this model or this optimizer; remove() that one first")
     if installed:
         raise ValueError(f"low_rank_backward cannot be combined with {min(installed)}: both replace the same layers")
@@ -95,10 +114,6 @@ def _check_combination(model: nn.Module, optimizer: RuleOptimizer, rule: Project
             raise ValueError("the model contains a DistributedDataParallel; wrap the whole model in DDP, or use FSDP2")
 
 
-def _ranks_of(param: Any) -> frozenset[int]:
-    return frozenset(param.device_mesh.mesh.flatten().tolist() if is_dtensor(param) else ())
-
-
 class LowRankHandle:
     """What `low_rank_backward` returns. The model's layers keep it alive, and it keeps the optimizer alive."""
 
@@ -107,16 +122,17 @@ class LowRankHandle:
         self._switch_on(model)
 
     def _switch_on(self, model: nn.Module) -> None:
-        layers, reference, self._replicas = _layers_by_weight(model), weakref.ref(self), Replicas(model)
-        self._weights = [
-            ProjectedWeight(self.optimizer, slot, self._replicas, is_tied=len(layers[slot.param]) > 1)
-            for slot in coverable(model, self.optimizer)
-        ]
-        self._layers = weakref.WeakSet[LowRankLayer]()
-        for weight in self._weights:
-            for module in layers[weight.param]:
-                self._layers.add(layer := LowRankLayer(module, weight, self))
-                layer.install(is_root=module is model)
+        owners, reference, self._replicas = _owners_in(model), weakref.ref(self), Replicas(model)
+        self._weights, self._layers = list[ProjectedWeight](), weakref.WeakSet[Covered]()
+        by_module: dict[nn.Module, dict[str, ProjectedWeight]] = {}
+        for slot in _projected(self.optimizer):
+            kind = ProjectedExperts if projected_geometry(slot).stack else ProjectedWeight
+            self._weights.append(weight := kind(self.optimizer, slot, self._replicas, owners[slot.param]))
+            for module, name in owners[slot.param]:
+                by_module.setdefault(module, {})[name] = weight
+        for module, weights in by_module.items():
+            self._layers.add(layer := _stand_in_for(module, weights, self))
+            layer.install(is_root=module is model)
         self._replicas.keep_together(self._weights)
         self._rule.low_rank_pass = reference
         guard = register_optimizer_step_pre_hook(functools.partial(_refuse_other_optimizer, reference))
@@ -154,7 +170,7 @@ class LowRankHandle:
         """Let go of the weights that a loaded state has moved to a group without a rank."""
         if not self.params <= {slot.param for slot in self.optimizer.slots() if geometry_of(slot)}:
             self.remove()
-            if (model := self._model()) is not None and coverable(model, self.optimizer):
+            if (model := self._model()) is not None and _projected(self.optimizer):
                 self._switch_on(model)
 
     def check_parameters(self) -> None:

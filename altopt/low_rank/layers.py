@@ -18,7 +18,8 @@ from altopt.low_rank.factors import Gradient, Lookup, Product
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import is_linear, is_plain_product
 from altopt.models.stand_in import StandIn
-from altopt.narrow.tensor import NarrowWeight
+from altopt.narrow.tensor import NarrowWeight, check_unmodified
+from altopt.optim.shards import is_dtensor, split_like
 
 _by_number: "weakref.WeakValueDictionary[int, LowRankLayer]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -29,23 +30,42 @@ def can_stand_in(module: nn.Module) -> bool:
     return is_table or is_linear(module)
 
 
-class LowRankLayer(StandIn):
-    __slots__ = (
-        "_hooks",
-        "_is_narrow",
-        "_is_plain",
-        "handle",
-        "is_table",
-        "is_transposed",
-        "ticket",
-        "weight",
-        "wicket",
-    )
+class Covered(StandIn):
+    """It marks a module whose weights the pass covers, and keeps the handle alive. Alone it changes nothing."""
+
+    __slots__ = ("handle",)
     installed_by = "low_rank_backward"
 
-    def __init__(self, module: Any, weight: ProjectedWeight, handle: Any) -> None:
+    def __init__(self, module: Any, handle: Any) -> None:
         super().__init__(module)
-        self.weight, self.handle, self._is_narrow = weight, handle, type(weight.param) is NarrowWeight
+        self.handle = handle
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.own(*args, **kwargs)
+
+    def pass_on(self, weight: ProjectedWeight, accumulator: Any, gradient: Gradient) -> Tensor | None:
+        """Give the weight its gradient. Returns the whole gradient where autograd itself has a use for it."""
+        if torch.is_grad_enabled():
+            raise RuntimeError("low_rank_backward has no second derivatives, so it cannot take create_graph=True")
+        fate, tensor = _compat.fate_of_gradient(accumulator), accumulator.variable
+        if fate == "unwanted" or (fate == "accumulated" and not tensor.requires_grad):
+            return None
+        if fate == "returned" or not self.is_on or _compat.has_tensor_hooks(tensor):
+            whole = gradient.rows(slice(None))
+            return split_like(tensor, whole, tensor.shape) if is_dtensor(tensor) else whole
+        weight.receive(gradient)
+        return None
+
+
+class LowRankLayer(Covered):
+    __slots__ = ("_hooks", "_is_opaque", "_is_plain", "is_table", "is_transposed", "ticket", "weight", "wicket")
+
+    def __init__(self, module: Any, weight: ProjectedWeight, handle: Any) -> None:
+        super().__init__(module, handle)
+        self.weight, weight.expects_factors = weight, True
+        is_tiled = weight.is_sharded and weight.param.device_mesh.ndim > len(weight.data_groups)
+        self._is_opaque = is_tiled or type(weight.param) is NarrowWeight
+        """Whether the layer computes on a tensor subclass, at which a compiler's graph must end."""
         self.is_table, self.is_transposed = isinstance(module, nn.Embedding), not isinstance(module, nn.Linear)
         self._is_plain = self.wraps_nothing and (
             is_plain_product(module) or type(module).forward is nn.Embedding.forward
@@ -61,15 +81,13 @@ class LowRankLayer(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         tensor, weight = module.weight, self.weight
-        # FSDP2 lends the layer a gathered weight. Any other stand-in, as of `functional_call`, is not projected.
-        is_ours = type(tensor) is nn.Parameter if weight.is_sharded else tensor is weight.param
-        if not (is_ours and self.is_on and tensor.requires_grad and torch.is_grad_enabled()):
+        if not (weight.is_lent_as(tensor) and self.is_on and tensor.requires_grad and torch.is_grad_enabled()):
             return self.own(*args, **kwargs)
         if torch.compiler.is_compiling():
-            if self._is_narrow:  # A compiler cannot see into the codes, so its graph ends at each such layer.
+            if self._is_opaque:
                 return _call_untraced(self, *args, **kwargs)
             return self._compiled(module, *args, *kwargs.values()) if self._is_plain else self.own(*args, **kwargs)
-        if weight.is_sharded:
+        if weight.data_groups:
             weight.watch(tensor)
         if not self._is_plain:
             with _Watching(self, tensor):
@@ -87,7 +105,7 @@ class LowRankLayer(StandIn):
             return self.linear(input.plain, tensor, bias) if logits is None else logits
         apply = _apply_narrow_linear if type(tensor) is NarrowWeight else _apply_linear
         # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
-        if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes():
+        if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes() or is_dtensor(tensor):
             return apply(input, tensor, bias, self, None)
         # Checkpointing stops its recomputation when the last tensor is saved. torch's own layer saves before it
         # multiplies, so a block's last product is never repeated, but a `Function` saves after its `forward`.
@@ -96,13 +114,22 @@ class LowRankLayer(StandIn):
             output.data = for_later[0]()
         return output
 
-    def gradient(self, input: Tensor, output_grad: Tensor) -> Gradient:
-        grads = output_grad.reshape(-1, output_grad.shape[-1])
+    def gradient(self, input: Tensor, output_grad: Tensor, tensor: Any = None) -> Gradient:
+        """That of the layer's tile of its weight, `tensor`."""
+        if is_tiled := is_dtensor(tensor):
+            input, output_grad = _tiles_of(input, output_grad, tensor, self.is_transposed, self.is_table)
+        grads = output_grad.flatten(0, -2) if output_grad.ndim > 1 else output_grad[None]
         if self.is_table:
-            ids, padding = input.reshape(-1), self.module.padding_idx
+            ids, padding, height = input.reshape(-1), self.module.padding_idx, self.weight.param.shape[0]
             grads = grads if padding is None else grads.masked_fill((ids == padding)[:, None], 0)
-            return Lookup(ids, grads, self.weight.param.shape[0])
-        inputs = input.reshape(-1, input.shape[-1])
+            if is_tiled and (height := (rows := self.weight.tiling.basis(True).tile).stop - rows.start):
+                is_elsewhere = (ids < rows.start) | (ids >= rows.stop)
+                ids, grads = (
+                    (ids - rows.start).masked_fill_(is_elsewhere, 0),
+                    grads.masked_fill(is_elsewhere[:, None], 0),
+                )
+            return Lookup(ids, grads, height) if height else Product(grads[:, :0], grads)
+        inputs = input.reshape(len(grads), input.shape[-1])
         return Product(inputs, grads) if self.is_transposed else Product(grads, inputs)
 
     def expected_columns(self) -> tuple[Tensor, bool] | None:
@@ -114,19 +141,10 @@ class LowRankLayer(StandIn):
     def deliver(self, accumulator: Any, input: Tensor, output_grad: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling():  # A compiled function has called `backward()` on an eager graph.
             return _deliver_untraced(self, accumulator, input, output_grad)
-        return self.hand_over(accumulator, self.gradient(input, output_grad))
+        return self.hand_over(accumulator, self.gradient(input, output_grad, accumulator.variable))
 
     def hand_over(self, accumulator: Any, gradient: Gradient) -> Tensor | None:
-        """Give the weight its gradient. Returns the whole gradient where autograd itself has a use for it."""
-        if torch.is_grad_enabled():
-            raise RuntimeError("low_rank_backward has no second derivatives, so it cannot take create_graph=True")
-        fate, tensor = _compat.fate_of_gradient(accumulator), accumulator.variable
-        if fate == "unwanted" or (fate == "accumulated" and not tensor.requires_grad):
-            return None
-        if fate == "returned" or not self.is_on or _compat.has_tensor_hooks(tensor):
-            return gradient.rows(slice(None))
-        self.weight.receive(gradient)
-        return None
+        return self.pass_on(self.weight, accumulator, gradient)
 
     def _compiled(self, module: Any, input: Tensor) -> Tensor:
         """The layer computes its own product on a detached weight, beside a node that is handed the gradient."""
@@ -142,6 +160,19 @@ class LowRankLayer(StandIn):
 
 
 _call_untraced, _deliver_untraced = map(_compat.never_traced, (LowRankLayer.__call__, LowRankLayer.deliver))
+
+
+def _tiles_of(input: Any, grad: Any, tensor: Any, is_transposed: bool, is_table: bool) -> tuple[Tensor, Tensor]:
+    """The local factors of a weight's tile. Under tensor parallelism's usual plans they are placed so already."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    def tile(factor: Any, dim: int | None) -> Tensor:
+        is_cut = [not each.is_replicate() and each.dim % 2 == dim for each in tensor.placements]
+        return factor.redistribute(
+            placements=[Shard(factor.ndim - 1) if cut else Replicate() for cut in is_cut]
+        ).to_local()
+
+    return tile(input, None if is_table else int(not is_transposed)), tile(grad, int(is_transposed))
 
 
 def _as_autocast_would(input: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -194,8 +225,8 @@ class _NarrowLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (input,), tensor, of_input = ctx.saved_tensors, ctx.tensor, None
-        if ctx.needs_input_grad[0] and _compat.version_of(tensor) != ctx.version:
-            raise RuntimeError(f"{tensor.store.name} was modified by an inplace operation before backward()")
+        if ctx.needs_input_grad[0]:
+            check_unmodified(tensor, ctx.version)
         others = _of_weight_and_bias(ctx, input, grad)
         if ctx.needs_input_grad[0]:
             of_input = _narrow_product(grad, tensor, ctx.layer.is_transposed)
@@ -207,7 +238,7 @@ _apply_linear, _apply_narrow_linear = _compat.quick_apply(_Linear), _compat.quic
 
 def _of_weight_and_bias(ctx: Any, input: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     whole = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
-    return whole, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+    return whole, grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[2] else None
 
 
 def _narrow_product(input: Tensor, tensor: NarrowWeight, transposed: bool, bias: Tensor | None = None) -> Tensor:

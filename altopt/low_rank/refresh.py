@@ -1,7 +1,7 @@
 """Giving weights their new bases. This is the only place where a basis in the state changes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -16,8 +16,9 @@ from altopt.low_rank.geometry import BASIS_KEYS, Bases, projected_geometry
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.schedule import is_due, is_scheduled
 from altopt.low_rank.search import Due, new_bases
-from altopt.optim.collectives import Share, gather_now, sum_whole
-from altopt.optim.shards import local, shard_of
+from altopt.low_rank.tiling import Tiling, tiling_of
+from altopt.optim.collectives import gathered, sum_whole
+from altopt.optim.shards import local
 from altopt.optim.slots import Slot
 from altopt.optim.state import State
 
@@ -45,29 +46,33 @@ def refresh(
     changes: dict[int, list[tuple[int, Bases]]] = {slot.position: [] for slot, _ in weights}
 
     def take(slot: Slot, bases: Bases | None, expert: int = 0) -> None:
+        """`bases` are this process's rows."""
         waiting[slot.position][expert] = bases is None
         changes[slot.position] += [(expert, bases)] if bases else []
 
     for slot, state in weights:
-        geometry, shard = projected_geometry(slot), shard_of(slot.param)
-        if slot.condensed:
-            projection = projection_of(slot.param.grad)
+        geometry, *_ = tiling = tiling_of(slot)
+        projection = projection_of(slot.param.grad) if slot.condensed else None
+        if geometry.stack:
+            bases, grad = projection.bases if projection else geometry.bases_in(state), local(slot.grad)
+            for at, expert in enumerate(range(geometry.stack[0])[tiling.thin.own]):
+                if projection and expert in projection.renewed:
+                    take(slot, {left: basis[at] for left, basis in bases.items()}, expert)
+                elif not slot.condensed and waiting[slot.position][expert]:
+                    own = {left: basis[at] for left, basis in bases.items()}
+                    matrices.append(Due(slot, state, Whole(grad[at]), own, expert))
+        elif slot.condensed:
             take(slot, projection.bases if projection and projection.is_renewed else None)
             # There is one more try, and no third: every first micro-batch may have as few labels.
             if projection and projection.is_ill_founded and is_scheduled(state["step"], slot.group["update_proj_gap"]):
                 waiting[slot.position][0] = True
-            continue
-        grad, bases = geometry.matrices(local(slot.grad)), whole_bases(slot, state)
-        if geometry.stack:
-            for at, expert in enumerate(range(geometry.stack[0])[_own_rows(slot, geometry.stack[0])]):
-                own = {left: basis[at] for left, basis in bases.items()}
-                matrices += [Due(slot, state, Whole(grad[at]), own, expert)] * waiting[slot.position][expert]
-        elif shard:  # Only one gathered gradient is alive at a time.
-            due = Due(slot, state, Whole(gather_now(shard, Share(grad, geometry.height))), bases)
-            take(slot, next(new_bases(backend, [due])).bases)
-            del due
+        elif tiling.is_split:  # Only one gathered gradient is alive at a time.
+            due = Due(slot, state, Whole(_whole_gradient(slot, tiling)), tiling.whole_bases(geometry.bases_in(state)))
+            found = next(new_bases(backend, [due])).bases
+            take(slot, found and tiling.own_bases(found))
+            del due, found
         else:
-            matrices.append(Due(slot, state, Whole(grad), bases))
+            matrices.append(Due(slot, state, Whole(geometry.matrices(local(slot.grad))), geometry.bases_in(state)))
     for renewal in new_bases(backend, matrices):
         take(renewal.due.slot, renewal.bases, renewal.due.expert)
     changed = [(slot, state, changes[slot.position]) for slot, state in weights if changes[slot.position]]
@@ -108,58 +113,47 @@ def _write(changed: Sequence[tuple[Slot, State, list[tuple[int, Bases]]]], undo:
     ]
     if places:
         _compat.copy_each([kept for kept, _ in places], [new for _, new in places])
-        # Gathered bases and narrow weights notice a change by the version, which not every device's copy counts.
+        # A narrow weight notices a new basis by its version, which not every device's copy counts.
         torch.autograd.graph.increment_version([kept for kept, _ in places])
 
 
+def _whole_gradient(slot: Slot, tiling: Tiling) -> Tensor:
+    (_, height, width, *_), own = tiling.geometry, tiling.geometry.matrices(local(slot.grad))
+    columns = gathered(tiling.rows, [own], [height])[0]
+    return gathered(tiling.columns, [columns.mT], [width])[0].mT
+
+
 def _place(slot: Slot, state: State, expert: int, left: bool, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """Where a new basis goes in the state, and this process's part of it."""
-    geometry, kept = projected_geometry(slot), state[BASIS_KEYS[left]]
-    if geometry.stack:
-        return kept[expert - _own_rows(slot, geometry.stack[0]).start], basis
-    return kept, basis[_own_rows(slot, geometry.height)] if left else basis
+    """Where a new basis goes in the state, beside that basis."""
+    kept = state[BASIS_KEYS[left]]
+    return kept[expert - tiling_of(slot).thin.own.start] if projected_geometry(slot).stack else kept, basis
 
 
 def _turn(slot: Slot, state: State, new: list[tuple[int, Bases]]) -> Tensor:
-    geometry, shard = projected_geometry(slot), shard_of(slot.param)
+    geometry, *_ = tiling = tiling_of(slot)
     (left,) = geometry.sides
-    before = state[BASIS_KEYS[left]]
+    before, after = state[BASIS_KEYS[left]], new[0][1][left]
     if geometry.stack:
         after = before.clone()
         for expert, bases in new:
             Tensor.copy_(*_place(slot, {BASIS_KEYS[left]: after}, expert, left, bases[left]))
-    else:
-        after = _place(slot, state, 0, left, new[0][1][left])[1]
     with full_precision(before.device):
         turn = before.mT @ after
-    if shard and geometry.mixes_rows:
-        sum_whole(shard.group, [turn])
+    for group in () if geometry.stack else tiling.thin.cut.groups:
+        sum_whole(group, [turn])
     return turn
 
 
 def wait_if_zeroed(slot: Slot, state: State) -> None:
     """Make a weight wait for a refresh if all of a basis is zero. This waits for the device, and for every process."""
-    geometry = projected_geometry(slot)
+    geometry, *_ = tiling = tiling_of(slot)
     if is_due(state, slot.group):
         return
     entries = torch.stack([basis.count_nonzero() for basis in geometry.bases_in(state).values()])
-    if shard := shard_of(slot.param):
-        torch.distributed.all_reduce(entries, group=shard.group)
+    for group in tiling.thin.cut.groups:
+        torch.distributed.all_reduce(entries, group=group)
     if not entries.all():
         _set_waiting(slot, state, [True] * math.prod(geometry.stack))
-
-
-def whole_bases(slot: Slot, state: Mapping[str, Any]) -> Bases:
-    """The bases of this process's matrices. Every process must ask, since a sharded left basis is gathered."""
-    geometry, shard = projected_geometry(slot), shard_of(slot.param)
-    bases = {left: local(basis) for left, basis in geometry.bases_in(state).items()}
-    if shard and geometry.mixes_rows:
-        bases[True] = gather_now(shard, Share(bases[True], geometry.height))
-    return bases
-
-
-def _own_rows(slot: Slot, rows: int) -> slice:
-    return shard.rows(rows) if (shard := shard_of(slot.param)) else slice(0, rows)
 
 
 def _waiting(slot: Slot, state: State) -> list[bool]:
@@ -175,6 +169,6 @@ def _set_waiting(slot: Slot, state: State, waiting: list[bool]) -> None:
     else:
         state["waiting"].copy_(torch.tensor(waiting, dtype=torch.uint8))
     state["waiting_count"] = sum(waiting)
-    if (shard := shard_of(slot.param)) and projected_geometry(slot).stack:
-        torch.distributed.all_reduce(state["waiting"], torch.distributed.ReduceOp.MIN, group=shard.group)
+    for group in tiling_of(slot).thin.cut.groups if projected_geometry(slot).stack else ():
+        torch.distributed.all_reduce(state["waiting"], torch.distributed.ReduceOp.MIN, group=group)
         state["waiting_count"] = int(state["waiting"].sum())

@@ -26,14 +26,16 @@ from altopt.low_rank.geometry import (
 )
 from altopt.low_rank.gradient import Projection, projection_of
 from altopt.low_rank.refresh import refresh, wait_if_zeroed
-from altopt.low_rank.schedule import is_due
+from altopt.low_rank.schedule import is_due, is_scheduled
 from altopt.low_rank.search import choose_bases
 from altopt.low_rank.step import Directions, plan_projected
+from altopt.low_rank.tiling import Share, tiling_of
 from altopt.narrow.tensor import NarrowWeight
+from altopt.optim.collectives import summed
 from altopt.optim.rule import Operands, Rule, move_numbers
-from altopt.optim.shards import local, shard_of
-from altopt.optim.slots import Group, Slot
-from altopt.optim.state import Field, Layout, State
+from altopt.optim.shards import local, part_of
+from altopt.optim.slots import Group, Slot, with_gradient_in_place
+from altopt.optim.state import Field, Layout, Moment, State
 
 
 class Projected(Rule):
@@ -58,9 +60,20 @@ class Projected(Rule):
         return geometry_of(slot) is not None
 
     def layout(self, slot: Slot) -> Layout:
-        geometry = projected_geometry(slot)
+        geometry, tiling, part = projected_geometry(slot), tiling_of(slot), part_of(slot.param)
+
+        def split_as(entry: Any, share: Share) -> Any:
+            is_split = isinstance(entry, Moment) or (isinstance(entry, Field) and entry.split)
+            is_usual = part is None or share.cut.shards == (part,)
+            return entry._replace(cut=share.cut) if is_split and not is_usual else entry
+
         norm = Field(geometry.stack, split=bool(geometry.stack), optional=True) if slot.group["residual"] else None
-        return {**self._directions.layout(slot, geometry.projected_shape), **geometry.layout(), "residual_norm": norm}
+        layout = {**self._directions.layout(slot, geometry.projected_shape), **geometry.layout(), "residual_norm": norm}
+        shares = {key: tiling.basis(left) for left, key in BASIS_KEYS.items()}
+        return {key: split_as(entry, shares.get(key, tiling.thin)) for key, entry in layout.items()}
+
+    def check_tile(self, slot: Slot) -> None:
+        tiling_of(slot)
 
     def numbers(self, group: Group, step: int) -> dict[str, float]:
         scale = 1.0 if group["scale"] == "auto" else float(group["scale"])
@@ -101,7 +114,9 @@ class Projected(Rule):
         if not is_steady or (total is not None and not total.condensed):
             return super().held(slot._replace(grad=local(slot.grad).cpu()), state, total)
         with full_precision(slot.param.device):
-            values = projected(Whole(geometry.matrices(local(slot.grad))), geometry.bases_in(state))
+            tiling, gradient = tiling_of(slot), Whole(geometry.matrices(local(with_gradient_in_place(slot).grad)))
+            partial = projected(gradient, tiling.tile_bases(tiling.whole_bases(geometry.bases_in(state))))
+            (values,) = summed(tiling.thin.inner, [partial])
         return super().held(slot._replace(grad=values, condensed=True), state, total)
 
     def check_stepping_in_backward(self, groups: Sequence[Group], accumulates: bool) -> None:
@@ -136,7 +151,8 @@ class Projected(Rule):
     def _refreshed(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
         self._notice_zeroed_bases(slots, states)
         renewed, pairs = self._renewed, zip(slots, states, strict=True)
-        if not (due := [(slot, state) for slot, state in pairs if is_due(state, slot[2]) or slot[3] in renewed]):
+        due = [(slot, state) for slot, state in pairs if is_due(state, slot[2]) or slot[3] in renewed]
+        if not (due := [(slot, state) for slot, state in due if slot[3] in renewed or not _only_idles(slot, state)]):
             return slots
         if turns := refresh(backend, due, undo, self._directions.follows_basis):
             self._directions.turn(backend, turns, undo)
@@ -192,31 +208,31 @@ def _follow_basis(slot: Slot, state: State, backend: str) -> None:
     param.store.follow(state[BASIS_KEYS[is_left]], is_left, seed, slot.group["stochastic_rounding"])
 
 
+def _only_idles(slot: Slot, state: State) -> bool:
+    """Whether it is a stack whose backward pass has found that all its waiting experts are still idle."""
+    is_stack = slot.condensed and bool(projected_geometry(slot).stack)
+    return is_stack and not is_scheduled(state["step"], slot.group["update_proj_gap"])
+
+
 def _for_step(projection: Projection, slot: Slot, states: Mapping[Tensor, State]) -> Tensor:
-    """This process's rows of the projection, or its term of a sum, once it is known to fit the state."""
-    param, group, values, rows = slot[0], slot[2], projection.values, projection.rows
-    if geometry_in(group, param) != projection.geometry or group["residual"]:
+    """This process's rows of the projection, once they are known to fit the state."""
+    param, group = slot[0], slot[2]
+    if geometry_in(group, param) != projection.tiling.geometry or group["residual"]:
         raise ValueError(f"the projection options of {slot.name} changed while low_rank_backward was on")
     if not projection.is_renewed and projection.step is not None:
         state = states.get(param, {})
         for left, basis in projection.bases.items():
-            if (now := state.get(BASIS_KEYS[left])) is not basis and not _is_known(projection, left, now):
+            if (now := state.get(BASIS_KEYS[left])) is not basis and not _has_the_values(now, basis):
                 raise RuntimeError(
                     f"the basis of {slot.name} was replaced after its gradient had been projected; "
                     "call zero_grad() when you load or edit the optimizer's state"
                 )
-    if rows and (shard := shard_of(param)):
-        return values / shard.world if projection.geometry.mixes_rows else values[shard.rows(len(values))]
-    return values
+    return projection.values
 
 
-def _is_known(projection: Projection, left: bool, now: Tensor | None) -> bool:
-    """Whether the state's basis is the one that projected. Only one that was replaced is compared, which waits."""
-    weight, basis = projection.owner(), projection.bases[left]
-    if weight and weight.gathered_from(now) is basis:
-        return True
-    own = basis[projection.rows] if left and projection.rows else basis
-    return not own.any() if now is None else torch.equal(now.to(own), own)
+def _has_the_values(now: Tensor | None, basis: Tensor) -> bool:
+    """Only a basis that was replaced is compared, since this waits for the device."""
+    return not basis.any() if now is None else torch.equal(now.to(basis), basis)
 
 
 def _like_galore_torch(slot: Slot, state: State) -> Slot | None:
@@ -226,7 +242,7 @@ def _like_galore_torch(slot: Slot, state: State) -> Slot | None:
     another order of summation moves a whole run by up to 1%.
     """
     geometry = projected_geometry(slot)
-    if len(geometry.sides) == 1 or slot.group["refresh"] != "svd" or slot.condensed or shard_of(slot.param):
+    if len(geometry.sides) == 1 or slot.group["refresh"] != "svd" or slot.condensed or part_of(slot.param):
         return None
     with full_precision(slot.param.device):
         grad = state["left_basis"].mT @ geometry.matrices(local(slot.grad)).float() @ state["right_basis"]

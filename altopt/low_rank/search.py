@@ -93,6 +93,10 @@ def choose_bases(projections: Sequence[Projection]) -> None:
     """Choose among each projection's columns by the whole step's gradient. The host waits once for all of them."""
     alike: dict[Any, list[Projection]] = {}
     for each in projections:
+        if each.tiling.is_split:  # Only one at a time is whole, so the host waits for each of these.
+            choose_bases([whole := each.gathered()])
+            each.take_own(whole)
+            continue
         alike.setdefault((each.values.device, each.geometry), []).append(each)
     parts = [
         part

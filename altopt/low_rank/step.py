@@ -1,7 +1,7 @@
 """The plan for projected weights: project, let a rule find the directions, project back. Weights go in batches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -14,12 +14,13 @@ from altopt.kernels.random import Seed
 from altopt.kernels.residual import spec as residual
 from altopt.kernels.sgd.spec import SgdJob, sgd_update
 from altopt.kernels.update import Move
-from altopt.low_rank.geometry import projected_geometry
+from altopt.low_rank.geometry import BASIS_KEYS, projected_geometry
 from altopt.low_rank.refresh import Turn
+from altopt.low_rank.tiling import tiling_of
 from altopt.narrow.tensor import NarrowWeight
 from altopt.optim.collectives import share_own_rows, sum_own_rows, sum_whole
 from altopt.optim.rule import Operands
-from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
+from altopt.optim.shards import Cut, own_elements
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Layout
 
@@ -76,17 +77,28 @@ class _Weight:
     """One weight on its way through a step, with its scratch."""
 
     def __init__(self, plan: Plan, of: Operands) -> None:
-        self.of, self.shard, self.geometry = of, shard_of(of.slot.param), projected_geometry(of.slot)
-        self.bases, self.has_residual = self.geometry.bases_in(of.state), "residual_norm" in of.state
-        self.summed_over = self.shard if self.geometry.mixes_rows else None
-        """Set if each process has a term of the whole projection, and not some of its rows."""
+        self.of, self.tiling = of, tiling_of(of.slot)
+        self.geometry, self.share, self.has_residual = (
+            self.tiling.geometry,
+            self.tiling.thin,
+            "residual_norm" in of.state,
+        )
+        self.bases = {left: self._room_for_basis(plan, left) for left in self.geometry.sides}
         self.grad = of.grad if of.slot.condensed else self.matrices(plan, of.grad)
-        shape = own_shape(None if self.summed_over else self.shard, self.geometry.projected_shape)
-        reads_in_place = of.slot.condensed and not self.summed_over and of.grad.is_contiguous()
-        self.low_rank = of.grad if reads_in_place else plan.scratch(shape)
-        self.direction = plan.scratch(shape) if self.has_residual or reads_in_place else self.low_rank
+        shape = self.share.tile_height, *self.geometry.projected_shape[1:]
+        self.low_rank = plan.scratch(shape)
+        self.direction = plan.scratch(shape) if self.has_residual else self.low_rank
         self.row_squares = [plan.scratch(shape[:-1])] if self.has_residual else []
         self.row_scale = [plan.scratch(shape[:-1])] if self.has_residual else []
+
+    def _room_for_basis(self, plan: Plan, left: bool) -> Tensor:
+        """The basis of this process's tile. The rows that other processes keep are still to come."""
+        own, share = self.of.state[BASIS_KEYS[left]], self.tiling.basis(left)
+        if not share.inner.shards:
+            return own
+        basis = plan.scratch((share.tile_height, *own.shape[1:]))
+        plan.call(Tensor.copy_, basis[share.inner.rows(len(basis))], own)
+        return basis
 
     def matrices(self, plan: Plan, operand: Tensor, *, written: bool = False) -> Tensor:
         """A convolution whose strides allow no view as a matrix goes through scratch."""
@@ -95,11 +107,16 @@ class _Weight:
 
     def own(self, tensor: Tensor) -> Tensor:
         """The rows of a scratch tensor whose state this process keeps."""
-        return tensor[self.summed_over.rows(len(tensor))] if self.summed_over else tensor
+        return tensor[self.share.inner.rows(len(tensor))] if self.share.inner.shards else tensor
 
     def thin(self) -> Thin:
-        offset = own_elements(self.shard, self.geometry.projected_shape).start
-        return Thin(self.of, self.own(self.low_rank), self.own(self.direction), offset)
+        offset = own_elements(self.share.cut, self.geometry.projected_shape).start
+        grad = self.grad if self.reads_in_place else self.own(self.low_rank)
+        return Thin(self.of, grad, self.own(self.direction), offset)
+
+    @property
+    def reads_in_place(self) -> bool:
+        return self.of.slot.condensed and self.grad.is_contiguous()
 
     def down_job(self, plan: Plan) -> ProjectJob:
         """Of a two-sided projection, the first product is added to the plan, and the job is the second."""
@@ -130,10 +147,11 @@ def plan_projected(plan: Plan, parameters: Sequence[Operands], rule: Directions)
     for batch in batches(parameters, sizes, room):
         with plan.scope():
             weights = [_Weight(plan, each) for each in batch]
+            bases = [(each.tiling.basis(left).inner, [own]) for each in weights for left, own in each.bases.items()]
+            _exchange(plan, share_own_rows, bases)
             _find_directions(plan, weights, rule)
             _add_residuals(plan, [weight for weight in weights if weight.has_residual])
-            for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
-                share_own_rows(plan, shard, [part for each in summed for part in (each.direction, *each.row_scale)])
+            _exchange(plan, share_own_rows, [(each.share.inner, [each.direction, *each.row_scale]) for each in weights])
             jobs = [weight.back_job(plan, rule) for weight in weights]
             project_back.add_to(plan, [job for job in jobs if isinstance(job, ProjectBackJob)])
             names = [weight.of.name for weight, job in zip(weights, jobs, strict=True) if isinstance(job, SgdJob)]
@@ -142,11 +160,12 @@ def plan_projected(plan: Plan, parameters: Sequence[Operands], rule: Directions)
 
 def _scratch_size(of: Operands) -> int:
     """In values. It is the same on every process, so that all form the same batches."""
-    geometry, shard = projected_geometry(of.slot), shard_of(of.slot.param)
+    geometry, *_ = tiling = tiling_of(of.slot)
     rows, *others = geometry.projected_shape
-    size = (shard.chunk(rows) if shard and not geometry.mixes_rows else rows) * math.prod(others)
+    size = tiling.thin.outer.chunk(rows) * math.prod(others)
     size += (size + 2 * size // geometry.rank) * ("residual_norm" in of.state)
     size += 2 * math.prod(geometry.stack) * geometry.height * geometry.rank * (len(geometry.sides) == 2)
+    size += sum(each.height * geometry.rank for each in map(tiling.basis, geometry.sides) if each.inner.shards)
     copied = of.weight.ndim > len(geometry.stack) + 2 and not of.slot.param.is_contiguous()
     return size + 2 * of.slot.param.numel() * copied
 
@@ -159,22 +178,22 @@ def _scratch_budget(params: list[Tensor]) -> int:
     return max(1 << 21, max(sizes) // 5, sum(sizes) // 256)  # Each batch costs a GPU several launches.
 
 
-def _by_shard(weights: list[_Weight]) -> list[tuple[Shard, list[_Weight]]]:
-    shards = dict.fromkeys(weight.shard for weight in weights if weight.shard)
-    return [(shard, [weight for weight in weights if weight.shard == shard]) for shard in shards]
+def _exchange(plan: Plan, how: Callable[..., None], parts: Sequence[tuple[Cut, Sequence[Tensor]]]) -> None:
+    """Tensors that are cut alike share their messages."""
+    for cut in dict.fromkeys(cut for cut, _ in parts if cut.shards):
+        how(plan, cut, [tensor for own, tensors in parts if own == cut for tensor in tensors])
 
 
 def _find_directions(plan: Plan, weights: list[_Weight], rule: Directions) -> None:
     for weight in weights:
-        if weight.of.slot.condensed and weight.low_rank is not weight.grad:
-            plan.call(Tensor.copy_, weight.low_rank, weight.grad)
+        if weight.of.slot.condensed and not weight.reads_in_place:
+            plan.call(Tensor.copy_, weight.own(weight.low_rank), weight.grad)
     downs = {weight: weight.down_job(plan) for weight in weights if not weight.of.slot.condensed}
-    direct = [weight for weight in downs if not (weight.has_residual or weight.summed_over)]
+    direct = [weight for weight in downs if not (weight.has_residual or weight.share.inner.shards)]
     taken = rule.plan_fused(plan, [(downs[weight], weight.thin()) for weight in direct])
     fused = {weight for weight, is_taken in zip(direct, taken, strict=True) if is_taken}
     project.add_to(plan, [job for weight, job in downs.items() if weight not in fused])
-    for shard, summed in _by_shard([weight for weight in weights if weight.summed_over]):
-        sum_own_rows(plan, shard, [part for weight in summed for part in (weight.low_rank, *weight.row_squares)])
+    _exchange(plan, sum_own_rows, [(each.share.inner, [each.low_rank, *each.row_squares]) for each in downs])
     rule.plan(plan, [weight.thin() for weight in weights if weight not in fused])
 
 
@@ -190,6 +209,10 @@ def _add_residuals(plan: Plan, weights: list[_Weight]) -> None:
         negligible = residual.negligible_share(weight.grad.dtype)
         jobs[weight] = residual.ResidualJob(low, direction, squares, scale, sums, last_norm, negligible, limit)
     residual.measure_residual.add_to(plan, list(jobs.values()))
-    for shard, split in _by_shard([weight for weight in weights if not weight.geometry.stack]):
-        plan.call(sum_whole, shard.group, [jobs[weight].sums for weight in split], temporary_bytes=48 * len(split))
+    _exchange(plan, _sum_all, [(each.share.cut, [jobs[each].sums]) for each in weights if not each.geometry.stack])
     residual.fold_residual.add_to(plan, list(jobs.values()))
+
+
+def _sum_all(plan: Plan, cut: Cut, sums: list[Tensor]) -> None:
+    for group in cut.groups:
+        plan.call(sum_whole, group, sums, temporary_bytes=48 * len(sums))

@@ -1,6 +1,9 @@
 """Reading a user's model: what wraps it, and what kind a layer is."""
 
+import inspect
 import re
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -51,6 +54,15 @@ def output_embeddings(model: Any) -> nn.Module | None:
 def is_linear(module: nn.Module) -> bool:
     """GPT-2's `Conv1D` is known by its name, since transformers need not be installed."""
     return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
+def grouped_experts_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """The grouped implementation in transformers' registry, if the module's own `forward` asks that registry."""
+    registry = getattr(sys.modules.get("transformers.integrations.moe"), "ALL_EXPERTS_FUNCTIONS", None)
+    forward = type(module).forward
+    if registry is None or not inspect.isfunction(forward):
+        return None
+    return registry["grouped_mm"] if any(cell.cell_contents is registry for cell in forward.__closure__ or ()) else None
 
 
 def is_plain_product(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ the noise in `X`, so that a direction which holds only rounding does not become 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,19 +57,19 @@ def polar(
     bits: int,
     momentum: float,
     eps: float,
-    group: "dist.ProcessGroup | None",
+    groups: Sequence["dist.ProcessGroup"],
 ) -> None:
     """Leave each matrix's polar factor, times its gain, in `result`. `x` is overwritten.
 
-    With a `group`, each of its processes has some rows of every matrix.
+    Each process along `groups` has some rows of every matrix.
     """
     largest, noise = largest_in(x), Noise.of(bits, momentum)
-    if group is not None:
+    for group in groups:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
     size = largest.clamp_(min=max(SMALLEST_ABSMAX, eps))[:, None]
     x.div_(size[:, None])  # Squares are taken only of values up to 1, so that none overflows or is lost.
     gram = torch.bmm(x.mT, x, out=squares[0])
-    if group is not None:
+    for group in groups:
         dist.all_reduce(gram, group=group)
     diagonal = gram.diagonal(dim1=1, dim2=2)
     diagonal.add_(diagonal.amax(1, keepdim=True).mul_(noise.strongest).add(diagonal, alpha=noise.own))

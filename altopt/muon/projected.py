@@ -21,11 +21,12 @@ from altopt.low_rank.adam import AdamDirections
 from altopt.low_rank.geometry import projected_geometry
 from altopt.low_rank.refresh import Turn, keep_for_undo
 from altopt.low_rank.step import ADD, Directions, Thin
+from altopt.low_rank.tiling import tiling_of
 from altopt.muon import polar
 from altopt.muon.momentum import MOMENTUM, bits_for, moment, momentum_jobs
 from altopt.muon.tables import turn_tables
 from altopt.optim.formats.stored import SCALES
-from altopt.optim.shards import Shard, own_elements, own_shape, shard_of
+from altopt.optim.shards import Cut, own_elements, own_shape
 from altopt.optim.slots import Group, Slot
 from altopt.optim.state import Count, Layout
 
@@ -39,8 +40,8 @@ class _Kind(NamedTuple):
     group_number: int
     shape: tuple[int, ...]
     """That of one whole projection."""
-    shard: Shard | None
-    """It is None if they are whole here, as the experts of a sharded stack are."""
+    cut: Cut
+    """It is empty if they are whole here, as the experts of a sharded stack are."""
 
 
 class MuonDirections(Directions):
@@ -72,8 +73,8 @@ class MuonDirections(Directions):
         for part in parts:
             if (slot := part.of.slot).group["use_muon"]:
                 geometry = projected_geometry(slot)
-                shard = None if geometry.stack else shard_of(slot.param)
-                alike.setdefault(_Kind(slot.group_number, geometry.projected_shape[-2:], shard), []).append(part)
+                cut = Cut() if geometry.stack else tiling_of(slot).thin.cut
+                alike.setdefault(_Kind(slot.group_number, geometry.projected_shape[-2:], cut), []).append(part)
         for kind, batch in alike.items():
             with plan.scope():
                 _plan_batch(plan, kind, batch)
@@ -107,7 +108,7 @@ def _plan_batch(plan: Plan, kind: _Kind, parts: Sequence[Thin]) -> None:
         return
     momenta, grads = plan.scratch((2, count, own_rows, rank))
     moves, weights = plan.scratch((count,)), [part.of.weight for part in parts]
-    bits, processes = bits_for(group, rank), kind.shard.group if kind.shard else None
+    bits, processes = bits_for(group, rank), kind.cut.groups
     # A kernel gathers the gradients, since it can leave out the weights that have none in a step, as torch cannot.
     plan.call(Tensor.zero_, grads, serves=weights)
     sources = [each for part in parts for each in (part.grad if part.grad.ndim > 2 else [part.grad])]
@@ -133,14 +134,14 @@ def _plan_batch(plan: Plan, kind: _Kind, parts: Sequence[Thin]) -> None:
     plan.call(_compat.copy_each, [part.direction.view(-1) for part in parts], results, serves=weights)
 
 
-def _screen(grads: Tensor, skipped: Tensor, moves: Tensor, processes: "dist.ProcessGroup | None") -> None:
+def _screen(grads: Tensor, skipped: Tensor, moves: Tensor, groups: Sequence["dist.ProcessGroup"]) -> None:
     """Set `moves` to 0 for each matrix whose gradient is zero, and to 1 for the others.
 
     A gradient of which an entry was skipped becomes zero. What is left of it may be only rounding.
     """
     facts = torch.stack([largest_in(grads), skipped.float()])
-    if processes is not None:
-        dist.all_reduce(facts, dist.ReduceOp.MAX, group=processes)
+    for group in groups:
+        dist.all_reduce(facts, dist.ReduceOp.MAX, group=group)
     moves.copy_(facts[0].sign_().mul_(1 - facts[1]))
     grads.mul_(moves[:, None, None])
 
@@ -153,7 +154,7 @@ def _plan_turns(plan: Plan, turns: Sequence[Turn], operands: Sequence[Sequence[T
     """The momentum's kernel decodes if it keeps all of the momentum, and encodes its gradient if it keeps none."""
     alike: dict[Any, list[int]] = {}
     for at, (slot, _, _) in enumerate(turns):
-        shape = own_shape(shard_of(slot.param), projected_geometry(slot).projected_shape)
+        shape = own_shape(tiling_of(slot).thin.cut, projected_geometry(slot).projected_shape)
         alike.setdefault(shape, []).append(at)
     for shape, same in alike.items():
         for batch in batches(same, [math.prod(shape)] * len(same), _TURNED_AT_ONCE) if math.prod(shape) else ():
@@ -171,7 +172,7 @@ def _plan_coding(
     jobs = []
     for ((slot, state, _), (_, *stored)), grad, momentum in zip(turns, grads, momenta, strict=True):
         shape = projected_geometry(slot).projected_shape
-        seed = Seed(slot.position, state["step"] + _BETWEEN_STEPS, own_elements(shard_of(slot.param), shape).start)
+        seed = Seed(slot.position, state["step"] + _BETWEEN_STEPS, own_elements(tiling_of(slot).thin.cut, shape).start)
         operands = dict(zip((MOMENTUM, MOMENTUM + SCALES), stored, strict=False))
         options = bits_for(slot.group, shape[-1]), False, kept
         jobs += momentum_jobs(plan, operands, seed, grad.view(-1), momentum.view(-1), options)

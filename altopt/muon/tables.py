@@ -15,10 +15,11 @@ from altopt.kernels.codec import BLOCK_SIZE
 from altopt.kernels.precision import full_precision
 from altopt.low_rank.geometry import projected_geometry
 from altopt.low_rank.refresh import Turn, keep_for_undo
+from altopt.low_rank.tiling import tiling_of
 from altopt.optim.formats.base import Float32
 from altopt.optim.formats.coded import EightBit
 from altopt.optim.formats.stored import SCALES, Stored
-from altopt.optim.shards import own_elements, shard_of
+from altopt.optim.shards import own_elements
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _SMALLEST_SLAB = 1 << 18
@@ -44,7 +45,7 @@ def _multiply(turn: Turn, key: str, matrix: Tensor) -> None:
     """Slabs end on the edges of blocks, which are counted over the whole tensor."""
     values, shape = turn.state[key], projected_geometry(turn.slot).projected_shape
     format = (EightBit if values.dtype is torch.uint8 else Float32)(signed=key == _MOMENTS[0])
-    own, row = own_elements(shard_of(turn.slot.param), shape), math.prod(shape[1:])
+    own, row = own_elements(tiling_of(turn.slot).thin.cut, shape), math.prod(shape[1:])
     stored = Stored(format, values, turn.state.get(key + SCALES, values.new_empty(0)), own.start)
     size = math.ceil(max(_SMALLEST_SLAB, len(own) / 8) / (BLOCK_SIZE * row)) * BLOCK_SIZE * row
     for first in range(own.start - own.start % size, own.stop, size) if own else ():

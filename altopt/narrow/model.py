@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from altopt import _compat
 from altopt.kernels.narrow.spec import BITS
 from altopt.kernels.tensors import DTYPE_CODES
-from altopt.models.kinds import is_linear, unwrapped_model
+from altopt.models.kinds import grouped_experts_forward, is_linear, unwrapped_model
 from altopt.models.matrices import check_not_quantized
-from altopt.models.roles import TOKEN_ROLES, Matrix, body_of, matrices_of
+from altopt.models.roles import TOKEN_ROLES, Matrix, Role, body_of, matrices_of
 from altopt.models.stand_in import installed_in
 from altopt.narrow.ddp import hide_from_ddp, show_to_ddp
 from altopt.narrow.masters import Home
@@ -91,7 +91,9 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
     tables = {each.param for each in matrices if each.role in TOKEN_ROLES}
     names = {each.param: each.name for each in reversed(matrices) if each.param in wanted and _can_be_narrow(each)}
     if not names:
-        raise ValueError("none of the chosen weights is that of an nn.Linear, a Conv1D or an nn.Embedding")
+        raise ValueError(
+            "none of the chosen weights is that of an nn.Linear, a Conv1D, an nn.Embedding or fused experts"
+        )
     home, bits = Home(narrowing.folder), {param: TABLE_BITS if param in tables else narrowing.bits for param in names}
     todo = [param for param in reversed(names) if not _is_as_asked(param, bits[param], home)]
     for param in todo:
@@ -103,6 +105,10 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
     new = {param: as_parameter(stored(names[param], param, bits[param], home, backend), False) for param in todo}
     _replace(model, new)
     hide_from_ddp(model)
+    for owner in {each.owner for each in matrices if each.param in new and grouped_experts_forward(each.owner)}:
+        # For a few tokens, transformers would pick each one's matrices by an index, which fetches the floats.
+        if getattr(owner.config, _compat.EXPERTS_IMPLEMENTATION) != "eager":
+            setattr(owner.config, _compat.EXPERTS_IMPLEMENTATION, "grouped_mm")
     return dict(new)
 
 
@@ -140,6 +146,8 @@ def make_plain(model: nn.Module) -> None:
 def _can_be_narrow(matrix: Matrix) -> bool:
     """An embedding with a `max_norm` writes to its weight in every pass."""
     owner = matrix.owner
+    if matrix.role is Role.EXPERTS:
+        return matrix.param.numel() > 0
     is_table = isinstance(owner, nn.Embedding) and owner.max_norm is None and not owner.sparse
     return (is_table or is_linear(owner)) and matrix.name.rpartition(".")[2] == "weight" and matrix.param.numel() > 0
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from altopt import _compat
+from altopt.kernels import grouped
 from altopt.kernels.backends import Backend, backend_on
 from altopt.kernels.narrow.spec import Codes, encode
 from altopt.kernels.precision import full_precision
@@ -57,6 +58,13 @@ class Store:
             self._use_basis(self._exact_basis())
         return Matrix(self.backend, codes, width, self.keep, self._factors(self._basis, expert))
 
+    def times_own_matrix(self, input: Tensor, transposed: bool, ends: Tensor) -> Tensor:
+        """For a stack, each row times its expert's matrix. An expert without rows is not decoded."""
+        out = input.new_zeros(len(input), self.shape[1 if transposed else 2])
+        for expert, run in grouped.runs_of(ends).items():
+            self.matrix(expert).times(input[run], transposed, out=out[run])
+        return out
+
     def make_room(self, shape: tuple[int, ...]) -> None:
         """Give `B` this shape."""
         if self.update.shape != shape:
@@ -67,7 +75,8 @@ class Store:
         """Let the coming step move the weight within `basis`. If that is another than before, the weight is merged."""
         if basis is self._basis and _compat.version_of(basis) == self._basis_version:
             return
-        self._merge()
+        if not self._keeps_its_update_under(basis, is_left):
+            self._merge()
         if isinstance(self.master, InMemory) and self.home.uses_a_file(self.device):
             self.rewrite(self.slabs(), self.device)
         kept = self.home.new_master((basis.shape[:-1].numel(), basis.shape[-1]), torch.float32, self.device)
@@ -148,6 +157,12 @@ class Store:
     @property
     def _flat_shape(self) -> tuple[int, int]:
         return self.shape[:-1].numel(), self.shape[-1]
+
+    def _keeps_its_update_under(self, basis: Tensor, is_left: bool) -> bool:
+        """Whether it is a stack in which only experts that have not moved get another basis."""
+        if not (self.has_moved and len(self.shape) == 3 and is_left == self._is_left):
+            return False
+        return not self.update[(self._exact_basis() != basis).any((1, 2))].any()
 
     def _merge(self) -> None:
         if self.has_moved:

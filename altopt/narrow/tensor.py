@@ -97,6 +97,13 @@ def as_parameter(store: Store, requires_grad: bool) -> nn.Parameter:
     return nn.Parameter(standing_for(store), requires_grad)
 
 
+def check_unmodified(weight: NarrowWeight, version: int) -> NarrowWeight:
+    """What autograd does for a saved tensor. Saving a narrow one would cost a call into Python."""
+    if _compat.version_of(weight) != version:
+        raise RuntimeError(f"{weight.store.name} was modified by an inplace operation before backward()")
+    return weight
+
+
 def _is_whole(weight: NarrowWeight) -> bool:
     return weight.shape == weight.store.shape and weight.is_contiguous()
 
@@ -156,10 +163,24 @@ def _biased_product(func: Any, bias: Any, left: Tensor, right: Tensor, out: Any 
 
 
 def _batched_product(func: Any, left: Tensor, right: Tensor, **out: Any) -> Any:
-    """`matmul` expands a weight to a batch if the input's layout is unusual."""
-    if out or type(right) is not NarrowWeight or right.stride(0) or not len(right):
+    if out or type(right) is not NarrowWeight or not 0 < len(left) == len(right):
         return NotImplemented
-    return torch.mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
+    if not right.stride(0):  # `matmul` expands a weight to a batch if the input's layout is unusual.
+        return torch.mm(left.flatten(0, 1), right[0]).unflatten(0, left.shape[:2])
+    return torch.stack([torch.mm(rows, matrix) for rows, matrix in zip(left, right, strict=True)])
+
+
+def _grouped_product(func: Any, rows: Tensor, stack: Tensor, ends: Any = None, *others: Any, **keywords: Any) -> Any:
+    is_usual = type(rows) is not NarrowWeight and (rows.ndim, stack.ndim, rows.dtype) == (2, 3, stack.dtype)
+    if (
+        not is_usual
+        or type(stack) is not NarrowWeight
+        or any(each is not None for each in (*others, *keywords.values()))
+    ):
+        return NotImplemented
+    if _is_whole(stack) or _is_whole(stack.mT):  # type: ignore[arg-type]
+        return stack.store.times_own_matrix(rows, not _is_whole(stack), ends)
+    return NotImplemented
 
 
 def _lookup(func: Any, weight: Tensor, ids: Tensor, *_: Any) -> Any:
@@ -214,6 +235,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _aten.mm: _product,
     _aten.addmm: _biased_product,
     _aten.bmm: _batched_product,
+    _compat.GROUPED_PRODUCT.overloadpacket: _grouped_product,
     _aten.embedding: _lookup,
     _aten.copy_: _overwrite,
     **{getattr(_aten, name): _without_values for name in _LIKE.split()},

@@ -1,7 +1,7 @@
 """Exchanges between processes. A list of tensors costs one collective."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from altopt import _compat
 from altopt.kernels.plan import Plan
-from altopt.optim.shards import Shard
+from altopt.optim.shards import Cut, Shard
 
 
 class Share(NamedTuple):
@@ -40,33 +40,65 @@ def _gather(shard: Shard, own: Sequence[Tensor], sent: Tensor, received: Tensor,
     torch.split_with_sizes_copy(received, sizes, dim=1, out=joined)
 
 
-def gather_now(shard: Shard, share: Share) -> Tensor:
-    """A new copy of one whole tensor, outside a plan."""
-    own = share.rows.new_zeros(shard.chunk(share.whole_height), *share.rows.shape[1:])
-    own[: len(share.rows)] = share.rows
-    whole = own.new_empty(shard.world, *own.shape)
-    dist.all_gather(list(whole), own, group=shard.group)
-    return whole.flatten(0, 1)[: share.whole_height]
+def gathered(cut: Cut, tensors: Sequence[Tensor], heights: Sequence[int]) -> list[Tensor]:
+    """The whole tensors, of one dtype, from this process's rows of each. Under an empty cut they are those given."""
+    if not cut.shards:
+        return list(tensors)
+    shard, *inner = cut.shards
+    own = gathered(Cut(tuple(inner)), tensors, [len(range(height)[shard.rows(height)]) for height in heights])
+    padded = [_padded(rows, shard.chunk(height)) for rows, height in zip(own, heights, strict=True)]
+    sent = torch.cat([each.flatten() for each in padded])
+    dist.all_gather(list(received := sent.new_empty(shard.world, len(sent))), sent, group=shard.group)
+    parts = zip(received.split([each.numel() for each in padded], dim=1), padded, heights, strict=True)
+    return [part.reshape(shard.world * len(like), *like.shape[1:])[:height] for part, like, height in parts]
 
 
-def sum_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
-    """Plan to replace this process's rows of each fp32 tensor by their sum over all processes."""
-    _exchange(plan, shard, tensors, sums=True)
+def summed(cut: Cut, tensors: Sequence[Tensor], divisor: int = 1) -> list[Tensor]:
+    """This process's rows of each tensor's sum over all processes of the cut, over `divisor`. It may overwrite them."""
+    if divisor != 1:
+        _compat.multiply_each(list(tensors), 1 / divisor)
+    for shard in cut.shards:
+        chunks = [shard.chunk(len(each)) for each in tensors]
+        padded = [_padded(each, shard.world * chunk) for each, chunk in zip(tensors, chunks, strict=True)]
+        sent = torch.cat([each.reshape(shard.world, each.numel() // shard.world) for each in padded], dim=1)
+        dist.reduce_scatter(received := torch.empty_like(sent[0]), list(sent), group=shard.group)
+        parts = zip(received.split([each.numel() // shard.world for each in padded]), chunks, tensors, strict=True)
+        tensors = [part.view(chunk, *like.shape[1:])[: len(like[shard.rows(len(like))])] for part, chunk, like in parts]
+    return list(tensors)
 
 
-def share_own_rows(plan: Plan, shard: Shard, tensors: Sequence[Tensor]) -> None:
+def _padded(rows: Tensor, height: int) -> Tensor:
+    return rows if len(rows) == height else torch.cat([rows, rows.new_zeros(height - len(rows), *rows.shape[1:])])
+
+
+def sum_own_rows(plan: Plan, cut: Cut, tensors: Sequence[Tensor]) -> None:
+    """Plan to replace this process's rows of each fp32 tensor by their sum over all processes of the cut."""
+    for shard, own in _levels(cut, tensors):
+        _exchange(plan, shard, own, sums=True)
+
+
+def share_own_rows(plan: Plan, cut: Cut, tensors: Sequence[Tensor]) -> None:
     """Plan to fill in the other processes' rows of each fp32 tensor."""
-    _exchange(plan, shard, tensors, sums=False)
+    for shard, own in reversed(list(_levels(cut, tensors))):
+        _exchange(plan, shard, own, sums=False)
+
+
+def _levels(cut: Cut, tensors: Sequence[Tensor]) -> Iterator[tuple[Shard, Sequence[Tensor]]]:
+    """Each shard, with the rows that it divides. If there are none, that is so for all of its processes."""
+    for shard in cut.shards:
+        if any(map(len, tensors)):
+            yield shard, tensors
+        tensors = [each[shard.rows(len(each))] for each in tensors]
 
 
 def sum_whole(group: "dist.ProcessGroup | None", tensors: Sequence[Tensor], divisor: int = 1) -> None:
     """Replace each tensor by its sum over all processes, taken in fp32 or better, over `divisor`."""
 
-    def summed(flat: Tensor) -> Tensor:
+    def total(flat: Tensor) -> Tensor:
         dist.all_reduce(flat if divisor == 1 else flat.div_(divisor), group=group)
         return flat
 
-    with_all_at_once(tensors, summed)
+    with_all_at_once(tensors, total)
 
 
 def with_all_at_once(tensors: Sequence[Tensor], exchange: Callable[[Tensor], Tensor]) -> None:

@@ -157,9 +157,8 @@ class RuleOptimizer(Optimizer):
 
     def _check_tiles(self, slots: Sequence[Slot]) -> None:
         for slot in slots:
-            if isinstance(part_of(slot.param), Tile) and not self._rule_of(slot).elementwise:
-                placements = getattr(slot.param, "placements", None)
-                raise ValueError(f"{slot.name} is placed as {placements}, but its method needs Shard(0); {WHAT_WORKS}")
+            if isinstance(part_of(slot.param), Tile):
+                self._rule_of(slot).check_tile(slot)
 
     def _check_not_flattened(self) -> None:
         """ZeRO puts one unmarked vector in place of each group's parameters, which would get plain AdamW."""

@@ -12,7 +12,7 @@ from altopt.kernels.random import Seed
 from altopt.kernels.update import Move
 from altopt.optim.options import NOT_OFFERED, Check, check_finite, check_flag, check_number, check_unset
 from altopt.optim.shards import local
-from altopt.optim.slots import Group, Location, Slot
+from altopt.optim.slots import WHAT_WORKS, Group, Location, Slot
 from altopt.optim.state import Layout, State
 
 
@@ -95,6 +95,12 @@ class Rule:
 
     def survey(self, optimizer: Optimizer) -> Any:
         """Look over all groups, before `takes` or `together` is asked. When the result changes, so does the plan."""
+
+    def check_tile(self, slot: Slot) -> None:
+        """Refuse a parameter that is split otherwise than by its first dimension alone, unless the rule can follow."""
+        if not self.elementwise:
+            placements = getattr(slot.param, "placements", None)
+            raise ValueError(f"{slot.name} is placed as {placements}, but its method needs Shard(0); {WHAT_WORKS}")
 
     def make_room(self, slot: Slot) -> None:
         """Give a narrow weight's pending update its shape, before a plan is written."""

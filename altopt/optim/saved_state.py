@@ -10,10 +10,20 @@ import torch
 from torch import Tensor
 
 from altopt.optim import tiles
+from altopt.optim.collectives import gathered
 from altopt.optim.formats.base import Float32
 from altopt.optim.formats.coded import EightBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
-from altopt.optim.shards import Tile, is_dtensor, is_misplaced_for, local, own_elements, part_of, split_like
+from altopt.optim.shards import (
+    Tile,
+    is_dtensor,
+    is_misplaced_for,
+    local,
+    own_elements,
+    part_of,
+    split_by_rows,
+    split_like,
+)
 from altopt.optim.slots import Slot
 from altopt.optim.state import Field, Layout, Moment, State, as_count, described, fields_of, keys_of, placed, settled
 
@@ -30,16 +40,24 @@ def saved_state(slot: Slot, layout: Layout, state: State) -> State:
     except (TypeError, ValueError) as reason:  # Losing the checkpoint would be worse. A step or a load raises it.
         _log.warning("a state is saved that no longer fits its parameter: %s", reason)
         return dict(state)
-    if (part := part_of(slot.param)) is not None:
+    if part_of(slot.param) is not None:
         for key, moment in ((key, moment) for key, moment in moments.items() if moment.format.block):
+            part: Any = moment.part(slot.param)
             own = Stored(moment.format, saved[key], saved[key + SCALES], own_elements(part, moment.shape).start)
             if isinstance(part, Tile):
                 saved |= tiles.as_saved(slot.param, own).as_state(key)
             else:
                 saved |= own.with_whole_scales(part, math.prod(moment.shape), slot.param.device).as_state(key)
         split = {key: field for key, field in fields_of(layout).items() if field.split}
-        saved |= {key: split_like(slot.param, saved[key], field.shape) for key, field in split.items()}
+        saved |= {key: _as_dtensor(slot.param, field, saved[key]) for key, field in split.items()}
     return saved
+
+
+def _as_dtensor(param: Tensor, field: Field, own: Tensor) -> Tensor:
+    """No placement may describe a cut of its own, so such a tensor is dealt out anew."""
+    if field.cut is None:
+        return split_like(param, own, field.shape)
+    return split_by_rows(param, gathered(field.cut, [own], field.shape[:1])[0])
 
 
 def codes_in(state: State) -> list[Tensor]:
@@ -51,7 +69,7 @@ def migrated(slot: Slot, layout: Layout, state: State, version: int, current: Co
     new = dict(state)
     for key, entry in layout.items():
         if isinstance(entry, Moment) and key + SCALES in state and state[key] not in current:
-            signed, start = entry.format.signed, own_elements(part_of(slot.param), entry.shape).start
+            signed, start = entry.format.signed, own_elements(entry.part(slot.param), entry.shape).start
             old = Stored(eight_bit_of_version(version, signed), state[key], state[key + SCALES], start)
             new |= old.converted(EightBit(signed), state[key].device).as_state(key)
     return new
@@ -98,7 +116,7 @@ def _own_moment(slot: Slot, key: str, moment: Moment, saved: Mapping[str, Any], 
     if isinstance(given, Stored):
         fields[key] = fields[key]._replace(dtype=given.values.dtype)
     values, *scales = (_own_part(slot, name, field, saved[name]) for name, field in fields.items())
-    if isinstance(part := part_of(slot.param), Tile) and scales:
+    if isinstance(part := moment.part(slot.param), Tile) and scales:
         return tiles.as_live(slot.param, Stored(format, values, scales[0]))
     elements = own_elements(part, moment.shape)
     blocks = blocks_of(format, elements)
@@ -109,13 +127,16 @@ def _own_part(slot: Slot, key: str, field: Field, value: Any) -> Tensor:
     subject = f"the saved {key} of {slot.name}"
     if not isinstance(value, Tensor) or value.shape != field.shape or value.dtype != field.dtype:
         raise ValueError(f"{subject} is {described(value)}, not {field.dtype} of shape {field.shape}")
-    part, shard = local(value).detach(), part_of(slot.param)
-    if field.split and shard is not None and not is_dtensor(value):
+    if field.cut is not None and is_dtensor(value):
+        value = value.full_tensor()  # type: ignore[attr-defined]
+    part, shard = local(value).detach(), field.part(slot.param)
+    # What every process has whole, every process checks whole, or some would go on to the next exchange alone.
+    least, most = map(float, part.aminmax()) if part.numel() else (0, 0)  # `isfinite` would take memory.
+    if shard is not None and not is_dtensor(value):
         part = tiles.own_tile(slot.param, part) if isinstance(shard, Tile) else part[shard.rows(field.shape[0])]
-    is_misplaced = isinstance(shard, Tile) and field.split and is_misplaced_for(slot.param, value)
+    is_misplaced = isinstance(shard, Tile) and is_misplaced_for(slot.param, value)
     if is_misplaced or part.shape != field.own_shape(slot.param):
         raise ValueError(f"{subject} is sharded another way; use torch.distributed.checkpoint")
-    least, most = map(float, part.aminmax()) if part.numel() else (0, 0)  # `isfinite` would take memory.
     if not math.isfinite(least) or not math.isfinite(most):
         raise ValueError(f"{subject} is not finite")
     if least < 0 and not field.signed:

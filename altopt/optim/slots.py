@@ -15,8 +15,8 @@ from altopt.optim.shards import is_dtensor, is_misplaced_for, local
 
 Group = dict[str, Any]
 WHAT_WORKS = (
-    "every optimizer works with DDP and FSDP2 (fully_shard), and plain AdamW8bit also with ZeRO-1, ZeRO-2 and "
-    "tensor parallelism"
+    "every optimizer works with DDP and FSDP2 (fully_shard); AdamW8bit, GaLore and projected Muon also with tensor "
+    "parallelism; and plain AdamW8bit with ZeRO-1 and ZeRO-2"
 )
 
 

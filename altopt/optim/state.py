@@ -16,7 +16,7 @@ from altopt.optim.formats.base import Float32, Format
 from altopt.optim.formats.coded import FourBit, eight_bit_of_version
 from altopt.optim.formats.stored import SCALES, Stored, blocks_of
 from altopt.optim.saved_groups import FORMAT_VERSION
-from altopt.optim.shards import local, own_elements, own_shape, part_of
+from altopt.optim.shards import Cut, Part, local, own_elements, own_shape, part_of
 from altopt.optim.slots import Slot
 
 State = dict[str, Any]
@@ -41,9 +41,14 @@ class Field(NamedTuple):
     """Where the parameter is sharded, so is this tensor's first dimension; otherwise every process has all of it."""
     signed: bool = False
     optional: bool = False
+    cut: Cut | None = None
+    """How it is split, if that is otherwise than the parameter."""
+
+    def part(self, param: Tensor) -> Part:
+        return None if not self.split else part_of(param) if self.cut is None else self.cut
 
     def own_shape(self, param: Tensor) -> tuple[int, ...]:
-        return own_shape(part_of(param) if self.split else None, self.shape)
+        return own_shape(self.part(param), self.shape)
 
 
 class Moment(NamedTuple):
@@ -56,12 +61,16 @@ class Moment(NamedTuple):
     optional: bool = False
     may_be_packed: bool = False
     """Whether its rule ever keeps it in 4 bits."""
+    cut: Cut | None = None
+
+    def part(self, param: Tensor) -> Part:
+        return self.fields("")[""].part(param)
 
     def fields(self, key: str, format: Format | None = None) -> dict[str, Field]:
         """The tensors that the moment is saved as, in its own format or another."""
         format = format or self.format
         scales = Field((len(blocks_of(format, range(math.prod(self.shape)))),))
-        values = Field(format.stored_shape(self.shape), format.dtype, split=True, signed=format.signed)
+        values = Field(format.stored_shape(self.shape), format.dtype, split=True, signed=format.signed, cut=self.cut)
         return {key: values, key + SCALES: scales} if format.block else {key: values}
 
     def format_of(self, codes: Any, version: int = FORMAT_VERSION) -> Format:
@@ -142,13 +151,13 @@ def _new(slot: Slot, key: str, entry: Count | Field | Moment) -> State:
         return {key: 0}
     if isinstance(entry, Field):
         return {key: torch.zeros(entry.own_shape(slot.param), dtype=entry.dtype, device=slot.param.device)}
-    shard, device = part_of(slot.param), torch.device("cpu") if entry.paged else slot.param.device
+    shard, device = entry.part(slot.param), torch.device("cpu") if entry.paged else slot.param.device
     zeros = Stored.zeros(entry.format, own_shape(shard, entry.shape), own_elements(shard, entry.shape).start, device)
     return placed(slot, entry, zeros, copy=False).as_state(key)
 
 
 def _live_moment(slot: Slot, key: str, moment: Moment, state: Mapping[str, Any]) -> Stored:
-    shard, values, signed = part_of(slot.param), local(state[key]), moment.format.signed
+    shard, values, signed = moment.part(slot.param), local(state[key]), moment.format.signed
     elements, shape = own_elements(shard, moment.shape), own_shape(shard, moment.shape)
     is_float = isinstance(values, Tensor) and values.is_floating_point()
     if key + SCALES in state and is_float and values.any():

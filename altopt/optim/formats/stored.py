@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from altopt.kernels.codec import block_count
 from altopt.optim.formats.base import Format
-from altopt.optim.shards import Shard
+from altopt.optim.shards import Cut, Shard
 
 SCALES = "_absmax"
 """Added to a moment's state key, it gives the key of the scales."""
@@ -73,7 +73,7 @@ class Stored(NamedTuple):
                 copy.part(slab).overwrite(flat.part(slab).decoded().to(device))
         return copy
 
-    def with_whole_scales(self, shard: Shard, size: int, device: torch.device) -> "Stored":
+    def with_whole_scales(self, shard: Shard | Cut, size: int, device: torch.device) -> "Stored":
         """The shard as it is saved, with the scales of all shards. The halves of a cut block take the larger one."""
         block, elements = self.format.block, self.elements
         if not block:
@@ -81,7 +81,8 @@ class Stored(NamedTuple):
         own = blocks_of(self.format, elements)
         whole = torch.zeros(block_count(size, block), dtype=torch.float32, device=device)
         whole[own.start : own.stop] = self.scales
-        dist.all_reduce(whole, dist.ReduceOp.MAX, group=shard.group)
+        for group in shard.groups:
+            dist.all_reduce(whole, dist.ReduceOp.MAX, group=group)
         whole = whole.to(self.scales.device)
         if not elements or not (elements.start % block or (elements.stop % block and elements.stop < size)):
             return self._replace(scales=whole)
