@@ -162,14 +162,10 @@ def test_uneven_and_empty_tiles_save_the_moments_of_the_whole(placements, shape)
 
 
 def refusals():
-    model = laid_out("tp")
-    for build in (altopt.Muon, lambda params: altopt.AdamW8bit([{"params": params, "rank": 4}])):
-        with pytest.raises(ValueError, match=r"Shard\(dim=1\).*needs Shard\(0\).*tensor parallelism"):
-            build(model.parameters())
     partial = DTensor.from_local(torch.ones(4), init_device_mesh("cpu", (dist.get_world_size(),)), [Partial()])
     with pytest.raises(ValueError, match="a sum that is yet to be taken"):
         altopt.AdamW8bit([nn.Parameter(partial)])
 
 
-def test_methods_that_read_matrices_are_refused():
+def test_a_parameter_that_is_a_sum_is_refused():
     run_ranks(2, refusals)

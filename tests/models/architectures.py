@@ -1,11 +1,13 @@
 """Every architecture in transformers' auto mappings that builds on `meta`, two layers deep."""
 
 import re
+from pathlib import Path
 
 import torch
 import transformers as hf
 from transformers.initialization import no_init_weights
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
 EXPERTS, LABELS = 19, 43
 """No default config has a size like these, so a weight's shape shows what it is for."""
@@ -112,9 +114,15 @@ def _shrink(config):
     return config
 
 
-def tiny_causal_models():
-    """Pairs of a model type and a causal language model with real weights, for each type that these sizes suit."""
+def tiny_causal_models(kinds=""):
+    """Pairs of a model type and a causal language model with real weights, for each type that these sizes suit.
+
+    Only those are built whose source has a match for the pattern `kinds`.
+    """
     for kind, name in sorted(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()):
+        folder = Path(hf.__file__).parent / "models" / model_type_to_module_name(kind)
+        if kinds and not any(re.search(kinds, each.read_text("utf-8")) for each in folder.glob("modeling_*.py")):
+            continue
         config = _or_none(lambda kind=kind: _shrink(_config(kind)))
         if (model := _or_none(_built, name, config)) and sum(each.numel() for each in model.parameters()) < 3e6:
             torch.manual_seed(0)
