@@ -204,8 +204,8 @@ def refuse_residual(groups: Sequence[Group], purpose: str) -> None:
 def _follow_basis(slot: Slot, state: State, backend: str) -> None:
     param: Any = slot.param
     is_left, param.store.backend_choice = projected_geometry(slot).sides[0], backend
-    seed = Seed(slot.position, state["step"])
-    param.store.follow(state[BASIS_KEYS[is_left]], is_left, seed, slot.group["stochastic_rounding"])
+    rounding = Seed(slot.position, state["step"]), slot.group["stochastic_rounding"]
+    param.store.follow(state[BASIS_KEYS[is_left]], is_left, state["waiting"], rounding)
 
 
 def _only_idles(slot: Slot, state: State) -> bool:
