@@ -32,18 +32,18 @@ def open_all(weights: Sequence[Any]) -> None:
 
 def close_all(weights: Sequence[Any], data_groups: Sequence["dist.ProcessGroup"]) -> list[Tensor]:
     """This process's rows of each weight's projection, as a mean over `data_groups`. Every process must call."""
-    alike: dict[Cut, dict[Any, Tensor]] = {}
-    for weight in weights:
+    alike: dict[Cut, dict[int, Tensor]] = {}
+    for at, weight in enumerate(weights):
         share, partial = weight.tiling.thin, weight.partial
         if partial is None:
             columns = next(iter(weight.own_bases().values())).shape[-1]  # A GPU's refresh has more than the rank.
             shape = share.tile_height, *weight.geometry.projected_shape[1:-1], columns
             partial = torch.zeros(shape, dtype=torch.float32, device=weight.device)
-        alike.setdefault(share.inner, {})[weight], weight.partial, weight.near = partial, None, None
+        alike.setdefault(share.inner, {})[at], weight.partial, weight.near = partial, None, None
     results = {}
     for cut, partials in alike.items():
         own = summed(cut, list(partials.values()), math.prod(group.size() for group in data_groups))
         for group in (group for group in data_groups if group not in cut.groups):
             sum_whole(group, own)
         results |= dict(zip(partials, own, strict=True))
-    return [results[weight].to(weight.param.device) for weight in weights]
+    return [results[at].to(weight.param.device) for at, weight in enumerate(weights)]

@@ -9,7 +9,6 @@ import pickle
 import tempfile
 import traceback
 import warnings
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +18,7 @@ from tests import fake_gpu
 
 _MOST_RANKS = 4
 _TIMEOUT_S = 240
+_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.checkpoint.state_dict", "transformers.models.llama.modeling_llama"]
 
 
 def run_ranks(world, function, *args, **kwargs):
@@ -75,13 +75,10 @@ _started = []
 
 @functools.cache
 def _worker(has_gpus, _rank):
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("spawn" if has_gpus else "forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    # Accelerate would name the device "cpu:0", onto which the Trainer of transformers 5.17 cannot load any optimizer.
-    on_a_cpu = {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_TORCH_DEVICE": "cpu"}
-    with mock.patch.dict(os.environ, {} if has_gpus else on_a_cpu):
-        process.start()
+    (process := context.Process(target=_serve, args=(theirs, has_gpus), daemon=True)).start()
     theirs.close()
     _started.append(process)
     return process, ours
@@ -94,7 +91,9 @@ def _stop_workers():
     _worker.cache_clear()
 
 
-def _serve(pipe):
+def _serve(pipe, has_gpus):
+    # Accelerate would name the device "cpu:0", onto which the Trainer of transformers 5.17 cannot load any optimizer.
+    os.environ |= {} if has_gpus else {"CUDA_VISIBLE_DEVICES": "", "ACCELERATE_TORCH_DEVICE": "cpu"}
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
     torch.set_num_threads(1)
     while True:
