@@ -149,8 +149,8 @@ class ProjectedWeight:
 
     def wake(self) -> None:
         """Find a basis for the gradient that has waited while the weight was dormant. Every process must call."""
-        running = self._running_sum(self._state())
-        self.renew(Whole(running.unprojected) if running and running.unprojected is not None else None)
+        unprojected = self.running_sum().unprojected  # Now all have a sum, and so the same to exchange.
+        self.renew(None if unprojected is None else Whole(unprojected))
 
     @_compat.never_traced
     @torch.no_grad()

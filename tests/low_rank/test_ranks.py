@@ -125,14 +125,13 @@ def values_sent(mode):
     train(model, optimizer, range(2))
     counts = []
     for context in (getattr(model, "no_sync", contextlib.nullcontext), contextlib.nullcontext):
-        names = [
-            name for name in ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single") if hasattr(dist, name)
-        ]
+        names = [name for name in dir(dist) if name == "all_reduce" or name.startswith("reduce_scatter")]
         with context(), contextlib.ExitStack() as stack:
             spies = [stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name))) for name in names]
             loss_of(model, tokens(2)).backward()
         calls = [(*call.args, *call.kwargs.values()) for spy in spies for call in spy.call_args_list]
-        counts.append(sum(max(each.numel() for each in call if torch.is_tensor(each)) for call in calls))
+        tensors = [[torch.cat(each) if type(each) is list else each for each in call] for call in calls]
+        counts.append(sum(max(each.numel() for each in call if torch.is_tensor(each)) for call in tensors))
     return counts
 
 
@@ -140,6 +139,7 @@ def values_sent(mode):
 def test_a_steady_step_sends_only_projections(mode):
     params = list(language_model().parameters())
     needed = sum(4 * max(param.shape) + 1 if param.ndim == 2 else len(param) for param in params)
+    needed += 2 * 4 * (mode == "fsdp")  # Both tables have an odd number of rows.
     assert run_ranks(2, values_sent, mode)[0] == [0 if mode == "ddp" else needed, needed]
 
 
@@ -273,7 +273,6 @@ def gradients_under_fsdp(proj_type):
         grad, whole = param.grad, param.grad.full_tensor()
         assert (type(grad), grad.placements) == (DTensor, param.placements)
         torch.testing.assert_close(grad.to_local().clone(), whole.chunk(3)[dist.get_rank()])
-        torch.testing.assert_close(grad.to_local().norm(), whole.chunk(3)[dist.get_rank()].norm())
         torch.testing.assert_close(grad.norm().full_tensor(), whole.norm())
         torch.testing.assert_close(grad.add_(grad.clone()).mul_(0.25).full_tensor(), whole / 2)
     return [bool(projection_of(param.grad)) == (param.ndim == 2) for param in model.parameters()]
