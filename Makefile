@@ -24,7 +24,7 @@ test-compilers: $(VENV)/.dev
 	$(MAKE) kernels CMAKE_FLAGS=-DALTOPT_EMULATE_CUDA=ON
 	OMP_NUM_THREADS=1 $(RUN) $(PYTEST) -m 'slow and not gpu(backend=True)'
 
-# Lightning, sentence-transformers, DeepSpeed and the launchers, which are slow to install or to start.
+# Lightning, sentence-transformers, DeepSpeed, the launchers and the YAML front ends, which are slow to install or to start.
 test-stacks: $(VENV)/.stacks
 	$(MAKE) kernels
 	PATH="$(abspath $(VENV))/bin:$$PATH" OMP_NUM_THREADS=1 $(RUN) $(PYTEST) tests/stacks
@@ -77,4 +77,5 @@ $(VENV)/.stacks: $(VENV)/.dev
 	touch $@
 
 include gpu-check.mk
+include test-front-ends.mk
 include test-oldest.mk

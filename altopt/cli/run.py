@@ -67,13 +67,14 @@ def _python_flags(arguments: list[str]) -> list[str]:
 
 
 class Watcher:
-    """An import hook that acts once the program has imported torch's optimizers, and once it has the Trainer."""
+    """An import hook that acts once the program has imported torch's optimizers, the Trainer, or LLaMA-Factory."""
 
     def __init__(self) -> None:
         self._actions: dict[str, Callable[[ModuleType], object]] = {
             "torch.optim.optimizer": _watch_steps,
             "transformers.trainer": lambda _: importlib.import_module("altopt.hf"),
             "altopt.hf": _install,
+            "llamafactory.hparams.parser": _take_over_llama_factorys_galore,
         }
 
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -95,12 +96,17 @@ def _install(hf: ModuleType) -> None:
     hf.install(**importlib.import_module("altopt.recipes").parsed(os.environ["ALTOPT_RUN_OPTIONS"]))
 
 
+def _take_over_llama_factorys_galore(parser: ModuleType) -> None:
+    importlib.import_module("altopt.hf.llama_factory").take_over_galore(parser)
+
+
 def _watch_steps(optimizers: ModuleType) -> None:
     import logging
 
     log, handler = logging.getLogger("altopt"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("altopt: %(message)s"))
     log.addHandler(handler)
+    log.filters.clear()  # Axolotl gives every other package's logger a filter that passes only warnings.
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     log.propagate = False
     optimizers.register_optimizer_step_pre_hook(_require_one_of_ours)

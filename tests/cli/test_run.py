@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import altopt
+from altopt.cli import main
 
 ROOT = Path(altopt.__file__).parents[1]
 RUN = ["-m", "altopt", "run"]
@@ -126,12 +127,20 @@ def test_the_program_ends_as_under_python(python, program, shown):
         ("missing.py", "can't open file"),
         ("--method muon --method muon program.py", "each given once"),
         ("--method moon program.py", "'moon'"),
-        ("--method=muon --options rank=3 program.py", "no option 'rank'"),
-        ("--options rank program.py", "key=value"),
     ],
 )
 def test_bad_arguments_get_one_line_before_the_program_starts(python, arguments, cause):
     status, output, errors = python(*RUN, *arguments.split(), program="print('ran')")
+    assert (status, output, errors.count("\n")) == (2, "", 1)
+    assert cause in errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--method=muon --options rank=3", "no option 'rank'"), ("--options rank", "key=value")]
+)
+def test_other_bad_options_end_the_same_way_as_a_bad_method(monkeypatch, capsys, flags, cause):
+    monkeypatch.setattr(os, "execve", lambda *_: pytest.fail("the program was started"))
+    status, (output, errors) = main(["run", *flags.split(), "program.py"]), capsys.readouterr()
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert cause in errors
 
