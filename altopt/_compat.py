@@ -1,6 +1,7 @@
 """Every private name of another library that altopt uses. tests/test_compat.py notices when one changes."""
 
 import _signal  # type: ignore[import-not-found]
+import copy
 import functools
 import inspect
 import logging
@@ -328,13 +329,47 @@ def names_when_saved(model: Any, names: Sequence[str]) -> dict[str, str]:
     """`save_pretrained` gives some models' weights the names of older releases. One that it splits is left out."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    live = model.state_dict()
+    live = model.state_dict(keep_vars=True)
     stand_ins = {name: torch.empty(live[name].shape if name in live else (), device="meta") for name in names}
     name_of = {id(stand_in): name for name, stand_in in stand_ins.items()}
     saved = revert_weight_conversion(model, stand_ins)
     return {name_of[id(stand_in)]: name for name, stand_in in saved.items() if id(stand_in) in name_of}
 
 
+def weights_as_loaded(model: Any, saved: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """What `from_pretrained` makes of a file's weights, a few at a time. One that it only renames stays that tensor."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
+    steps = getattr(model, "_weight_conversions", None) or conversion_mapping.get_model_conversion_mapping(model)
+    kinds = loading.WeightRenaming, loading.WeightConverter
+    renamings, converters = ([step for step in steps if isinstance(step, kind)] for kind in kinds)
+    live, renamed, merging = model.state_dict(keep_vars=True), {}, dict[str, Any]()
+    for key in sorted(saved, key=loading.dot_natural_key):  # Experts are stacked in this order.
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, live)
+        if name in live and pattern:
+            if name not in merging:
+                merging[name] = copy.deepcopy([each for each in converters if pattern in each.source_patterns][-1])
+            merging[name].add_tensor(name, key, pattern, saved[key])
+        else:
+            renamed[name if name in live else key] = saved[key]
+    yield renamed
+    for name in list(merging):
+        made = merging.pop(name).convert(name, model=model, config=model.config)
+        yield {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+def trainer_and_its_checkpoint() -> tuple[Any, str | None] | None:
+    """The Trainer that is training in this thread, with the folder that it resumes from."""
+    frames = (each for each in _frames() if each.f_globals.get("__name__") == "transformers.trainer")
+    names = next((each.f_locals for each in frames if each.f_code.co_name == "train"), None)
+    return None if names is None else (names["self"], names["resume_from_checkpoint"])
+
+
+LOAD_CHECKPOINT, LOAD_BEST_MODEL = "_load_from_checkpoint", "_load_best_model"
+"""The Trainer's methods that read a checkpoint's weights."""
+LLAMA_FACTORY_PARSE = "_parse_train_args"
+"""The function of `llamafactory.hparams.parser` that returns a run's five sets of arguments, not yet checked."""
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 """The attribute of a transformers block that checkpoints its forward pass."""
 EXPERTS_IMPLEMENTATION = "_experts_implementation"

@@ -342,6 +342,15 @@ def test_transformers():
             )
 
 
+def test_how_the_trainer_loads():
+    trainer = pytest.importorskip("transformers").Trainer
+    loads = [getattr(trainer, name) for name in (_compat.LOAD_CHECKPOINT, _compat.LOAD_BEST_MODEL, "train")]
+    arguments = [list(inspect.signature(each).parameters)[1:] for each in loads]
+    assert (*arguments[:2], arguments[2][0]) == (["resume_from_checkpoint", "model"], [], "resume_from_checkpoint")
+    assert _compat.trainer_and_its_checkpoint() is None  # tests/hf/test_resume.py has it find one.
+    assert _compat.LLAMA_FACTORY_PARSE.isidentifier()  # Only tests/stacks has LLaMA-Factory.
+
+
 def test_the_names_that_a_model_is_saved_under(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -351,6 +360,8 @@ def test_the_names_that_a_model_is_saved_under(tmp_path):
     renamed = _compat.names_when_saved(model, list(model.state_dict()))[router]
     assert renamed != router
     assert torch.equal(load_file(tmp_path / "model.safetensors")[renamed], model.get_parameter(router))
+    parts = _compat.weights_as_loaded(model, load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close({k: v for part in parts for k, v in part.items()}, model.state_dict(), rtol=0, atol=0)
 
 
 def test_accelerate_keeps_the_forward_that_it_wraps():

@@ -78,7 +78,7 @@ def _mapped_weights(folder: Path) -> dict[str, Tensor]:
 
 def _check_that_none_is_lost(model: nn.Module, loaded: set[str], folder: str) -> None:
     """A file may hold more than the model or less, as the Trainer allows. Both at once mean that a name is unknown."""
-    strays = sorted(loaded - model.state_dict().keys())
+    strays = sorted(loaded - model.state_dict(keep_vars=True).keys())
     filled = {param for name, param in model.named_parameters(remove_duplicate=False) if name in loaded}
     unfilled = [name for name, param in model.named_parameters() if param.requires_grad and param not in filled]
     if strays and unfilled:

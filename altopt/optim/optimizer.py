@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from altopt import _compat
 from altopt.kernels.backends import check_backend_name
 from altopt.kernels.tensors import PLAIN_TYPES
+from altopt.models.saved_weights import mend_a_running_trainer
 from altopt.narrow.tensor import NarrowWeight
 from altopt.optim import saved_groups, saved_state
 from altopt.optim.capture import refuse_graph_capture
@@ -368,6 +369,7 @@ class RuleOptimizer(Optimizer):
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take in the whole state, or raise `ValueError` and leave the optimizer as it was."""
+        mend_a_running_trainer()
         # torch's own would cast uint8 codes to the parameter's dtype, and garble strings.
         pre_hooks, post_hooks = _compat.load_hooks(self)
         for hook in pre_hooks:

@@ -85,7 +85,7 @@ def refusals():
         altopt.step_in_backward(optimizer)
     by_columns = dist.tensor.distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [dist.tensor.Shard(1)])
     with pytest.raises(ValueError, match=r"parameter 0 .* Shard\(0\)"):
-        altopt.AdamW8bit([{"params": [torch.nn.Parameter(by_columns)], "rank": 2}])
+        altopt.Muon([torch.nn.Parameter(by_columns)])
     flattened = dist.fsdp.FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
     with pytest.raises(ValueError, match="flattened by FSDP1"):
         altopt.AdamW8bit(flattened.parameters())
@@ -163,10 +163,10 @@ def fsdp_bytes():
     return steps
 
 
-def test_a_steady_fsdp_step_exchanges_only_low_rank_gradients_in_one_bucket():
+def test_a_steady_fsdp_step_exchanges_only_thin_tensors_in_one_bucket():
     refreshing, steady = run_ranks(2, fsdp_bytes)[0]
     low_rank_bytes = 4 * (512 * 4 * 4)
-    assert steady == [low_rank_bytes] * 2  # The two halves of one all-reduce; right projections need none.
+    assert steady == [4 * 256 * 4, low_rank_bytes, low_rank_bytes]  # The right basis, then two halves of an all-reduce.
     assert max(refreshing) == 256 * 512 * 4
 
 

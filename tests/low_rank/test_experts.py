@@ -15,12 +15,14 @@ from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
 import altopt
+import altopt.hf
 from altopt.low_rank import experts
 from altopt.low_rank.gradient import projection_of
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import grouped_experts_forward
 from altopt.narrow.model import narrow_weights_of
 from tests.distributed.ranks import run_ranks
+from tests.hf.trainers import DATA, arguments
 from tests.low_rank.models import both_ways, loss_of, run, tokens
 from tests.low_rank.test_ranks import logged_collectives
 from tests.models.architectures import tiny_causal_models
@@ -218,3 +220,15 @@ def test_a_convolutions_whole_gradient_does_not_outlive_its_layer():
     (ours, seen), (theirs, _) = both_ways(train, convolutions, lambda model: galore(model, target_modules=["0", "2"]))
     assert relative_error(ours, theirs) < 1e-3
     assert seen == [True] * 3
+
+
+def test_a_trainer_resumes_narrow_experts(tmp_path):
+    def trainer_for():
+        args = arguments(tmp_path, max_steps=2, save_strategy="steps", save_steps=2)
+        return altopt.hf.attach(transformers.Trainer(mixture(), args, train_dataset=DATA), rank=4, weight_bits=4)
+
+    (first := trainer_for()).train()
+    (second := trainer_for()).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert any(weight.ndim == 3 for weight in narrow_weights_of(second.model))
+    assert torch.equal(saved(second.model), saved(first.model))
+    assert not torch.equal(saved(first.model), saved(mixture()))
