@@ -67,13 +67,13 @@ def _narrow_steps(bits: int, backend: str, device: torch.device) -> list[Tensor]
     """The third step merges, and the last output comes from new codes and a pending update."""
     model, inputs = nn.Sequential(nn.Linear(70, 150), nn.Linear(150, 40)).to(device), torch.randn(64, 70).to(device)
     options = {"rank": 8, "update_proj_gap": 2, "refresh": "svd", "eps": 0.1, "target_modules": ["0"]}
-    start = model[0].weight.detach().clone()  # type: ignore[operator]
+    start = model.get_parameter("0.weight").detach().clone()
     optimizer = altopt.prepare(model, 0.01, method="galore_adamw", weight_bits=bits, backend=backend, **options)
     for _ in range(3):
         optimizer.zero_grad()
         model(inputs).square().sum().backward()
         optimizer.step()
-    return [model[0].weight - start, model(inputs)]
+    return [model.get_parameter("0.weight") - start, model(inputs)]
 
 
 # A large epsilon keeps entries near zero, whose sign is a matter of rounding, from dominating the error.

@@ -40,7 +40,7 @@ def close_all(weights: Sequence[Any], data_groups: Sequence["dist.ProcessGroup"]
             shape = share.tile_height, *weight.geometry.projected_shape[1:-1], columns
             partial = torch.zeros(shape, dtype=torch.float32, device=weight.device)
         alike.setdefault(share.inner, {})[at], weight.partial, weight.near = partial, None, None
-    results = {}
+    results: dict[int, Tensor] = {}
     for cut, partials in alike.items():
         own = summed(cut, list(partials.values()), math.prod(group.size() for group in data_groups))
         for group in (group for group in data_groups if group not in cut.groups):

@@ -368,7 +368,7 @@ class ProjectedWeight:
         mesh, own = matrix.device_mesh, self.param.placements
         tile = [Replicate()] * len(self.data_groups) + list(own[len(self.data_groups) :])
         plain = split_like(matrix, _plain(matrix), matrix.shape)
-        return plain.redistribute(mesh, tile[-mesh.ndim :]).to_local()  # type: ignore[attr-defined]
+        return plain.redistribute(mesh, tile[-mesh.ndim :]).to_local()
 
 
 class _HeldUses:

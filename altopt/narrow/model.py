@@ -72,7 +72,8 @@ def usually_narrow(model: nn.Module) -> set[Tensor]:
 
 
 def narrow_weights_of(model: nn.Module) -> list[NarrowWeight]:
-    return [param for param in model.parameters() if type(param) is NarrowWeight]
+    params: Iterable[Tensor] = model.parameters()
+    return [param for param in params if type(param) is NarrowWeight]
 
 
 def describe(weights: list[NarrowWeight]) -> str:
@@ -102,6 +103,7 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
         raise ValueError(f"the weights cannot be replaced while {min(installed)} is on; make them narrow first")
     if todo and home.uses_a_file(None):
         home.check_room([param.numel() * param.element_size() for param in todo])
+    new: dict[Tensor, Tensor]
     new = {param: as_parameter(stored(names[param], param, bits[param], home, backend), False) for param in todo}
     _replace(model, new)
     hide_from_ddp(model)
@@ -109,7 +111,7 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
         # For a few tokens, transformers would pick each one's matrices by an index, which fetches the floats.
         if getattr(owner.config, _compat.EXPERTS_IMPLEMENTATION) != "eager":
             setattr(owner.config, _compat.EXPERTS_IMPLEMENTATION, "grouped_mm")
-    return dict(new)
+    return new
 
 
 def stored(name: str, param: Tensor, bits: int, home: Home, backend: str) -> Store:
@@ -123,9 +125,9 @@ def stored(name: str, param: Tensor, bits: int, home: Home, backend: str) -> Sto
 
 def make_float(model: nn.Module, weights: Iterable[NarrowWeight]) -> dict[Tensor, Tensor]:
     """Give these weights their true values, on their device. Returns the new parameters by the old."""
-    new = {weight: nn.Parameter(weight.true_values()) for weight in weights}
+    new: dict[Tensor, Tensor] = {weight: nn.Parameter(weight.true_values()) for weight in weights}
     _replace(model, new)
-    return dict(new)
+    return new
 
 
 def make_plain(model: nn.Module) -> None:
@@ -178,7 +180,7 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
         hooks = _compat.state_dict_hooks(module)
         for number in [number for number, hook in hooks.items() if hook is save_float_weights]:
             del hooks[number]
-        if any(type(param) is NarrowWeight for param in module.parameters(recurse=False)):
+        if any(isinstance(param, NarrowWeight) for param in module.parameters(recurse=False)):
             module.register_state_dict_post_hook(save_float_weights)
     for old, param in new.items():
         _replaced[old] = (old if type(old) is NarrowWeight else param).store.name
@@ -190,10 +192,11 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
             param.grad = old.grad
 
 
-def save_float_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def save_float_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """The hook that puts true values in a `state_dict`. Pickled models name it, so it must keep its path."""
-    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        if type(entry := state.get(prefix + name)) is NarrowWeight and entry is not param:  # It is under `keep_vars`.
+    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+        entry = state.get(prefix + name)
+        if type(entry) is NarrowWeight and entry is not getattr(module, name):  # It is the parameter under `keep_vars`.
             key, reference = _last_saved.get(entry.store, ("", lambda: None))
             is_tied = key in state and state[key] is reference()
             state[prefix + name] = state[key].detach() if is_tied else entry.store.values_to_save()

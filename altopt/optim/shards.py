@@ -137,7 +137,7 @@ def own_elements(part: Part, shape: Sequence[int]) -> range:
     return range(rows.start * row_size, rows.stop * row_size)
 
 
-def split_like(param: Any, part: Tensor, shape: Sequence[int], placements: Any = None) -> Tensor:
+def split_like(param: Any, part: Tensor, shape: Sequence[int], placements: Any = None) -> Any:
     """`part` as this process's share of a DTensor of `shape`, on `param`'s mesh and by default placed as that is."""
     from torch.distributed.tensor import DTensor
 
