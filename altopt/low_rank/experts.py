@@ -55,7 +55,7 @@ class ProjectedExperts(ProjectedWeight):
             running.held.setdefault(expert, []).append(part)
         if len(held) < len(parts):
             self._add(gradient, without=held)
-        self._is_used = True
+        self._has_kept_a_gradient = True
         if is_alone:
             self.grant(self.wishes())
         elif is_in_turn and self._replicas.wait_for_turn(self):

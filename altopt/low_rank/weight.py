@@ -47,7 +47,7 @@ class ProjectedWeight:
         self.near_source: Bases = {}
         self.partial: Tensor | None = None
         """While a split weight is open: the bases of its layer's tile, this process's own, and the tile's sum."""
-        self._is_used, self.number = False, 0
+        self._has_kept_a_gradient, self.number = False, 0
         """The number is its place among the weights that the processes agree on."""
         self._bind(slot.param)
 
@@ -137,7 +137,7 @@ class ProjectedWeight:
 
     def was_used(self, is_dormant: bool) -> bool:
         """Whether this process has a gradient that the others must hear of. A split weight says so only once."""
-        was_used, self._is_used = self._is_used, False
+        was_used, self._has_kept_a_gradient = self._has_kept_a_gradient or self.partial is not None, False
         return was_used if self.is_split or is_dormant else projection_of(self.param.grad) is not None
 
     def wishes(self) -> list[bool]:
@@ -179,7 +179,7 @@ class ProjectedWeight:
         for expert in without:
             values[expert].zero_()
         if self.is_split:
-            self.partial, self._is_used = values if self.partial is None else self.partial.add_(values), True
+            self.partial = values if self.partial is None else self.partial.add_(values)
         elif running:
             running.values += values
         else:
@@ -202,7 +202,7 @@ class ProjectedWeight:
         else:
             running, whole = self.running_sum(), gradient.rows(slice(None))
             running.unprojected = whole if running.unprojected is None else whole.add_(running.unprojected)
-            self._is_used = True
+            self._has_kept_a_gradient = True
 
     def add_own_part(self, matrix: Tensor) -> None:
         """Add a tensor of the local gradient's shape. If the weight is sharded, every process must call."""

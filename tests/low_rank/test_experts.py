@@ -43,6 +43,7 @@ def mixture(**changes):
     return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(use_cache=False, **sizes | changes)).train()
 
 
+@pytest.mark.filterwarnings("ignore:rank 4 is above")
 def test_every_architecture_with_experts_trains_as_under_ordinary_galore():
     tested, wrong, whole = [], {}, set()
     for kind, model in tiny_causal_models(r"class \w*Expert"):
