@@ -9,6 +9,7 @@ import torch
 from altopt import _compat
 from altopt.kernels.plan import batches
 from altopt.kernels.precision import full_precision
+from altopt.low_rank.exchange import open_all
 from altopt.low_rank.factors import Gradient, Product, Sum, by_expert, projected
 from altopt.low_rank.gradient import Projection
 from altopt.low_rank.schedule import is_scheduled
@@ -68,7 +69,7 @@ class ProjectedExperts(ProjectedWeight):
         assert self._replicas.mean is not None
         wishes = torch.tensor(self.wishes(), dtype=torch.float32, device=self.device)
         self._renew(self._replicas.mean(wishes).nonzero()[:, 0].tolist())
-        self._replicas.open([self])
+        open_all([self])
 
     def _waiting(self) -> set[int]:
         """The experts whose next gradient brings a basis. This reads the device only if some have been idle."""

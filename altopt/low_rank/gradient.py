@@ -18,7 +18,7 @@ from altopt.kernels.precision import full_precision
 from altopt.low_rank.factors import Gradient, Product
 from altopt.low_rank.geometry import Bases, Geometry
 from altopt.low_rank.tiling import Tiling
-from altopt.optim.shards import Cut, local
+from altopt.optim.shards import Cut, is_dtensor, local, split_like
 
 _aten = torch.ops.aten
 
@@ -165,6 +165,24 @@ def projection_of(grad: Any) -> Projection | None:
     if type(grad) is not LowRankGradient and (grad is None or type(grad := local(grad)) is not LowRankGradient):
         return None
     return grad.content if type(grad.content) is Projection else None
+
+
+def as_plain(gradient: Any) -> Tensor:
+    """This process's part of any gradient, as an ordinary dense tensor. That of a projection stays in fp32."""
+    if projection := projection_of(gradient):
+        return projection.matrix().view(local(gradient).shape)
+    return part.matrix() if isinstance(part := local(gradient), LowRankGradient) else part.to_dense()
+
+
+def layers_tile(gradient: Any, param: Any, data_axes: int) -> Tensor:
+    """The part of a gradient that `param`'s layer computes on. As a DTensor, it may be placed in any way."""
+    if not is_dtensor(gradient):
+        return as_plain(gradient)
+    from torch.distributed.tensor import Replicate
+
+    mesh, placements = gradient.device_mesh, [*[Replicate()] * data_axes, *param.placements[data_axes:]]
+    plain = split_like(gradient, as_plain(gradient), gradient.shape)
+    return plain.redistribute(mesh, placements[-mesh.ndim :]).to_local()
 
 
 def _on_whole_matrices(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

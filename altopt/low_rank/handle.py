@@ -15,8 +15,8 @@ from altopt.low_rank.geometry import geometry_of, projected_geometry
 from altopt.low_rank.layers import Covered, LowRankLayer, can_stand_in
 from altopt.low_rank.replicas import Replicas
 from altopt.low_rank.rule import Projected, refuse_residual
-from altopt.low_rank.tiling import tiling_in
-from altopt.low_rank.weight import ProjectedWeight, data_groups_of
+from altopt.low_rank.tiling import data_groups_of, tiling_in
+from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import unwrapped_model
 from altopt.models.stand_in import data_parallel_refusal, installed_in, stand_ins_in
 from altopt.optim.optimizer import RuleOptimizer, unwrapped

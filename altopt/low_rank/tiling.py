@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
+from altopt import _compat
 from altopt.low_rank.geometry import Bases, Geometry, projected_geometry
 from altopt.optim.collectives import gathered
-from altopt.optim.shards import Cut, Shard, cuts_by_dimension
+from altopt.optim.shards import Cut, Shard, cuts_by_dimension, is_dtensor
 from altopt.optim.slots import Slot
 
 
@@ -111,3 +112,11 @@ def tiling_in(geometry: Geometry, param: Any, name: str, lent: Sequence["dist.Pr
         )
         raise ValueError(f"{name} is placed as {param.placements}, but to be projected, {whole}")
     return Tiling(geometry, Cut(cuts.get(0, ())), Cut(cuts.get(1, ())), tuple(lent))
+
+
+def data_groups_of(param: Any, owners: Sequence[Any]) -> list["dist.ProcessGroup"]:
+    """The groups of FSDP2's axes, which come first in a mesh: that of its replicas, if any, and of its shards."""
+    if not (is_dtensor(param) and any(map(_compat.is_managed_by_fsdp, owners))):
+        return []
+    count = 2 if param.placements[0].is_replicate() else 1
+    return [param.device_mesh.get_group(axis) for axis in range(min(count, param.device_mesh.ndim))]

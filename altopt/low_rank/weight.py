@@ -8,19 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from altopt import _compat
 from altopt.kernels.precision import full_precision
-from altopt.low_rank.exchange import close_all
+from altopt.low_rank.exchange import close_all, mean_over, open_all
 from altopt.low_rank.factors import Gradient, Placed, Product, Sum, Whole, projected
 from altopt.low_rank.geometry import BASIS_KEYS, Bases, Geometry, geometry_in
-from altopt.low_rank.gradient import LowRankGradient, Projection, projection_of, standing_for
+from altopt.low_rank.gradient import LowRankGradient, Projection, as_plain, layers_tile, projection_of, standing_for
 from altopt.low_rank.replicas import Replicas
 from altopt.low_rank.schedule import is_due
 from altopt.low_rank.search import Due, bases_in_backward
-from altopt.low_rank.tiling import Tiling, tiling_in
+from altopt.low_rank.tiling import Tiling, data_groups_of, tiling_in
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.capture import refuse_graph_capture
 from altopt.optim.optimizer import RuleOptimizer
@@ -172,7 +171,7 @@ class ProjectedWeight:
     def _add(self, gradient: Gradient, without: Sequence[int] = ()) -> None:
         """Add it within the present bases, but for these experts of a stack."""
         if self.is_split and self.near is None:
-            self._replicas.open([self])
+            open_all([self])
         running = self._running_sum(state := self._state())
         bases = self.near or (running.bases if running else self._present_bases(state, self.geometry))
         values = projected(gradient, bases)
@@ -240,7 +239,7 @@ class ProjectedWeight:
                 terms.append(Product(*(factor[:, own].to(self.device) for factor, own in factors)))
             own = Sum(terms) if len(terms) > 1 else next(iter(terms), self._nothing())
             placed = Placed(own, place, tiling.geometry[1:3]) if tiling.tile_groups else own
-            due, mean = Due(self._slot(), state, placed, near), self._replicas.mean_over_tiles(tiling.tile_groups)
+            due, mean = Due(self._slot(), state, placed, near), mean_over(self._replicas.groups, tiling.tile_groups)
             due, found, directions, pending = bases_in_backward(self._optimizer.backend_choice, due, mean)
             bases = {left: basis.to(home) for left, basis in tiling.own_bases(found).items()} if found else previous
             if self.is_split:
@@ -334,7 +333,7 @@ class ProjectedWeight:
         if (left_over := param.grad) is not None:
             earlier = projection_of(left_over)
             if not earlier or earlier.step is not None:
-                matrix = _plain(left_over)
+                matrix = as_plain(left_over)
                 matrix = split_like(param, matrix, param.shape).full_tensor() if self.is_split else matrix
                 whole = projected(Whole(tiling.geometry.matrices(matrix)), tiling.whole_bases(bases))
                 values += whole[tiling.thin.own]
@@ -357,18 +356,7 @@ class ProjectedWeight:
                 "%s has a hook or a use that cannot be intercepted, so its whole gradient is formed, then projected",
                 self._name,
             )
-        self.receive(Whole(self.geometry.matrices(self._tile_of(matrix))))
-
-    def _tile_of(self, matrix: Any) -> Tensor:
-        """The layer's tile of a gradient, which as a DTensor may be placed in any way."""
-        if not is_dtensor(matrix):
-            return _plain(matrix)
-        from torch.distributed.tensor import Replicate
-
-        mesh, own = matrix.device_mesh, self.param.placements
-        tile = [Replicate()] * len(self.data_groups) + list(own[len(self.data_groups) :])
-        plain = split_like(matrix, _plain(matrix), matrix.shape)
-        return plain.redistribute(mesh, tile[-mesh.ndim :]).to_local()
+        self.receive(Whole(self.geometry.matrices(layers_tile(matrix, self.param, len(self.data_groups)))))
 
 
 class _HeldUses:
@@ -390,18 +378,3 @@ def _on_accumulated(reference: "weakref.ref[ProjectedWeight]", tensor: Tensor) -
     if (grad := tensor.grad) is not None and type(local(grad)) is not LowRankGradient and (weight := reference()):
         tensor.grad = None
         weight.receive_whole(grad)
-
-
-def _plain(gradient: Any) -> Tensor:
-    """This process's part, as an ordinary dense tensor."""
-    if projection := projection_of(gradient):
-        return projection.matrix().view(local(gradient).shape)
-    return part.matrix() if isinstance(part := local(gradient), LowRankGradient) else part.to_dense()
-
-
-def data_groups_of(param: Any, owners: Sequence[Any]) -> list["dist.ProcessGroup"]:
-    """The groups of FSDP2's axes, which come first in a mesh: that of its replicas, if any, and of its shards."""
-    if not (is_dtensor(param) and any(map(_compat.is_managed_by_fsdp, owners))):
-        return []
-    count = 2 if param.placements[0].is_replicate() else 1
-    return [param.device_mesh.get_group(axis) for axis in range(min(count, param.device_mesh.ndim))]
