@@ -34,7 +34,7 @@ def loss_fn(batch):
 torch.manual_seed(0)
 model = nn.Sequential(nn.Embedding(51, 256), Block(256), Block(256), nn.Linear(256, 2))
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
-scheme = altopt.vcas.apply(model, adaptive=True)
+scheme = altopt.vcas.apply(model)
 
 for step, batch in zip(range(1, 151), batches(), strict=False):
     loss = loss_fn(batch)
@@ -43,6 +43,6 @@ for step, batch in zip(range(1, 151), batches(), strict=False):
     optimizer.zero_grad()
     if step % 25 == 0:
         logs = scheme.logs()
-        kept = f"{logs['act_ratio_first']:.0%} of the samples, {logs['w_ratio[0]']:.0%} of their rows"
+        kept = f"{logs['act_ratio_first']:.0%} of the samples, {logs['w_ratio[0]']:.0%} of their unpadded rows"
         print(f"step {step:3}  loss {loss.item():.3f}  the first block keeps {kept}")
 scheme.remove()

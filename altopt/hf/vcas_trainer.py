@@ -51,8 +51,10 @@ class VcasTrainer(Trainer):
         if self.args.n_gpu > 1:
             raise ValueError(data_parallel_refusal("VcasTrainer", self.args.n_gpu))
         self.sample_scheme = sample_scheme or VcasSampleScheme(adaptive=probe_dataset is None, seed=self.args.seed)
-        if self.sample_scheme.adaptive and probe_dataset is not None:
-            raise ValueError("an adaptive scheme takes no probes, so probe_dataset would be ignored")
+        if probe_dataset is not None:
+            self.sample_scheme.give_way()
+            if self.sample_scheme.adaptive:
+                raise ValueError("a scheme with adaptive=True takes no probes, so probe_dataset would be ignored")
         self.probe_dataset = probe_dataset
         self._apply_scheme()
         self._probe_batches: ProbeBatches | None = None

@@ -5,39 +5,46 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from altopt.kernels.sampling.spec import WORTH_PACKING
 from altopt.vcas import curves, payoff
 from altopt.vcas.arguments import VcasSampleArguments
 from altopt.vcas.installation import Installation
 
-_HIGHEST_USEFUL = 0.85  # Above it, gathering what is kept costs what dropping the rest saves.
 _BEST_CASE = 0.25  # The share of rows or samples that are taken to be needed, in the best case.
 
 
 class Outlook:
-    """What follows from one state of the curves. Its ratios are those in effect: 1 where sampling does not pay."""
+    """What follows from one state of the curves. Its ratios are those in effect: 1 where sampling does not pay.
+
+    They are shares of what has a gradient. `live_samples` is the usual share of the samples that have one.
+    """
 
     def __init__(self, table: Tensor, installed: Installation, args: VcasSampleArguments) -> None:
         self.device, self._layers_of_blocks, (blocks, _) = installed.device, installed.layers_of_blocks, installed.sizes
         self._shapes = list(map(_shape_of, installed.layers()))
-        self._of_blocks, self._of_layers = table[:blocks], table[blocks:]
-        # One ratio serves all blocks, so samples are dropped once, at the top, and the budget is spent once.
-        needed = curves.least_ratios(self._of_blocks[self._of_blocks[:, curves.COUNT] > 0], args.act_var_tau)
-        self.keep = _if_useful(max(needed, default=1.0))
-        self.row_ratios = list(map(_if_useful, curves.least_ratios(self._of_layers, args.w_var_tau)))
+        # One ratio serves all blocks: samples are dropped once, at the top, and so they are measured there.
+        self._of_samples, self._of_layers = table[:blocks][table[:blocks, curves.COUNT] > 0][-1:], table[blocks:]
+        self.keep = _if_useful(max(curves.least_ratios(self._of_samples, args.act_var_tau), default=1.0))
+        self.live_samples = _if_useful(max(self._of_samples[:, curves.LIVE].tolist(), default=1.0))
+        kept, needed = self.keep * self.live_samples, curves.least_ratios(self._of_layers, args.w_var_tau)
+        # Where rows of zeros make it worth gathering, even a high ratio of the others is useful.
+        lives = self._of_layers[:, curves.LIVE].tolist()
+        drawn = [_if_useful(ratio * live) if ratio < 1 else 1.0 for ratio, live in zip(needed, lives, strict=True)]
         self.is_known = bool(self._of_layers.any())
         self.verdicts, self._tokens = [], []
         facts = self._of_layers[:, : curves.NORM].tolist()
         for numbers in installed.layers_of_blocks:
             seen = {number: facts[number] for number in numbers if facts[number][curves.COUNT]}
             layers = [
-                self._layer(number, min(1.0, size / tokens / self.keep), live, self.row_ratios[number])
+                self._layer(number, min(1.0, size / tokens / kept), live, drawn[number])
                 for number, (_, size, tokens, live) in seen.items()
             ]
-            self.verdicts.append(payoff.verdict(layers, self.keep, self.device))
+            self.verdicts.append(payoff.verdict(layers, kept, self.device))
             self._tokens.append(max((each[curves.TOKENS] for each in seen.values()), default=0))
         busy = {number for each in self.paying for number in each.busy}
-        self.row_ratios = [ratio if number in busy else 1.0 for number, ratio in enumerate(self.row_ratios)]
-        self.keep = self.keep if self.paying else 1.0
+        self.row_ratios = [ratio if at in busy and drawn[at] < 1 else 1.0 for at, ratio in enumerate(needed)]
+        if not self.paying:
+            self.keep = self.live_samples = 1.0
 
     @functools.cached_property
     def least_tokens_to_measure(self) -> list[float]:
@@ -61,13 +68,13 @@ class Outlook:
     @property
     def held(self) -> float:
         """The share of the samples' gradient norms that is kept."""
-        shares = curves.at_ratios(self._of_blocks, curves.HELD, [self.keep] * len(self._of_blocks))
+        shares = curves.at_ratios(self._of_samples, curves.HELD, [self.keep] * len(self._of_samples))
         return min((share for share in shares.tolist() if share), default=1.0)
 
     def variances(self) -> tuple[float, float, float]:
         """Estimates of `sgd_var`, `act_var` and `w_var`."""
         own = self._of_layers[:, curves.NORM].double().square()
-        samples = curves.at_ratios(self._of_blocks, curves.VARIANCE, [self.keep] * len(self._of_blocks)).max()
+        samples = curves.at_ratios(self._of_samples, curves.VARIANCE, [self.keep] * len(self._of_samples)).sum()
         rows = curves.at_ratios(self._of_layers, curves.VARIANCE, self.row_ratios)
         return float(own.sum()), float(samples * own.sum()), float(rows @ own)
 
@@ -84,4 +91,4 @@ def _shape_of(layer: Any) -> tuple[int, int, bool]:
 
 
 def _if_useful(ratio: float) -> float:
-    return ratio if ratio <= _HIGHEST_USEFUL else 1.0
+    return ratio if ratio <= WORTH_PACKING else 1.0

@@ -183,10 +183,8 @@ class _DropSamples(torch.autograd.Function):
     @_compat.never_traced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         graph.refuse_double_backward()
-        plan: Plan = ctx.plan
-        norms = plan.sample_norms(ctx.block, grad)
-        if (target := plan.target(len(grad))) < len(grad):
-            selection, kept = plan.sampler.keep_samples(grad, norms, target)
+        if thinned := ctx.plan.kept_samples(ctx.block, grad, gathers=ctx.compact):
+            selection, kept = thinned
             smaller = ctx.compact and selection.kept < selection.size
             grad = Compact(kept, selection) if smaller else selection.scatter(kept)
         return grad, None, None, None

@@ -1,7 +1,7 @@
 """Following the variance curves of a model's draws from the norms that its backward passes compute anyway.
 
 Time is counted in backward passes. The curves of a measured pass are averaged over the processes at its end, and read
-at the end of the next one. So the host never waits for the device, ranks agree, and a resumed run repeats.
+at the end of the next one. So the host does not wait for them, ranks agree, and a resumed run repeats.
 """
 
 import functools
@@ -16,7 +16,9 @@ from altopt._compat import never_traced, queue_for_end_of_backward
 from altopt.optim.backward_pass import call_when_backward_ends
 from altopt.optim.options import check_integer
 from altopt.vcas import curves
+from altopt.vcas.download import start_download
 from altopt.vcas.peers import is_distributed
+from altopt.vcas.saved_state import FORMAT_VERSION
 
 _SMOOTHING = 0.7
 _PAUSES = (2, 1, 3, 2, 4, 1, 2)
@@ -38,8 +40,7 @@ class Controller:
         self.table = torch.zeros(blocks + layers, curves.COLUMNS, dtype=torch.float32, device="cpu")
         """The smoothed curves, with a row for each block's samples and then one for each layer's token rows."""
         self._blocks, self._wait, self._readings = blocks, 0, 0
-        self._sent: Tensor | None = None
-        self._arrived: torch.Event | None = None
+        self._sent: Callable[[], Tensor] | None = None
         self._draws: list[tuple[int, Tensor, float, int]] = []
         self._pass_is_running: Callable[[], bool] = bool
         self._last_block, self._is_watching = blocks, False
@@ -63,9 +64,9 @@ class Controller:
             hidden.register_hook(self._join_pass)
 
     def add_samples(self, block: int, norms: Tensor, tokens: int) -> None:
-        """A batch of one says nothing of how samples differ, nor does a second call, which sees them thinned."""
+        """A batch of one says nothing of how samples differ."""
         self._join_pass()
-        if len(norms) > 1 and all(draw[0] != block for draw in self._draws):
+        if len(norms) > 1:
             self._draws.append((block, norms, len(norms), tokens))
 
     def add_rows(self, layer: int, scores: Tensor, rows: float, tokens: int) -> None:
@@ -73,10 +74,10 @@ class Controller:
         self._draws.append((self._blocks + layer, scores, rows, tokens))
 
     def state_dict(self) -> dict[str, Any]:
-        self._await_table()
-        return {"table": self.table.clone(), "wait": self._wait, "readings": self._readings, "sent": self._sent}
+        sent = self._sent and self._sent()
+        return {"table": self.table.clone(), "wait": self._wait, "readings": self._readings, "sent": sent}
 
-    def load_state_dict(self, state: Any) -> None:
+    def load_state_dict(self, state: Any, version: int) -> None:
         """A damaged state is refused before anything changes."""
         if not isinstance(state, Mapping) or state.keys() != {"table", "wait", "readings", "sent"}:
             raise ValueError("the saved controller of the scheme is damaged")
@@ -86,12 +87,24 @@ class Controller:
                 raise ValueError("the saved curves of the scheme are damaged, or are those of another model")
         for key in ("wait", "readings"):
             check_integer(f"the saved {key} of the scheme", state[key], 0)
-        self.table, self._wait, self._readings = state["table"].to("cpu", copy=True), state["wait"], state["readings"]
-        self._sent = None if state["sent"] is None else state["sent"].cpu()
+        self._wait, self._readings = state["wait"], state["readings"]
+        self._take_curves(state["table"], state["sent"], version)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._await_table()
-        return vars(self) | {"_pass_is_running": bool, "_draws": [], "_reader": None}
+        stored = {"_sent": self._sent and self._sent(), "format_version": FORMAT_VERSION}
+        return vars(self) | {"_pass_is_running": bool, "_draws": [], "_reader": None} | stored
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        version = state.pop("format_version", 2)  # Release 0.1.0 named none.
+        vars(self).update(state)
+        self._take_curves(state["table"], state["_sent"], version)
+
+    def _take_curves(self, table: Tensor, sent: Tensor | None, version: int) -> None:
+        def converted(stored: Tensor) -> Tensor:
+            own = stored.to("cpu", copy=True)
+            return curves.from_shares_of_all(own) if version == 2 else own
+
+        self.table, self._sent = converted(table), None if sent is None else start_download(converted(sent))
 
     @never_traced
     def _join_pass(self, _: Any = None) -> None:
@@ -107,7 +120,7 @@ class Controller:
         if follow is None:  # The model was freed before its backward pass.
             return
         if self._sent is not None:
-            self._read(self._sent, follow)
+            self._read(self._sent(), follow)
         elif self._wait:
             self._wait -= 1
         else:
@@ -123,13 +136,9 @@ class Controller:
             found = curves.curves_of(torch.stack(scores), *_uploaded(sizes, home)).to(device)
             table.index_put_((_uploaded(rows, device).long(),), found, accumulate=True)
         add_up(table)
-        self._sent = table.to("cpu", non_blocking=True)
-        if not table.is_cpu:
-            self._arrived = torch.Event(device)
-            self._arrived.record(torch.accelerator.current_stream(device))
+        self._sent = start_download(table)
 
     def _read(self, sent: Tensor, follow: Callable[[], bool]) -> None:
-        self._await_table()
         self._sent, self._wait = None, _PAUSES[self._readings % len(_PAUSES)]
         if sent[:, curves.COUNT].any():
             means = (sent / sent[:, curves.COUNT, None]).nan_to_num(torch.nan, torch.nan)
@@ -137,11 +146,6 @@ class Controller:
             self.table = torch.where(means.isfinite().all(dim=1, keepdim=True), smoothed, self.table)
             self._wait += 0 if follow() else _LONGER_PAUSE
         self._readings += 1
-
-    def _await_table(self) -> None:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        self._arrived = None
 
 
 def _uploaded(numbers: Any, device: torch.device) -> Tensor:

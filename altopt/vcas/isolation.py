@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from altopt._compat import gradient_hooks, own_buffers
+from altopt._compat import gradient_hooks, never_traced, own_buffers
 from altopt.vcas.graph import walk
 
 _PLAIN_STATE = (int, float, Tensor, type(None))
@@ -43,6 +43,7 @@ def scratch_state(model: nn.Module) -> Iterator[None]:
     """`model`, and any other module that gets called, gets its buffers and counters back; DDP does not communicate."""
     seen: set[nn.Module] = set()
 
+    @never_traced
     def isolate(root: nn.Module, _: Any = None) -> None:
         for module in () if root in seen else set(root.modules()) - seen:
             seen.add(module)

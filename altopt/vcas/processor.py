@@ -35,7 +35,7 @@ def apply(
     args: VcasSampleArguments | None = None,
     block_class: BlockClass | None = None,
     *,
-    adaptive: bool = False,
+    adaptive: bool | None = None,
     checkpoint: bool = False,
     backend: str = "auto",
     seed: int | None = None,
@@ -45,11 +45,11 @@ def apply(
 
     >>> import altopt, torch, transformers
     >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=48, n_layer=2))
-    >>> scheme = altopt.vcas.apply(model, adaptive=True)
+    >>> scheme = altopt.vcas.apply(model)
     >>> model(ids := torch.randint(1000, (2, 16)), labels=ids).loss.backward()
 
-    With `adaptive` it finds its ratios by itself, and runs exactly whatever sampling would not make faster. Without,
-    it starts exact, and `adapt` or `set_ratios` lowers the ratios.
+    It finds its ratios by itself, and runs exactly whatever sampling would not make faster, until `adapt` or
+    `set_ratios` takes over. With `adaptive=True` a probe only measures; with False it is exact until one of those two.
     """
     scheme = VcasSampleScheme(args, adaptive=adaptive, backend=backend, seed=seed, process_group=process_group)
     VcasModelProcessor(model, block_class, scheme, checkpoint=checkpoint).process()

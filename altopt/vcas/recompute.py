@@ -110,10 +110,9 @@ class Recomputation:
     def gradients(self, saved: Sequence[Tensor], fingerprint: Tensor, grad: Tensor) -> list[Tensor | None]:
         """The gradients of the tensor arguments and then of the parameters, which `saved` holds in that order."""
         size, count = len(grad), len(saved) - len(self.parameters)
-        norms = self.plan.sample_norms(self.block.index, grad)
-        if (target := self.plan.target(size)) >= size:
+        if (thinned := self.plan.kept_samples(self.block.index, grad)) is None:
             return self._backward(*self._replay(saved, self.plan), grad)
-        selection, kept = self.plan.sampler.keep_samples(grad, norms, target)
+        selection, kept = thinned
 
         # A guess, which the first use checks: an argument is per sample if its first axis is as long as the batch.
         split = [index < count and each.shape[:1] == (size,) for index, each in enumerate(saved)]

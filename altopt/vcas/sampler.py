@@ -10,7 +10,8 @@ from torch import Tensor
 from altopt._warnings import warn
 from altopt.kernels.backends import Backend, select_backend
 from altopt.kernels.sampling import spec as sampling
-from altopt.kernels.sampling.spec import CERTAIN, Draw, Rows
+from altopt.kernels.sampling.spec import CERTAIN, WORTH_PACKING, Draw, Rows, on_host
+from altopt.models.rows import as_matrix
 from altopt.vcas.peers import is_distributed
 from altopt.vcas.selection import Selection
 
@@ -21,12 +22,6 @@ def seeded_generator(*key: object) -> torch.Generator:
     """Hashing keeps the stream apart from that of the global generator, which may have the same seed."""
     digest = hashlib.blake2b(repr(key).encode(), digest_size=7).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest))
-
-
-def as_matrix(tensor: Tensor) -> Tensor:
-    """One row for each position along the leading axes."""
-    matrix = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
 class Sampler:
@@ -46,13 +41,25 @@ class Sampler:
         tokens = sampling.row_norms(backend, Rows(as_matrix(grad)))
         return sampling.row_norms(backend, Rows(tokens.view(len(grad), -1)))
 
-    def keep_samples(self, grad: Tensor, norms: Tensor, target: float) -> tuple[Selection, Tensor]:
-        """Draw `target` samples on average. Returns them, and their part of `grad` over their probabilities."""
+    def keep_samples(
+        self, grad: Tensor, norms: Tensor, target: float, budget: float | None = None
+    ) -> tuple[Selection, Tensor]:
+        """Returns the drawn samples, and their part of `grad` over their probabilities. A budget costs a GPU a wait."""
         backend = self.backend(grad)
-        draw = self.draw(backend, norms, target)
+        draw = self.draw(backend, norms, target) if budget is None else self._within(backend, norms, target, budget)
         kept = sampling.gather_rows(backend, Rows(as_matrix(grad.flatten(1)), draw.chosen), draw.scale)
-        selection = Selection(draw.chosen, len(grad), None if on_host(backend, grad) else draw.drawn)
+        is_counted = budget is not None or on_host(backend, grad)
+        selection = Selection(draw.chosen, len(grad), None if is_counted else draw.drawn)
         return selection, kept.view(len(kept), *grad.shape[1:])
+
+    def _within(self, backend: Backend, norms: Tensor, share: float, budget: float) -> Draw:
+        """A draw that must keep nearly all the live samples keeps all: to drop one now and then would save nothing."""
+        draw = self.draw(backend, norms, share, budget=budget)
+        counts = draw.drawn, draw.probabilities.sum(), norms.count_nonzero()
+        drawn, expected, live = torch.stack([each.float() for each in counts]).tolist()
+        if WORTH_PACKING * live < expected < live:
+            draw, drawn = sampling.draw(backend, norms, 1, 0, budget=0.0), live
+        return trimmed(draw, int(drawn))
 
     def draw(
         self,
@@ -61,16 +68,15 @@ class Sampler:
         target: float,
         factors: Tensor | None = None,
         survivors: tuple[Tensor, int] | None = None,
+        budget: float | None = None,
     ) -> Draw:
-        """Where the count costs nothing to read, unused slots are cut off, so that nothing is spent on them."""
+        """As `sampling.draw`, and trimmed where the count costs nothing to read."""
         if scores.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would replay one random number for ever, and so bias VCAS's gradient")
         survivors = survivors and (survivors[0].to(scores.device), survivors[1])  # A block may span two devices.
-        draw = sampling.draw(backend, scores, target, self.offset(), factors=factors, survivors=survivors)
-        if not on_host(backend, scores):
-            return draw
-        used = max(1, int(draw.drawn))
-        return draw if used == draw.chosen.numel() else Draw(draw.chosen[:used], draw.scale[:used], *draw[2:])
+        offset = self.offset()
+        draw = sampling.draw(backend, scores, target, offset, factors=factors, survivors=survivors, budget=budget)
+        return trimmed(draw, int(draw.drawn)) if on_host(backend, scores) else draw
 
     def offset(self) -> int:
         """The random bits of one draw."""
@@ -78,5 +84,7 @@ class Sampler:
         return (self._bits.random_(0, CERTAIN, generator=self.generator).tolist() + rank * _RANK_STRIDE) % CERTAIN
 
 
-def on_host(backend: Backend, tensor: Tensor) -> bool:
-    return tensor.is_cpu and backend.name in ("cpp", "reference")
+def trimmed(draw: Draw, drawn: int) -> Draw:
+    """The draw without its unused slots, so that nothing is spent on them."""
+    used = max(1, drawn)
+    return draw if used == draw.chosen.numel() else Draw(draw.chosen[:used], draw.scale[:used], *draw[2:])

@@ -9,8 +9,11 @@ import torch
 from altopt.optim.saved_groups import check_format_version
 from altopt.vcas.ratios import checked_ratios
 
-FORMAT_VERSION = 2
-"""It adds the key "controller". A scheme that probes has none, and still writes version 1."""
+FORMAT_VERSION = 3
+"""Version 2 adds the key "controller", and in version 3 its curves go by shares of the items that have a gradient.
+
+A scheme that probes has no controller, and still writes version 1.
+"""
 
 
 def checked_state(state: Any, keys: Collection[str], blocks: int, layers: int) -> dict[str, Any]:
@@ -18,7 +21,7 @@ def checked_state(state: Any, keys: Collection[str], blocks: int, layers: int) -
     if not isinstance(state, Mapping) or state.get("algorithm") != "vcas":
         raise ValueError("this is not the state dict of a VcasSampleScheme")
     check_format_version(state.get("format_version"), FORMAT_VERSION)
-    keys = {*keys, "controller"} if state["format_version"] == 2 else keys
+    keys = {*keys, "controller"} if state["format_version"] > 1 else keys
     if set(state) != set(keys):
         raise ValueError(f"the saved scheme has the keys {sorted(state)}, not {sorted(keys)}")
     for key, kind in (("seed", int), ("probes", int), ("flops_ratio_sum", float), ("fixed", bool)):

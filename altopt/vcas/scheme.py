@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from altopt._warnings import warn
 from altopt.kernels.backends import check_backend_name
-from altopt.optim.options import check_flag
+from altopt.optim.options import check_choice
 from altopt.vcas import ratios
 from altopt.vcas.adaptive import Outlook
 from altopt.vcas.arguments import VcasSampleArguments
+from altopt.vcas.budget import Budget, Thinning
 from altopt.vcas.controller import Controller
 from altopt.vcas.discovery import BlockClass
 from altopt.vcas.installation import Installation
@@ -24,7 +25,7 @@ from altopt.vcas.peers import Peers
 from altopt.vcas.plan import Plan
 from altopt.vcas.probe import Probe
 from altopt.vcas.sampler import Sampler, seeded_generator
-from altopt.vcas.saved_state import checked_state
+from altopt.vcas.saved_state import FORMAT_VERSION, checked_state
 
 _RUNS_EXACTLY = "VCAS runs %s, and blocks like it, exactly: at this size and these ratios, sampling would save no time"
 
@@ -34,8 +35,11 @@ class VcasSampleScheme:
 
     `act_ratio_sched` has the ratio of samples for each block, from the input up, and `w_ratio_list` the ratio of token
     rows for each linear layer in them. While `sample` is false, passes are exact; while `cal_var` is true, they are
-    measured. The draws come from `generator`, whose `seed` defaults to torch's. An `adaptive` scheme needs no probe.
-    What is measured is averaged over `process_group` (default: all processes), so every one of them must probe.
+    measured. The draws come from `generator`, whose `seed` defaults to torch's. What is measured is averaged over
+    `process_group` (default: all processes), so every one of them must probe.
+
+    An `adaptive` scheme needs no probe. Its ratios are shares of what has a gradient, and a draw keeps more where the
+    batch in hand needs it. With `adaptive=None` it is such a scheme until a probe or `set_ratios` takes over.
 
     To probe by hand, set `cal_var`. For each batch, run one pass with `sample` false, and then some with it true, under
     the same dropout masks. Then call `calculate`, `update` and `reset`. Unlike `adapt`'s, those passes add to `.grad`.
@@ -50,7 +54,7 @@ class VcasSampleScheme:
         self,
         args: VcasSampleArguments | None = None,
         *,
-        adaptive: bool = False,
+        adaptive: bool | None = False,
         backend: str = "auto",
         seed: int | None = None,
         process_group: dist.ProcessGroup | None = None,
@@ -58,28 +62,34 @@ class VcasSampleScheme:
         if args is not None and not isinstance(args, VcasSampleArguments):
             raise TypeError(f"args must be a VcasSampleArguments, not {type(args).__name__}")
         check_backend_name(backend)
-        check_flag("adaptive", adaptive)
+        check_choice("adaptive", adaptive, (True, False, None))
         self.args = args or VcasSampleArguments()
         self.args.check()
         self.process_group, self._peers = process_group, Peers()
         self.act_ratio_sched: list[float] = []
         self.w_ratio_list: list[float] = []
         self._seed = torch.initial_seed() if seed is None else int(seed)
-        self._backend, self._is_adaptive = backend, adaptive
+        self._backend, self._thinning = backend, Thinning()
+        self._is_adaptive, self._gives_way = adaptive is None or bool(adaptive), adaptive is None
         self.installation: Installation | None = None
         self._restart()
 
     def _restart(self) -> None:
-        self.s = 1.0
-        """The share of the samples' gradient norms that the kept ones are to hold."""
-        self.fixed, self._has_said_so, self._probes, self._flops_ratio_sum = False, False, 0, 0.0
+        self._start_exact()
+        self.fixed, self._has_said_so = False, False
         self._sampler = Sampler(self._backend, seeded_generator("vcas", self._seed))
         self._outlook: Outlook | None = None
         self._controller: Controller | None = None
-        if self.adaptive and self.installation:
-            self._controller = Controller(*self.installation.sizes)
-            self._controller.report_to(self._follow_curves, self._place)
+        if self._is_adaptive and self.installation:
+            self._controller = self._new_controller()
         self.reset()
+
+    def _start_exact(self) -> None:
+        self.s = 1.0
+        """The share of the samples' gradient norms that the kept ones are to hold."""
+        self._probes, self._flops_ratio_sum = 0, 0.0
+        if self.installation:
+            self.act_ratio_sched, self.w_ratio_list = ([1.0] * size for size in self.installation.sizes)
 
     @property
     def generator(self) -> torch.Generator:
@@ -87,14 +97,19 @@ class VcasSampleScheme:
 
     @property
     def adaptive(self) -> bool:
-        return self._is_adaptive
+        return self._is_adaptive and not (self._gives_way and self.cal_var)
+
+    def give_way(self) -> None:
+        """If the scheme is adaptive only by default, it now starts again from exact, as one that probes."""
+        if self._gives_way and self._is_adaptive:
+            self._is_adaptive, self._controller, self._outlook = False, None, None
+            self._start_exact()
 
     def install(self, model: nn.Module, block_class: BlockClass | None, *, checkpoint: bool) -> None:
         """Put this scheme on a model. `VcasModelProcessor.process` calls it."""
         if self.installation is not None and self.installation.model() is not model:
             raise RuntimeError("this scheme is already applied to a model; each model needs a scheme of its own")
         self.installation = Installation(model, block_class, self, checkpoint)
-        self.act_ratio_sched, self.w_ratio_list = ([1.0] * size for size in self.installation.sizes)
         self._restart()
 
     def set_ratios(
@@ -106,17 +121,18 @@ class VcasSampleScheme:
     ) -> None:
         """`act` and `weight` are each one number, or one for each block or layer. `fixed` ratios do not adapt."""
         blocks, layers = self._installed().sizes
-        act, weight = self.act_ratio_sched if act is None else act, self.w_ratio_list if weight is None else weight
-        act = ratios.checked_ratios("act", act, blocks, rising=True)
-        self.w_ratio_list = ratios.checked_ratios("weight", weight, layers)
-        self.act_ratio_sched, self.fixed = act, fixed
+        new_act = None if act is None else ratios.checked_ratios("act", act, blocks, rising=True)
+        new_weight = None if weight is None else ratios.checked_ratios("weight", weight, layers)
+        self.give_way()
+        self.act_ratio_sched, self.w_ratio_list = new_act or self.act_ratio_sched, new_weight or self.w_ratio_list
+        self.fixed = fixed
 
     def adapt(
         self, loss_fn: Callable[[Any], Tensor], batches: Iterable[Any], *, loss_scale: float = 1.0
     ) -> dict[str, float]:
         """Probe the first `cal_var_m` of `batches`, move the ratios, and return the logs. Nothing else changes.
 
-        Under fp16, pass the `GradScaler`'s scale as `loss_scale`. An adaptive scheme's ratios are only measured.
+        Under fp16, pass the `GradScaler`'s scale as `loss_scale`. With `adaptive=True` the ratios are only measured.
         """
         model, m, sample = self._installed().whole(), self.args.cal_var_m, self.sample
         self.args.check()
@@ -159,6 +175,7 @@ class VcasSampleScheme:
             raise RuntimeError("call calculate() before update()")
         variances, self._variances = self._variances, None
         sgd_var, act_var, w_var = variances[:3].sum(dim=1).tolist()
+        self.give_way()
         if self.adaptive:
             return sgd_var, act_var, w_var
         if variances.isfinite().all():
@@ -193,7 +210,7 @@ class VcasSampleScheme:
         """The ratios, logs, curves and generator, as plain data. `args` are not part of it."""
         state = {
             "algorithm": "vcas",
-            "format_version": 2 if self._controller else 1,
+            "format_version": FORMAT_VERSION if self._controller else 1,
             "s": float(self.s),
             "act_ratio_sched": list(map(float, self.act_ratio_sched)),
             "w_ratio_list": list(map(float, self.w_ratio_list)),
@@ -209,8 +226,10 @@ class VcasSampleScheme:
         """The state of a scheme that probed makes this one such a scheme."""
         installed = self._installed()
         state = checked_state(state_dict, self.state_dict().keys() - {"controller"}, *installed.sizes)
-        if self._controller and "controller" in state:
-            self._controller.load_state_dict(state["controller"])
+        if "controller" in state and (self._controller or self._gives_way):
+            controller = self._controller or self._new_controller()
+            controller.load_state_dict(state["controller"], state["format_version"])
+            self._controller, self._is_adaptive = controller, True
         elif self._controller or "controller" in state:
             kind = "probed" if self._controller else "was adaptive"
             installed.findings.log_once("VCAS resumes a run that %s: from here on, only probes move the ratios", kind)
@@ -223,11 +242,11 @@ class VcasSampleScheme:
         """A copy of a model is plain, so a copy of its scheme applies itself to that again."""
         installed = self.installation
         recipe = installed and (installed.model(), installed.block_class, installed.checkpoints)
-        return vars(self) | {"installation": None, "_peers": None, "_outlook": None, "recipe": recipe}
+        return vars(self) | dict.fromkeys(("installation", "_peers", "_thinning", "_outlook")) | {"recipe": recipe}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         model, block_class, checkpoint = state.pop("recipe", None) or (None, None, False)
-        vars(self).update(state, _peers=Peers(), _outlook=None)
+        vars(self).update({"_gives_way": False} | state, _peers=Peers(), _thinning=Thinning(), _outlook=None)
         if self._controller:
             self._controller.report_to(self._follow_curves, self._place)
         if model is not None and vars(model):  # A model that holds its own scheme is still empty, and stays plain.
@@ -243,8 +262,12 @@ class VcasSampleScheme:
         sampler, measures, busy = probe.sampler if probe else self._sampler, False, None
         if not self.sample:
             return Plan(sampler, probe=probe)
-        if self._controller and not (probe or self.fixed):
+        if probe and self._controller and self._gives_way:  # The probe is that of the exact scheme that it will become.
+            return Plan(sampler, row_ratios=(1.0,) * len(self.w_ratio_list), probe=probe)
+        outlook = None
+        if self._controller and not self.fixed:
             outlook = self._outlook if block and self._outlook else self._present_outlook()
+        if outlook and not probe:
             installed, verdict = self._installed(), outlook.verdicts[block]
             is_large = tokens >= outlook.least_tokens_to_measure[block]
             measures = is_large and controller is not None and controller.measures
@@ -258,7 +281,11 @@ class VcasSampleScheme:
         keep, above, *_ = *self.act_ratio_sched[block : block + 2], 1.0
         if not 0 < keep <= 1:
             raise ValueError(f"act_ratio_sched[{block}] must be in (0, 1], not {keep!r}")
-        return Plan(sampler, keep, keep != above, tuple(self.w_ratio_list), probe, controller, measures, busy, tokens)
+        plan = Plan(sampler, keep, keep != above, tuple(self.w_ratio_list), probe, controller, measures, busy, tokens)
+        if outlook is None:
+            return plan
+        budget = Budget(float(self.args.act_var_tau), float(self.args.w_var_tau), keep, self._thinning)
+        return plan._replace(keep=keep * outlook.live_samples, budget=budget)
 
     def plan_of_head(self) -> Plan | None:
         """The head is never sampled. On a CPU it skips the rows that have no label."""
@@ -271,6 +298,11 @@ class VcasSampleScheme:
             raise RuntimeError("the scheme is not applied to a model: use altopt.vcas.apply or VcasModelProcessor")
         return self.installation
 
+    def _new_controller(self) -> Controller:
+        controller = Controller(*self._installed().sizes)
+        controller.report_to(self._follow_curves, self._place)
+        return controller
+
     def _place(self) -> tuple[torch.device, Callable[[Tensor], int]]:
         return self._installed().device, functools.partial(self._peers.add_up, group=self.process_group)
 
@@ -281,6 +313,8 @@ class VcasSampleScheme:
         return self._outlook
 
     def _follow_curves(self) -> bool:
+        if self._controller is None:  # The scheme gave way between a forward pass and its backward pass.
+            return False
         self._outlook = None
         outlook = self._present_outlook()
         self.s, self.w_ratio_list = outlook.held, outlook.row_ratios

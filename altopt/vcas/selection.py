@@ -1,7 +1,11 @@
 """The samples that one draw kept, and moving tensors between the whole batch and them."""
 
+import weakref
+
 import torch
 from torch import Tensor
+
+from altopt._compat import version_of
 
 
 class Selection:
@@ -12,6 +16,7 @@ class Selection:
         # The fraction of the slots in use, where only the device knows it. The others have a gradient of zero.
         self.survivors = None if drawn is None else (drawn, self.kept)
         self._rows = {(1, chosen.device): chosen}
+        self._scattered: list[tuple[weakref.ref[Tensor], int]] = []
 
     def rows(self, total: int, device: torch.device) -> Tensor:
         """Which of `total` rows, laid out sample by sample, belong to the kept ones."""
@@ -37,4 +42,17 @@ class Selection:
     def scatter(self, kept: Tensor) -> Tensor:
         """The whole batch, with zeros for the dropped samples."""
         total = kept.shape[0] // self.kept * self.size
-        return kept.new_zeros(total, *kept.shape[1:]).index_copy_(0, self.rows(total, kept.device), kept)
+        whole = kept.new_zeros(total, *kept.shape[1:]).index_copy_(0, self.rows(total, kept.device), kept)
+        self._scattered.append((weakref.ref(whole), version_of(whole)))
+        return whole
+
+    def has_scattered(self, grad: Tensor) -> bool:
+        """Whether `grad` is a batch as `scatter` left it. That tells where its zeros are, without reading it."""
+        wholes = ((each(), version) for each, version in self._scattered)
+        untouched = (whole for whole, version in wholes if whole is not None and version_of(whole) == version)
+        return len(grad) == self.size and any(_place(whole) == _place(grad) for whole in untouched)
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    """A view of the same shape, as autograd makes on the way, has the same."""
+    return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride()

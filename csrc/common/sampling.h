@@ -35,18 +35,30 @@ ALTOPT_INLINE float norm_from(float squares, float largest) {
   return norm < largest || norm > kLargestFloat ? largest : norm;
 }
 
-// Newton's method for the `c` at which Σ min(1, c·score) is the target. The sum is concave and piecewise linear in `c`,
-// so from zero the steps only rise, and they end when one caps no further score.
+// How many scores were counted, and the sums of some of them and of their squares.
+struct Tally {
+  double count = 0, sum = 0, squares = 0;
+
+  ALTOPT_INLINE void add(double score, bool counted, bool summed) {
+    count += counted;
+    sum += summed ? score : 0;
+    squares += summed ? score * score : 0;
+  }
+};
+
+// Newton's method for the least `c` at which Σ min(1, c·score) reaches the target, and the variance is allowed. The sum
+// is concave and piecewise linear in `c`. The variance, Σ score·(1/c − score) over the scores that are not capped, is
+// convex and piecewise linear in 1/c. So from zero the steps only rise, and they end when one caps no further score.
 struct Multiplier {
-  double target, c = 0, capped = -1;
+  double target, allowed_variance, c = 0, capped = -1;
 
   ALTOPT_INLINE bool caps(double score) const { return c * score >= 1; }
 
-  // Takes how many scores `c` caps and the sum of the others. Returns whether to go round again.
-  ALTOPT_INLINE bool improve(double now_capped, double rest) {
-    if (now_capped == capped || !(rest > 0)) return false;
-    capped = now_capped;
-    c = fmax(c, (target - capped) / rest);
+  // Takes how many scores `c` caps, and the sums of the others. Returns whether to go round again.
+  ALTOPT_INLINE bool improve(const Tally& now) {
+    if (now.count == capped || !(now.sum > 0) || c == double(INFINITY)) return false;
+    capped = now.count;
+    c = fmax(c, fmax((target - capped) / now.sum, now.sum / (allowed_variance + now.squares)));
     return true;
   }
 
@@ -64,10 +76,18 @@ struct DrawRecord {
   int64_t* drawn;
   float* probabilities;
   int64_t size, slots, target, offset;
+  double budget;  // Negative if there is none.
 
   ALTOPT_INLINE double score(int64_t item) const { return double(scores[item]) * (factors ? factors[item] : 1.0f); }
 
-  ALTOPT_INLINE double expected_count() const { return double(target * (survivors ? *survivors : 1)) / kCertain; }
+  // Takes the count of the scores above zero, and the sums of all.
+  ALTOPT_INLINE Multiplier first_multiplier(const Tally& all) const {
+    const double asked = double(target * (survivors ? *survivors : 1)) / kCertain;
+    Multiplier multiplier{asked, double(INFINITY)};
+    if (budget >= 0) multiplier = {fmax(1.0, asked * all.count), budget * all.squares};
+    if (all.count <= multiplier.target || budget == 0) multiplier.c = double(INFINITY);
+    return multiplier;
+  }
 
   ALTOPT_INLINE int64_t count_drawn(int64_t total_units) const {
     const int64_t count = (total_units + offset) / kCertain;
@@ -101,6 +121,7 @@ struct ThinRecord {
   float* scores;    // May be null.
   int64_t* counts;  // Of the live rows, and of those gathered.
   int64_t target, offset, most_to_pack;
+  double budget;  // Negative if there is none.
 };
 
 }  // namespace altopt

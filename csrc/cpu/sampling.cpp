@@ -55,6 +55,16 @@ float norm_of(const Element* row, const Element* ahead, int64_t width) {
   return norm_from(squares, largest);
 }
 
+// It stops at the first value that is not zero, so a row that has a gradient costs next to nothing.
+template <class Element>
+bool is_zero(const Element* row, int64_t width) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) {
+    if (!all_lanes(load(row + column) == Floats{})) return false;
+  }
+  return std::all_of(row + column, row + width, [](Element x) { return widen(x) == 0; });
+}
+
 template <class Element>
 void scale_row(const Element* row, const Element* ahead, float scale, int64_t width, Element* out) {
   int64_t column = 0;
@@ -67,28 +77,20 @@ void scale_row(const Element* row, const Element* ahead, float scale, int64_t wi
 }
 
 void draw_one(const DrawRecord& job) {
-  double positive = 0, sum = 0;
-  for (int64_t item = 0; item < job.size; ++item) {
-    positive += job.score(item) > 0;
-    sum += job.score(item);
-  }
-  if (!std::isfinite(sum)) {
+  Tally all;
+  for (int64_t item = 0; item < job.size; ++item) all.add(job.score(item), job.score(item) > 0, true);
+  if (!std::isfinite(all.sum)) {
     for (int64_t item = 0; item < job.size; ++item) job.poison(item);
     *job.drawn = job.slots;
     return;
   }
 
-  Multiplier multiplier{job.expected_count()};
-  if (positive <= multiplier.target) {
-    multiplier.c = INFINITY;
-  } else {
-    for (double capped = 0, rest = sum; multiplier.improve(capped, rest);) {
-      capped = rest = 0;
-      for (int64_t item = 0; item < job.size; ++item) {
-        const double score = job.score(item);
-        capped += multiplier.caps(score);
-        rest += multiplier.caps(score) ? 0 : score;
-      }
+  Multiplier multiplier = job.first_multiplier(all);
+  for (Tally now{0, all.sum, all.squares}; multiplier.improve(now);) {
+    now = {};
+    for (int64_t item = 0; item < job.size; ++item) {
+      const double score = job.score(item);
+      now.add(score, multiplier.caps(score), !multiplier.caps(score));
     }
   }
 
@@ -124,8 +126,10 @@ void gather_rows(const Call<GatherRecord>& call) {
 // All that a linear layer needs before its products, in one call: on small layers, Python's time would be most of it.
 void thin_one(const ThinRecord& job, int threads) {
   std::vector<float> norms(job.grad.height);
-  const NormsRecord of_grad{job.grad, norms.data()};
-  row_norms({&of_grad, nullptr, 1, threads, 0, nullptr});
+  const bool needs_norms = job.inputs.data || job.scores;
+  for_each_row(job.grad, threads, [&](int64_t index, const auto* row, const auto* ahead) {
+    norms[index] = needs_norms ? norm_of(row, ahead, job.grad.width) : !is_zero(row, job.grad.width);
+  });
   if (job.scores) std::copy(norms.begin(), norms.end(), job.scores);
   int64_t live = 0;
   for (int64_t row = 0; row < job.grad.height; ++row) {
@@ -144,7 +148,7 @@ void thin_one(const ThinRecord& job, int threads) {
   inputs.chosen = sources.data();
   grad.height = inputs.height = live;
 
-  const bool draws = job.target < live * kCertain;
+  const bool has_budget = job.budget >= 0, draws = job.target < (has_budget ? 1 : live) * kCertain;
   std::vector<float> factors(live), scale;
   if (draws || job.scores) {
     const NormsRecord of_inputs{inputs, factors.data()};
@@ -152,12 +156,12 @@ void thin_one(const ThinRecord& job, int threads) {
     for (int64_t at = 0; job.scores && at < live; ++at) job.scores[rows[at]] *= factors[at];
   }
   if (draws) {
-    const int64_t slots = ceil_div(job.target, kCertain);
+    const int64_t slots = has_budget ? live : ceil_div(job.target, kCertain);
     std::vector<int64_t> chosen(slots);
     std::vector<float> probabilities(live);
     scale.resize(slots);
     draw_one({norms.data(), factors.data(), nullptr, chosen.data(), scale.data(), &grad.height, probabilities.data(),
-              live, slots, job.target, job.offset});
+              live, slots, job.target, job.offset, job.budget});
     inputs.height = grad.height;
     for (int64_t slot = 0; slot < grad.height; ++slot) {  // In place, since the drawn items are in order.
       rows[slot] = rows[chosen[slot]];

@@ -68,39 +68,30 @@ __device__ int64_t sum_before(int64_t value) {
   return running - value;
 }
 
-struct CountAndSum {
-  double count, sum;
-};
-
-// Over the block: how many scores are `counted`, and the sum of those that are `summed`.
+// Over the block: how many scores are `counted`, and the sums of those that are `summed`.
 template <class Counted, class Summed>
-__device__ __forceinline__ CountAndSum tally(const DrawRecord& job, Counted counted, Summed summed) {
-  double count = 0, sum = 0;
+__device__ __forceinline__ Tally tally(const DrawRecord& job, Counted counted, Summed summed) {
+  Tally own;
   for (int64_t item = threadIdx.x; item < job.size; item += blockDim.x) {
     const double score = job.score(item);
-    count += counted(score);
-    sum += summed(score) ? score : 0;
+    own.add(score, counted(score), summed(score));
   }
-  return {block_reduce(count, Sum{}), block_reduce(sum, Sum{})};
+  return {block_reduce(own.count, Sum{}), block_reduce(own.sum, Sum{}), block_reduce(own.squares, Sum{})};
 }
 
 // One block: the scores are a few kilobytes, and every step needs a sum over all of them.
 __global__ void __launch_bounds__(kMostDrawThreads) draw_kernel(const __grid_constant__ DrawRecord job) {
-  const CountAndSum all = tally(job, [](double score) { return score > 0; }, [](double) { return true; });
+  const Tally all = tally(job, [](double score) { return score > 0; }, [](double) { return true; });
   if (!(all.sum < double(INFINITY))) {
     for (int64_t item = threadIdx.x; item < job.size; item += blockDim.x) job.poison(item);
     if (threadIdx.x == 0) *job.drawn = job.slots;
     return;
   }
 
-  Multiplier multiplier{job.expected_count()};
-  if (all.count <= multiplier.target) {
-    multiplier.c = INFINITY;
-  } else {
-    const auto capped = [&](double score) { return multiplier.caps(score); };
-    for (CountAndSum now{0, all.sum}; multiplier.improve(now.count, now.sum);) {
-      now = tally(job, capped, [&](double score) { return !capped(score); });
-    }
+  Multiplier multiplier = job.first_multiplier(all);
+  const auto capped = [&](double score) { return multiplier.caps(score); };
+  for (Tally now{0, all.sum, all.squares}; multiplier.improve(now);) {
+    now = tally(job, capped, [&](double score) { return !capped(score); });
   }
 
   const int64_t stretch = ceil_div(job.size, blockDim.x), first = threadIdx.x * stretch;

@@ -76,6 +76,25 @@ def test_draw(variant, case, ratio, offset):
     assert set((probabilities == 1).nonzero().flatten().tolist()) <= set(chosen[:drawn].tolist())
 
 
+def variance(scores, probabilities):
+    """Over that of the gradient itself."""
+    squares, p = scores.double().cpu().square(), probabilities.double().cpu()
+    return float(torch.where(p > 0, (1 / p - 1) * squares, 0).sum() / squares.sum())
+
+
+@pytest.mark.parametrize("case", ["uneven", "equal", "mostly-zero", "tiny"])
+def test_a_draw_keeps_its_share_of_the_live_items_or_as_many_more_as_its_budget_needs(variant, case):
+    scores = SCORES[case]().to(variant.device)
+    live = int(scores.count_nonzero())
+    for share, budget in ((0.5, 99.0), (1e-3, 99.0), (0.1, 0.025), (0.1, 0.0)):
+        chosen, scale, drawn, p = sampling.draw(variant.backend, scores, share, 12345678, budget=budget)
+        count = max(1, share * live) if budget > 1 else float(p.sum())
+        torch.testing.assert_close(p.double().cpu(), keep_probabilities(scores, count), rtol=1e-4, atol=1e-9)
+        assert budget > 1 or variance(scores, p) == pytest.approx(budget, rel=1e-4)
+        assert abs(drawn - count) < 1 + 1e-5
+        torch.testing.assert_close(scale[:drawn], 1 / p[chosen[:drawn]])
+
+
 @compiled
 def test_backends_draw_the_same(variant):
     scores, factors, survivors = torch.rand(2100) ** 3, torch.rand(2100), torch.tensor(5)
@@ -101,7 +120,9 @@ def test_each_item_is_drawn_as_often_as_its_probability_says(variant):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("bad", [math.inf, math.nan])
 def test_a_score_that_is_not_finite_is_never_lost(variant, bad):
-    draw = sampling.draw(variant.backend, torch.tensor([1, 2, 3, bad], device=variant.device), 1.5, 7)
+    scores = torch.tensor([1, 2, 3, bad], device=variant.device)
+    assert sampling.draw(variant.backend, scores, 0.5, 7, budget=0.1).scale.isnan().all()
+    draw = sampling.draw(variant.backend, scores, 1.5, 7)
     assert draw.scale.isnan().all()
     assert (draw.chosen.tolist(), int(draw.drawn)) == ([0, 1], 2)
 
@@ -131,15 +152,20 @@ def test_bad_jobs_are_refused(variant):
         sampling.gather_rows(backend, Rows(matrix), matrix[0])
     with pytest.raises(ValueError, match="cannot draw 7 of 6"):
         sampling.draw(backend, matrix[0], 7, 0)
+    with pytest.raises(ValueError, match="a share of 2 within"):
+        sampling.draw(backend, matrix[0], 2, 0, budget=0.1)
 
 
 @on("cpp-avx512", "cpp-avx2", "cpp-portable", "reference")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("zeros", "target"), [(0, 40), (0, 11.5), (3, 40), (25, 20), (25, 7.25), (40, 5)])
+@pytest.mark.parametrize(
+    ("zeros", "target"), [(0, 40), (0, 11.5), (3, 40), (25, 20), (25, 7.25), (40, 5), (0, 0.25), (25, 0.25)]
+)
 def test_thinning_rows_is_the_draw_and_the_gathers_in_one(variant, dtype, zeros, target):
+    budget = 0.5 if target < 1 else None
     grad, inputs = torch.randn(40, 37).to(dtype), sampling.Rows(torch.randn(90, 21).to(dtype), torch.randperm(90)[:40])
     grad[torch.randperm(40)[:zeros]], scores, backend = 0, torch.empty(40), variant.backend
-    live, packed, factors = sampling.thin_rows(backend, grad, inputs, target, 12345, scores)
+    live, packed, factors = sampling.thin_rows(backend, grad, inputs, target, 12345, scores, budget=budget)
     norms = [sampling.row_norms(backend, side) for side in (sampling.Rows(grad), inputs)]
     torch.testing.assert_close(scores, norms[0] * norms[1])
     if zeros < 6:
@@ -150,7 +176,7 @@ def test_thinning_rows_is_the_draw_and_the_gathers_in_one(variant, dtype, zeros,
     if zeros < 6 and target == 40:
         assert factors is None
         return
-    draw = sampling.draw(backend, norms[0], target, 12345, factors=norms[1])
+    draw = sampling.draw(backend, norms[0], target, 12345, factors=norms[1], budget=budget)
     chosen, scale = draw.chosen[: draw.drawn], draw.scale[: draw.drawn]
     torch.testing.assert_close(factors[0], (grad[chosen] * scale[:, None]).to(dtype))
     assert torch.equal(factors[1], inputs.matrix[inputs.chosen[chosen]])

@@ -60,7 +60,7 @@ def test_the_curves_are_those_of_the_real_draws_probabilities(zeros):
     for row, own, size in zip(table, scores, (100, 50), strict=True):
         assert row[curves.LIVE].item() == pytest.approx(min(1, (100 - zeros) / size))
         for at in range(curves.RATIOS):
-            p = sampling.draw(Backend("reference"), own, size * (at + 1) / curves.RATIOS, 0).probabilities
+            p = sampling.draw(Backend("reference"), own, (100 - zeros) * (at + 1) / curves.RATIOS, 0).probabilities
             added = torch.where(p > 0, (1 / p - 1) * own**2, 0).sum() / own.square().sum()
             assert row[curves.VARIANCE][at].item() == pytest.approx(min(1, added.item()), abs=1e-4)
             assert row[curves.HELD][at].item() == pytest.approx(((p * own).sum() / own.sum()).item(), abs=1e-4)
@@ -205,7 +205,8 @@ def test_rows_without_a_label_or_a_gradient_cost_nothing_and_that_is_exact():
 def test_batches_that_take_turns_are_all_measured():
     model, scheme = adaptive()
     run(model, range(24), lambda model, step: model(models.features(16, 16))[:, : 16 if step % 2 else 2].sum())
-    assert min(scheme.w_ratio_list) > 0.5
+    lives = scheme.state_dict()["controller"]["table"][:, curves.LIVE].tolist()
+    assert all(0.15 < live < 0.95 for live in lives[2:])  # One kind has 1/8, and the other 1.
 
 
 @always_pays
@@ -240,6 +241,14 @@ def test_a_compiled_model_stays_one_graph_and_exact(caplog):
     assert caplog.text.count("torch.compile") == 1
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+def test_by_default_a_probe_takes_over_a_compiled_model():
+    model = models.Stack()
+    scheme, compiled = altopt.vcas.apply(model), torch.compile(model, backend="eager")
+    run(compiled, [0])
+    assert scheme.adapt(lambda step: uneven_loss(compiled, step), range(2))["sgd_var"] > 0
+
+
 def trainer(folder, scheme=None, **options):
     args = arguments(folder, save_strategy="steps", save_steps=1, per_device_train_batch_size=8)
     return altopt.vcas.VcasTrainer(new_model(), scheme, args, train_dataset=examples(), **options)
@@ -260,6 +269,9 @@ def test_the_trainer_adapts_with_no_probe_logs_and_resumes(tmp_path):
 
 def test_a_scheme_a_probe_dataset_or_their_checkpoint_selects_the_probes(tmp_path):
     assert not trainer(tmp_path, probe_dataset=examples()).sample_scheme.adaptive
+    applied = altopt.vcas.apply(model := new_model())
+    altopt.vcas.VcasTrainer(model, applied, arguments(tmp_path), train_dataset=examples(), probe_dataset=examples())
+    assert not applied.adaptive
     with pytest.raises(ValueError, match="probe_dataset"):
         trainer(tmp_path, VcasSampleScheme(adaptive=True), probe_dataset=examples())
     whole = trainer(tmp_path, VcasSampleScheme(seed=42))

@@ -132,7 +132,7 @@ def test_a_probe_out_of_order():
     ("change", "message"),
     [
         ({"algorithm": "adamw"}, "not the state dict"),
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
         ({"w_ratio_list": [0.5] * 3}, "the model needs 4"),
         ({"s": 0.0}, "saved s"),
         ({"probes": -1}, "saved probes"),

@@ -43,7 +43,7 @@ def test_results_keys_and_ratios_of_one_are_exact(family, either_way):
     model, loss = FAMILIES[family]()
     exact, keys, generator = gradient(model, loss), list(model.state_dict()), torch.get_rng_state()
     value = (torch.manual_seed(1), loss())[1]
-    scheme = altopt.vcas.apply(model)
+    scheme = altopt.vcas.apply(model, adaptive=False)
     torch.testing.assert_close(gradient(model, loss), exact, rtol=0, atol=0)
 
     scheme.set_ratios(act=0.5, weight=0.5)
@@ -164,7 +164,7 @@ def under_users_checkpoint(reentrant):
 )
 def test_a_forward_pass_keeps_the_ratios_it_ran_with(build):
     model, loss = build()
-    exact, scheme = gradient(model, loss), altopt.vcas.apply(model)
+    exact, scheme = gradient(model, loss), altopt.vcas.apply(model, adaptive=False)
 
     def then_changed():
         value = loss()
@@ -176,7 +176,7 @@ def test_a_forward_pass_keeps_the_ratios_it_ran_with(build):
 
 def test_two_forward_passes_with_unlike_settings_under_a_checkpoint():
     model, loss = under_users_checkpoint(reentrant=False)
-    exact, scheme = gradient(model, loss), altopt.vcas.apply(model)
+    exact, scheme = gradient(model, loss), altopt.vcas.apply(model, adaptive=False)
 
     def both():
         first = loss()
@@ -188,7 +188,7 @@ def test_two_forward_passes_with_unlike_settings_under_a_checkpoint():
 
 def test_blocks_that_checkpoint_around_forward():
     (model, loss), function = own(block=models.Around), functools.partial(checkpoint, use_reentrant=False)
-    scheme = altopt.vcas.apply(model)
+    scheme = altopt.vcas.apply(model, adaptive=False)
     for block in model.blocks:
         block._gradient_checkpointing_func = function
     exact = gradient(model, loss)

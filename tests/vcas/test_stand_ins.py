@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import altopt.vcas
-from tests.training import assert_identical
+from tests.training import assert_identical, relative_error
 from tests.vcas import models
 from tests.vcas.statistics import assert_unbiased, draws, gradient
 from tests.vcas.test_adaptive import adaptive, always_pays, run
@@ -64,6 +64,32 @@ def test_a_weight_that_is_frozen_between_the_passes_gets_no_gradient(recompute, 
     frozen = set(model.blocks[1].up.requires_grad_(False).parameters())
     value.backward()
     assert all((param.grad is None) == (param in frozen) for param in model.parameters())
+
+
+@always_pays
+@pytest.mark.parametrize("call", [operator.call, CHECKPOINT], ids=["plain", "checkpointed"])
+def test_by_default_blocks_and_the_head_keep_both_of_those_rules(call):
+    model = models.WithWideHead(Overwriting, call=call)
+    model.head, model.wide = nn.Linear(models.WIDTH, 256), nn.Linear(256, 256)
+    x, labelled = models.features(), (torch.arange(models.TOKENS) < 2)[:, None]
+
+    def with_head(hidden):
+        hidden = hidden.float().tanh() * 2
+        hidden += model.wide(hidden)
+        return (hidden * labelled).square().mean()
+
+    loss = torch.autocast("cpu", torch.bfloat16)(lambda: call(with_head, model(x)))
+    exact = gradient(model, loss)
+    altopt.vcas.apply(model, altopt.vcas.VcasSampleArguments(act_var_tau=0, w_var_tau=0))
+    for _ in range(3):
+        assert relative_error([*gradient(model, loss).values()], [*exact.values()]) < 1e-2
+    if call is not CHECKPOINT:  # There torch itself refuses a recomputation that saves fewer tensors.
+        model.zero_grad()
+        value = loss()
+        for name in (frozen := {"wide.weight", "blocks.0.up.weight"}):
+            model.get_parameter(name).requires_grad_(False)
+        value.backward()
+        assert {name for name, each in model.named_parameters() if each.grad is not None} == exact.keys() - frozen
 
 
 def around():

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import altopt.vcas
 from altopt.kernels.backends import select_backend
 from altopt.kernels.sampling import reference
-from tests.variants import each_backend, on
+from tests.variants import on
 from tests.vcas import models
 from tests.vcas.models import WIDTH, checkpointed, own, under_autocast, with_lora
 from tests.vcas.statistics import assert_unbiased, draws, gradient
@@ -145,17 +145,27 @@ def test_two_models_in_one_graph():
     assert_unbiased(draws(both, loss, 100), exact)
 
 
-@each_backend
+@on("reference", "cpp", "cuda")
 def test_error_falls_as_one_over_root_n(variant, either_way):
     model, loss = own(depth=1, device=variant.device)
     exact = gradient(model, loss)
     altopt.vcas.apply(model, backend=variant.name).set_ratios(act=0.45, weight=0.5)
-    count = 128 if variant.name == "triton" and variant.device.type == "cpu" else 512
-    sampled = draws(model, loss, count)
+    sampled = draws(model, loss, count := 512)
     assert_unbiased(sampled, exact)
     errors = torch.cat([sampled[name] - exact[name].flatten() for name in exact], dim=1)
     one, *more = (errors.view(-1, n, errors.shape[1]).mean(1).square().sum(1).mean().sqrt() for n in (1, 4, count // 8))
     assert [float(one / each) for each in more] == pytest.approx([2, (count // 8) ** 0.5], rel=0.3)
+
+
+@on("triton")
+def test_triton_gives_those_same_gradients_draw_for_draw(variant, either_way):
+    def sampled(backend, device):
+        torch.manual_seed(0)
+        model, loss = own(depth=1, device=device)
+        altopt.vcas.apply(model, backend=backend).set_ratios(act=0.45, weight=0.5)
+        return draws(model, loss, 16)
+
+    torch.testing.assert_close(sampled(*variant), sampled("cpp", "cpu"), rtol=1e-4, atol=1e-6, check_device=False)
 
 
 @pytest.mark.parametrize("ratios", [{"act": 0.45}, {"weight": 0.5}], ids=["samples", "rows"])

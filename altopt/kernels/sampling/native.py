@@ -13,19 +13,21 @@ _ROWS = "pointer rows.data rows.chosen; int rows.dtype rows.stride rows.height r
 NORMS_RECORD = Record("NormsRecord", f"{_ROWS}; pointer norms")
 GATHER_RECORD = Record("GatherRecord", f"{_ROWS}; pointer scale out")
 DRAW_RECORD = Record(
-    "DrawRecord", "pointer scores factors survivors chosen scale drawn probabilities; int size slots target offset"
+    "DrawRecord",
+    "pointer scores factors survivors chosen scale drawn probabilities; int size slots target offset; double budget",
 )
 THIN_RECORD = Record(
     "ThinRecord",
     f"{_ROWS.replace('rows.', 'grad.')}; {_ROWS.replace('rows.', 'inputs.')}; "
-    "pointer live left right scores counts; int target offset most_to_pack",
+    "pointer live left right scores counts; int target offset most_to_pack; double budget",
 )
 
 
 def thin_rows(library: Library, job: ThinJob) -> tuple[int, int]:
     """Only the CPU's library has this kernel."""
     counts, inputs = array("q", (0, 0)), (0,) * 6 if job.inputs is None else _fields(job.inputs)
-    values = *_fields(Rows(job.grad)), *inputs, *map(_pointer, job[2:6]), counts.buffer_info()[0], *job[6:]
+    numbers = job.target, job.offset, job.most_to_pack, _budget(job)
+    values = *_fields(Rows(job.grad)), *inputs, *map(_pointer, job[2:6]), counts.buffer_info()[0], *numbers
     library.run_by_value("thin_rows", THIN_RECORD, values, job.grad.device)
     return counts[0], counts[1]
 
@@ -36,8 +38,8 @@ def row_norms(library: Library, rows: Rows, norms: Tensor) -> None:
 
 def draw(library: Library, job: DrawJob) -> None:
     pointers = map(_pointer, (job.scores, job.factors, job.survivors, *job.out))
-    sizes = job.scores.numel(), job.out.chosen.numel(), job.target, job.offset
-    library.run_by_value("draw", DRAW_RECORD, (*pointers, *sizes), job.scores.device)
+    numbers = job.scores.numel(), job.out.chosen.numel(), job.target, job.offset, _budget(job)
+    library.run_by_value("draw", DRAW_RECORD, (*pointers, *numbers), job.scores.device)
 
 
 def gather_rows(library: Library, rows: Rows, scale: Tensor | None, out: Tensor) -> None:
@@ -49,6 +51,10 @@ def _fields(rows: Rows) -> tuple[int, ...]:
     height, width = matrix.shape
     index, height = (0, height) if chosen is None else (chosen.data_ptr(), chosen.shape[0])
     return matrix.data_ptr(), index, DTYPE_CODES[matrix.dtype], matrix.stride(0), height, width
+
+
+def _budget(job: DrawJob | ThinJob) -> float:
+    return -1.0 if job.budget is None else job.budget
 
 
 def _pointer(tensor: Tensor | None) -> int:

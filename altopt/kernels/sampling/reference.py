@@ -22,7 +22,7 @@ def draw(job: DrawJob) -> None:
     scores = torch.stack([term if precise is torch.float64 else term / _unit(term) for term in terms]).prod(dim=0)
     finite = scores.isfinite().all()
     target = (job.target if job.survivors is None else job.target * job.survivors.to(precise)) / CERTAIN
-    units = (_keep_probabilities(torch.where(finite, scores, 1.0), target) * CERTAIN).long()
+    units = (_keep_probabilities(torch.where(finite, scores, 1.0), target, job.budget) * CERTAIN).long()
     ends = units.cumsum(0) + job.offset
     drawn = (ends // CERTAIN > (ends - units) // CERTAIN) | ~finite
 
@@ -52,9 +52,10 @@ def thin_rows(job: ThinJob) -> tuple[int, int]:
     row_norms(Rows(job.inputs.matrix, sources), factors := norms.new_empty(count))
     if job.scores is not None:
         job.scores[rows] *= factors
-    if job.target < count * CERTAIN:
-        out = Draw(rows.new_empty(len(job.left)), norms.new_empty(len(job.left)), rows.new_empty(()), factors.clone())
-        draw(DrawJob(norms[rows], factors, job.target, None, job.offset, out))
+    if job.draws_from(count):
+        slots = min(len(job.left), count)
+        out = Draw(rows.new_empty(slots), norms.new_empty(slots), rows.new_empty(()), factors.clone())
+        draw(DrawJob(norms[rows], factors, job.target, None, job.offset, out, job.budget))
         chosen, scale = out.chosen[: out.drawn], out.scale[: out.drawn]
         rows, sources = rows[chosen], sources[chosen]
     elif count > job.most_to_pack:
@@ -64,13 +65,22 @@ def thin_rows(job: ThinJob) -> tuple[int, int]:
     return count, len(rows)
 
 
-def _keep_probabilities(scores: Tensor, target: float | Tensor) -> Tensor:
-    """`Σ min(1, c·s)` is the least over k of `k + c·(the sum of all but the k largest)`; solve that for `c`."""
-    rest = scores.sort().values.cumsum(0).flip(0)
+def _keep_probabilities(scores: Tensor, target: float | Tensor, budget: float | None) -> Tensor:
+    """`Σ min(1, c·s)` is the least over k of `k + c·(the sum of all but the k largest)`; solve that for `c`.
+
+    Likewise the variance is the most over k of `Σ s·(1/c − s)`, summed over all but the k largest.
+    """
+    positive = (scores > 0).to(scores.dtype)
+    if budget == 0:
+        return positive
+    ordered = scores.sort().values
+    rest, least = ordered.cumsum(0).flip(0), torch.zeros_like(scores)
+    if budget is not None:
+        squares = ordered.square().cumsum(0).flip(0)
+        target, least = (target * positive.sum()).clamp(min=1), rest / (budget * squares[0] + squares)
     capped = torch.arange(len(scores), dtype=scores.dtype, device=scores.device)
-    c = torch.where(rest > 0, (target - capped) / rest, 0.0).max()
-    positive = scores > 0
-    return torch.where(positive.sum().to(c.dtype) <= target, positive.to(c.dtype), (c * scores).clamp(max=1))
+    c = torch.where(rest > 0, torch.maximum((target - capped) / rest, least), 0.0).max()
+    return torch.where((positive.sum() <= target) | (scores == 0), positive, (c * scores).clamp(max=1))
 
 
 def _unit(values: Tensor) -> Tensor:

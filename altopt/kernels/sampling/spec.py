@@ -1,4 +1,4 @@
-"""Every shape is known on the host, so nothing waits for the device.
+"""Every shape is known on the host, so nothing here waits for the device.
 
 Shapes differ from one backward pass to the next, so these run at once on real tensors, with no plan.
 """
@@ -75,6 +75,8 @@ class DrawJob(NamedTuple):
     """This count, which only the device knows, multiplies `target`."""
     offset: int
     out: Draw
+    budget: float | None
+    """With one, the count of scores above zero multiplies `target`, which is then only the least. See `draw`."""
 
 
 class ThinJob(NamedTuple):
@@ -92,6 +94,10 @@ class ThinJob(NamedTuple):
     offset: int
     most_to_pack: int
     """Without a draw, more live rows than this are not gathered."""
+    budget: float | None
+
+    def draws_from(self, live: int) -> bool:
+        return self.target < (live if self.budget is None else 1) * CERTAIN
 
 
 class Thinned(NamedTuple):
@@ -103,6 +109,11 @@ class Thinned(NamedTuple):
     """`leftᵀ · right` estimates the weight's gradient. None if all rows are needed."""
 
 
+def on_host(backend: Backend, tensor: Tensor) -> bool:
+    """Whether `thin_rows` runs here, and a count can be read without waiting."""
+    return tensor.is_cpu and backend.name in ("cpp", "reference")
+
+
 def thin_rows(
     backend: Backend,
     grad: Tensor,
@@ -112,27 +123,29 @@ def thin_rows(
     scores: Tensor | None = None,
     *,
     packs: bool = True,
+    budget: float | None = None,
 ) -> Thinned:
-    """Draw as `draw` does, by the rows' norms. Only `cpp` and `reference` do, on a CPU, where counts are free.
+    """Draw as `draw` does, by the rows' norms. It needs `on_host`.
 
     `scores` receives each row's product of them. Without `packs`, only a draw gathers rows.
     """
     (height, width), left, right = grad.shape, None, None
     units, most_to_pack = round(min(target, height) * CERTAIN), int(WORTH_PACKING * height) if packs else -1
+    _check_budget(target, budget)
     _check_quickly(backend, grad)
     if inputs is not None:
         _check_quickly(backend, *inputs)
         if inputs.height != height or inputs.matrix.dtype is not grad.dtype or not inputs.matrix.is_cpu or units < 1:
             raise ValueError(f"cannot draw {target} of {height} rows beside {inputs.height} of {inputs.matrix.dtype}")
-        slots = -(-units // CERTAIN)
+        slots = -(-units // CERTAIN) if budget is None else height
         left, right = grad.new_empty(slots, width), grad.new_empty(slots, inputs.width)
     if scores is not None:
         _check_real("the scores", scores, grad.device, (height,), torch.float32)
     live = grad.new_empty(height, dtype=torch.int64)
-    job = ThinJob(grad, inputs, live, left, right, scores, units, offset, most_to_pack)
+    job = ThinJob(grad, inputs, live, left, right, scores, units, offset, most_to_pack, budget)
     count, gathered = backend.implementation("sampling", "thin_rows")[1](job)
 
-    draws, factors = units < count * CERTAIN, None
+    draws, factors = job.draws_from(count), None
     if left is not None and right is not None and (draws or count <= most_to_pack):
         factors = (left, right) if gathered == slots else (left[:gathered], right[:gathered])
     if count > most_to_pack:
@@ -164,12 +177,18 @@ def draw(
     *,
     factors: Tensor | None = None,
     survivors: tuple[Tensor, int] | None = None,
+    budget: float | None = None,
 ) -> Draw:
     """Draw item `i` with probability `min(1, c·scores[i]·factors[i])`, with `c` such that these add up to `target`.
 
     `offset` is 32 random bits. `survivors` is a fraction, whose numerator is on the device, that scales the target.
+
+    With a `budget`, `target` is a share of the items whose score `s` is above zero. The draw keeps one at least, and
+    more than that share where its variance `Σ(1/p − 1)s²` would exceed `budget·Σs²`. So it has a slot for every item.
     """
-    size, slots, device = scores.numel(), slots_for(target), scores.device
+    size, device = scores.numel(), scores.device
+    slots = slots_for(target if budget is None else size)
+    _check_budget(target, budget)
     if not (target > 0 and slots <= size):
         raise ValueError(f"cannot draw {target} of {size} items")
     if not 0 <= offset < CERTAIN:
@@ -187,7 +206,7 @@ def draw(
         _check_real("the scores' factors", factors, device, (size,), torch.float32)
     if numerator is not None:
         _check_real("the count of survivors", numerator, device, (), torch.int64)
-    _function(backend, _DRAW)(DrawJob(scores, factors, units, numerator, offset, out))
+    _function(backend, _DRAW)(DrawJob(scores, factors, units, numerator, offset, out, budget))
     return out
 
 
@@ -208,6 +227,11 @@ def gathered_product(backend: Backend, left: Rows, right: Rows, scale: Tensor) -
     # ptxas of Triton 3.6 reuses such registers while the product still reads them (triton-lang/triton, issue 11781).
     scaled, plain = gather_rows(backend, left, scale), gather_rows(backend, right, None)
     return torch.mm(scaled.T, plain, out=plain.new_empty(left.width, right.width))  # `out` keeps autocast away.
+
+
+def _check_budget(target: float, budget: float | None) -> None:
+    if budget is not None and not (budget >= 0 and target <= 1):
+        raise ValueError(f"cannot draw a share of {target} within a budget of {budget}")
 
 
 def _check_quickly(backend: Backend, matrix: Tensor, chosen: Tensor | None = None) -> None:

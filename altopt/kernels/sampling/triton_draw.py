@@ -17,7 +17,7 @@ def draw(job: DrawJob) -> None:
     halves = (*divmod(job.target, 1 << 31), *divmod(job.offset, 1 << 31))
     tensors, slots = (job.scores, job.factors, job.survivors, *job.out), job.out.chosen.numel()
     with torch.cuda.device_of(job.scores):
-        _draw_kernel[(1,)](*tensors, size, slots, *halves, BLOCK=block, num_warps=warps)
+        _draw_kernel[(1,)](*tensors, size, slots, *halves, job.budget, BLOCK=block, num_warps=warps)
 
 
 @triton.jit
@@ -49,6 +49,7 @@ def _draw_kernel(
     target_low: tl.tensor,
     offset_high: tl.tensor,
     offset_low: tl.tensor,
+    budget: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, BLOCK)
@@ -60,12 +61,19 @@ def _draw_kernel(
 
     counts = tl.zeros((BLOCK,), tl.int32)
     sums = tl.zeros((BLOCK,), tl.float64)
+    squares = tl.zeros((BLOCK,), tl.float64)
     for first in range(0, size, BLOCK):
         values = _scores(scores, factors, first + lanes, size)
         counts += (values > 0).to(tl.int32)
         sums += values
+        squares += values * values
     rest = tl.sum(sums)
-    keep_all = tl.sum(counts).to(tl.float64) <= target
+    positive = tl.sum(counts).to(tl.float64)
+    keep_all = positive <= target
+    if budget is not None:
+        target = tl.maximum(target * positive, 1.0)
+        allowed_variance = tl.sum(squares) * budget
+        keep_all = (positive <= target) | (allowed_variance == 0)
 
     if rest < _INFINITY:
         c = rest * 0
@@ -73,12 +81,16 @@ def _draw_kernel(
         previous = capped - 1
         while (capped != previous) & (rest > 0) & (keep_all == 0):
             c = tl.maximum(c, (target - capped.to(tl.float64)) / rest)
+            if budget is not None:
+                c = tl.maximum(c, rest / (allowed_variance + tl.sum(squares)))
             counts = tl.zeros((BLOCK,), tl.int32)
             sums = tl.zeros((BLOCK,), tl.float64)
+            squares = tl.zeros((BLOCK,), tl.float64)
             for first in range(0, size, BLOCK):
                 values = _scores(scores, factors, first + lanes, size)
                 counts += (c * values >= 1).to(tl.int32)
                 sums += tl.where(c * values >= 1, 0.0, values)
+                squares += tl.where(c * values >= 1, 0.0, values * values)
             previous = capped
             capped = tl.sum(counts)
             rest = tl.sum(sums)
