@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from torch import nn
 
 import altopt.vcas
 from altopt.cli.corpus import summed_loss
@@ -147,7 +148,7 @@ def train_in_turns(side_by_side, exact, batches, loss_of, steps):
     """Two copies take their steps in turn. Returns the ratio of all their CPU time, and the models."""
     models, seconds = {"vcas": copy.deepcopy(exact), "exact": exact}, {"vcas": 0.0, "exact": 0.0}
     optimizers = {name: torch.optim.AdamW(model.parameters(), 1e-4, fused=True) for name, model in models.items()}
-    altopt.vcas.apply(models["vcas"], adaptive=True)
+    altopt.vcas.apply(models["vcas"])
 
     def run():
         for step, batch in zip(range(steps), itertools.cycle(batches)):
@@ -185,3 +186,58 @@ def test_adaptive_on_distilgpt2(side_by_side, toy, padded):
         ours, exact = (sum(own_loss(each.eval(), batch).item() for batch in batches[30:]) for each in models.values())
     side_by_side.bar("time / exact", ratio, at_most=1.0 if padded else 1.03)
     side_by_side.bar("held-out loss / exact", ours / exact, at_most=1.005)
+
+
+def regression(spread):
+    """A model and its loss on the first few of 16 samples. With a `spread`, samples and rows matter unequally."""
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(256, 512), nn.Tanh(), nn.Linear(512, 256)) for _ in range(2)])
+
+    def loss(batch, labelled):
+        generator = torch.Generator().manual_seed(batch)
+        x, y = torch.randn(2, 16, 64, 256, generator=generator)
+        samples, rows = (torch.randn(16, each, 1, generator=generator).mul(spread).exp() for each in (1, 64))
+        errors = (model(x) - y) * (samples * rows)
+        return errors[:labelled].square().mean() / (samples * rows)[:labelled].square().mean()
+
+    return model, loss
+
+
+def distilgpt2_blocks():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+    ids = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(built_in_text(), verbose=False)
+    rows = torch.tensor(ids.input_ids).unfold(0, 12, 12)
+    model.requires_grad_(False).transformer.h.requires_grad_()
+
+    def loss(batch, labelled):
+        ids = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(batch))[:16]]
+        return model(ids, labels=ids.masked_fill(torch.arange(16)[:, None] >= labelled, -100)).loss
+
+    return model, loss
+
+
+@pytest.mark.parametrize("job", ["even", "uneven", "distilgpt2"])
+def test_bar_variance_on_any_one_batch(side_by_side, toy, job):
+    """The share of labelled samples jumps. SGD's variance is that between batches with the same share."""
+    if toy and job == "distilgpt2":
+        pytest.skip("it needs the real model")
+    model, loss = distilgpt2_blocks() if job == "distilgpt2" else regression(0.5 * (job == "uneven"))
+    shares, repeats = [1, 16, 16, 1, 4, 16, 1, 1, 16, 4], 2 if toy else 4 if job == "distilgpt2" else 16
+    params, scheme, errors = [each for each in model.parameters() if each.requires_grad], altopt.vcas.apply(model), []
+
+    def gradient(value):
+        return torch.cat([each.flatten() for each in torch.autograd.grad(value, params, retain_graph=True)])
+
+    def exact(batch, labelled):
+        scheme.sample = False
+        value, scheme.sample = loss(batch, labelled), True
+        return gradient(value)
+
+    def run():
+        between = {each: torch.stack([exact(-at, each) for at in range(repeats)]).var(0).sum() for each in {*shares}}
+        for batch, labelled in enumerate(shares, 1):
+            truth, value = exact(batch, labelled), loss(batch, labelled)
+            errors.append([(gradient(value) - truth).square().sum() / between[labelled] for _ in range(repeats)])
+
+    side_by_side.time({"all": run}, warmup=0, least_rounds=1)
+    side_by_side.figure("largest single squared error / SGD's", float(torch.tensor(errors).max()))
+    side_by_side.bar("largest added variance / SGD's", float(torch.tensor(errors).mean(1).max()), at_most=0.1)

@@ -3,13 +3,16 @@
     python benchmarks/vcas_sst2.py DATA_FOLDER
 
 The folder holds sst2.train.txt, sst2.dev.txt and sst2.test.txt: on each line a label, a space and a sentence.
+Each method has a process of its own. They take their steps in turn, so that a busy machine slows them alike.
 """
 
 import argparse
 import json
+import multiprocessing
 import random
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
@@ -49,7 +52,23 @@ class Probe(transformers.TrainerCallback):
             self.seconds += time.process_time()
 
 
-def run(options, method, seed, tokenizer, data):
+class Turns(transformers.TrainerCallback):
+    def __init__(self, own, following):
+        self.own, self.following = own, following
+
+    def __enter__(self):
+        if not self.own.acquire(timeout=600):
+            raise TimeoutError("the other method has stopped")
+
+    def __exit__(self, *_):
+        self.following.release()
+
+    def on_step_end(self, *_, **__):
+        self.__exit__()
+        self.__enter__()
+
+
+def run(options, method, seed, tokenizer, data, turns):
     transformers.set_seed(seed)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=2)
     with tempfile.TemporaryDirectory() as folder:
@@ -73,9 +92,11 @@ def run(options, method, seed, tokenizer, data):
         else:
             trainer = transformers.Trainer(**common)
         trainer.remove_callback(transformers.PrinterCallback)
-        cpu = time.process_time()
-        trainer.train()
-        result = {"cpu_seconds": time.process_time() - cpu - (probe.seconds if method == "vcas" else 0)}
+        trainer.add_callback(turns)
+        with turns:
+            cpu = time.process_time()
+            trainer.train()
+            result = {"cpu_seconds": time.process_time() - cpu - (probe.seconds if method == "vcas" else 0)}
     result |= {split: accuracy(model, data[split], trainer.data_collator) for split in ("dev", "test")}
     details = {"logs": trainer.sample_scheme.logs(), "added variance": probe.shares} if method == "vcas" else {}
     print(json.dumps({"method": method, "seed": seed, **result, **details}), flush=True)
@@ -98,8 +119,15 @@ def main():
     data = {split: read(options.data / f"sst2.{split}.txt", tokenizer) for split in ("train", "dev", "test")}
     results = {method: [] for method in options.methods}
     for seed in options.seeds:
-        for method in options.methods:
-            results[method].append(run(options, method, seed, tokenizer, data))
+        fork = multiprocessing.get_context("fork")
+        with fork.Manager() as manager, ProcessPoolExecutor(len(results), fork) as pool:
+            ring = [manager.Semaphore(at == 0) for at in range(len(results))]
+            jobs = [
+                pool.submit(run, options, method, seed, tokenizer, data, Turns(own, following))
+                for method, own, following in zip(results, ring, ring[1:] + ring[:1], strict=True)
+            ]
+            for runs, job in zip(results.values(), jobs, strict=True):
+                runs.append(job.result())
     for method, runs in results.items():
         print(method, *(f"{key}={fmean(each[key] for each in runs):.3f}" for key in runs[0]))
 
