@@ -17,6 +17,7 @@ _REPORTS = pytest.StashKey[dict[str, list[str]]]()
 def pytest_addoption(parser):
     parser.addoption("--toy", action="store_true", help="a dry run: toy sizes and one round, so no figure counts")
     parser.addoption("--chats", metavar="FILE", help="a JSONL file of chats, such as Advising's")
+    parser.addoption("--sentences", metavar="FILE", help="a file of SST-2, with a label and a sentence on each line")
 
 
 @pytest.fixture

@@ -3,14 +3,17 @@
 Those on SmolLM2-135M download it, and take minutes each.
 """
 
+import copy
 import itertools
 import multiprocessing
 import tempfile
 import timeit
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from statistics import mean
 
 import peft
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Trainer, TrainingArguments
 
@@ -18,10 +21,11 @@ import altopt
 import altopt.hf
 from altopt.cli.jobs import _resident_peak
 from altopt.cli.text import built_in_text, byte_tokens
+from altopt.low_rank import products
 from benchmarks.galore_workloads import NEVER
 from tests import fake_gpu
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 OURS, ADAMW, LORA, GALORE = "low-rank backward", "fused AdamW", "LoRA", "whole gradients"
 RATE = 1e-4
 
@@ -188,3 +192,47 @@ def test_smol_peak_in_a_trainer(side_by_side, toy):
     over_adamw, over_lora = peaks(side_by_side, three_steps_in_a_trainer, toy)
     side_by_side.bar("peak / AdamW's", over_adamw, at_most=0.45)
     side_by_side.bar("peak / LoRA's", over_lora, at_most=1.0)
+
+
+def test_bar_padded_sentences(side_by_side, toy, request, monkeypatch):
+    """distilgpt2 on SST-2's sentences in padded batches of 32. Padding has no label, and so no gradient."""
+    if toy or not (path := request.config.getoption("--sentences")):
+        pytest.skip("it needs the real model, and --sentences=FILE")
+    (tokenizer := AutoTokenizer.from_pretrained(DISTILGPT2)).pad_token = "<|endoftext|>"
+    sentences = [line.split(" ", 1)[1] for line in Path(path).read_text("utf-8").splitlines()[: 32 * 4]]
+    batches = [tokenizer(sentences[at::4], padding=True, return_tensors="pt") for at in range(4)]
+
+    def job(method):
+        model, turns = (
+            AutoModelForCausalLM.from_pretrained(DISTILGPT2, use_cache=False).train(),
+            itertools.cycle(batches),
+        )
+        if method == LORA:
+            trained = [param for param in with_adapters(model, toy).parameters() if param.requires_grad]
+            optimizer = torch.optim.AdamW(trained, RATE, fused=True)
+        else:
+            optimizer = altopt.prepare(model, RATE, update_proj_gap=NEVER)
+
+        def step(batch=None):
+            batch = batch or next(turns)
+            model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step(), optimizer.zero_grad()
+
+        return model, optimizer, step
+
+    (model, optimizer, ours), (*_, theirs) = job(OURS), job(LORA)
+    side_by_side.time({OURS: ours, LORA: theirs}, seconds=0)
+    side_by_side.bar("steady step / LoRA's", side_by_side.ratio(OURS, LORA), at_most=0.8)
+    start, updates = copy.deepcopy((model.state_dict(), optimizer.state_dict())), []
+    for packs in (True, False):
+        model.load_state_dict(start[0]), optimizer.load_state_dict(copy.deepcopy(start[1]))
+        torch.manual_seed(0)
+        monkeypatch.setattr(products, "is_worth_packing", lambda *_, packs=packs: packs)
+        ours(batches[0])
+        updates.append(torch.cat([(value - start[0][key]).flatten() for key, value in model.state_dict().items()]))
+    side_by_side.bar(
+        "the update's distance from that on all rows",
+        float(updates[0].dist(updates[1]) / updates[1].norm()),
+        at_most=1e-4,
+    )

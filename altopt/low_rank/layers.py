@@ -2,8 +2,6 @@
 
 import itertools
 import weakref
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +12,13 @@ from torch.overrides import TorchFunctionMode
 
 from altopt import _compat
 from altopt.head.logits import Hidden
+from altopt.low_rank import products
 from altopt.low_rank.factors import Gradient, Lookup, Product
 from altopt.low_rank.weight import ProjectedWeight
 from altopt.models.kinds import is_linear, is_plain_product
+from altopt.models.rows import as_autocast_would
 from altopt.models.stand_in import StandIn
-from altopt.narrow.tensor import NarrowWeight, check_unmodified
+from altopt.narrow.tensor import NarrowWeight
 from altopt.optim.shards import is_dtensor, split_like
 
 _by_number: "weakref.WeakValueDictionary[int, LowRankLayer]" = weakref.WeakValueDictionary()
@@ -94,7 +94,7 @@ class LowRankLayer(Covered):
                 return self.own(*args, **kwargs)
         (input,) = *args, *kwargs.values()
         if self.is_table:
-            return _Lookup.apply(input, tensor, self, module.padding_idx, module.max_norm, module.norm_type)
+            return products.Lookup.apply(input, tensor, self, module.padding_idx, module.max_norm, module.norm_type)
         return self.linear(input, tensor, module.bias)
 
     def linear(self, input: Tensor, tensor: Tensor, bias: Tensor | None) -> Tensor:
@@ -103,16 +103,7 @@ class LowRankLayer(Covered):
         if type(input) is Hidden and not self.is_transposed:
             logits = input.deferred(tensor, bias, self)
             return self.linear(input.plain, tensor, bias) if logits is None else logits
-        apply = _apply_narrow_linear if type(tensor) is NarrowWeight else _apply_linear
-        # A dispatch mode may keep the product, as selective checkpointing does, and must see any change to it.
-        if not _compat.saved_tensors_have_hooks() or _compat.count_dispatch_modes() or is_dtensor(tensor):
-            return apply(input, tensor, bias, self, None)
-        # Checkpointing stops its recomputation when the last tensor is saved. torch's own layer saves before it
-        # multiplies, so a block's last product is never repeated, but a `Function` saves after its `forward`.
-        output = apply(input, tensor, bias, self, for_later := list[Callable[[], Tensor]]())
-        with torch.no_grad():
-            output.data = for_later[0]()
-        return output
+        return products.linear(input, tensor, bias, self)
 
     def gradient(self, input: Tensor, output_grad: Tensor, tensor: Any = None) -> Gradient:
         """That of the layer's tile of its weight, `tensor`."""
@@ -124,10 +115,8 @@ class LowRankLayer(Covered):
             grads = grads if padding is None else grads.masked_fill((ids == padding)[:, None], 0)
             if is_tiled and (height := (rows := self.weight.tiling.basis(True).tile).stop - rows.start):
                 is_elsewhere = (ids < rows.start) | (ids >= rows.stop)
-                ids, grads = (
-                    (ids - rows.start).masked_fill_(is_elsewhere, 0),
-                    grads.masked_fill(is_elsewhere[:, None], 0),
-                )
+                ids = (ids - rows.start).masked_fill_(is_elsewhere, 0)
+                grads = grads.masked_fill(is_elsewhere[:, None], 0)
             return Lookup(ids, grads, height) if height else Product(grads[:, :0], grads)
         inputs = input.reshape(len(grads), input.shape[-1])
         return Product(inputs, grads) if self.is_transposed else Product(grads, inputs)
@@ -154,7 +143,7 @@ class LowRankLayer(Covered):
         if self.is_table:
             zeros = _Receiver.apply(self.ticket, tensor, input, (*input.shape, matrix.shape[1]), matrix.dtype)
             return zeros + functional.embedding(input, matrix, module.padding_idx, module.max_norm, module.norm_type)
-        kept, matrix = _as_autocast_would(input.detach(), matrix.mT if self.is_transposed else matrix)
+        kept, matrix = as_autocast_would(input.detach(), matrix.mT if self.is_transposed else matrix)
         zeros = _Receiver.apply(self.ticket, tensor, kept, (*input.shape[:-1], len(matrix)), kept.dtype)
         return zeros + functional.linear(input, matrix, module.bias)
 
@@ -168,99 +157,10 @@ def _tiles_of(input: Any, grad: Any, tensor: Any, is_transposed: bool, is_table:
 
     def tile(factor: Any, dim: int | None) -> Tensor:
         is_cut = [not each.is_replicate() and each.dim % 2 == dim for each in tensor.placements]
-        return factor.redistribute(
-            placements=[Shard(factor.ndim - 1) if cut else Replicate() for cut in is_cut]
-        ).to_local()
+        placements = [Shard(factor.ndim - 1) if cut else Replicate() for cut in is_cut]
+        return factor.redistribute(placements=placements).to_local()
 
     return tile(input, None if is_table else int(not is_transposed)), tile(grad, int(is_transposed))
-
-
-def _as_autocast_would(input: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """torch's own layer keeps these copies, so a caller may change the originals before the backward pass."""
-    if not torch.is_autocast_enabled(kind := input.device.type) or input.dtype is torch.float64:
-        return input, matrix
-    return input.to(dtype := torch.get_autocast_dtype(kind)), matrix.to(dtype)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, tensor: Tensor, bias: Any, layer: LowRankLayer, for_later: Any) -> Tensor:
-        """Given a list `for_later`, it leaves its product there, untaken, and returns a tensor without values."""
-        ctx.layer, matrix = layer, tensor.t() if layer.is_transposed else tensor
-        if _compat.any_autocast_is_on():
-            input, matrix = _as_autocast_would(input, matrix)
-        ctx.save_for_backward(input, matrix if ctx.needs_input_grad[0] else None)
-        if for_later is not None:
-            for_later.append(partial(functional.linear, input, matrix, bias))
-            return _without_values(input, len(matrix))
-        output = functional.linear(input, matrix, bias)
-        return output if bias is None else output.detach()  # Autograd would forbid changing that view in place.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        input, matrix = ctx.saved_tensors
-        others = _of_weight_and_bias(ctx, input, grad)
-        return None if matrix is None else grad.matmul(matrix), *others, None, None
-
-
-class _NarrowLinear(torch.autograd.Function):
-    """`_Linear` would be right too, but each of its views and casts of a narrow weight is a call into Python."""
-
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, tensor: Any, bias: Any, layer: LowRankLayer, for_later: Any) -> Tensor:
-        dtype, width = tensor.dtype, tensor.shape[layer.is_transposed]
-        if torch.is_autocast_enabled(kind := input.device.type):
-            dtype = torch.get_autocast_dtype(kind)
-            input, bias = input.to(dtype), bias if bias is None else bias.to(dtype)
-        if input.dtype is not dtype:
-            raise RuntimeError(f"{tensor.store.name} is {dtype}, and its layer's input {input.dtype}")
-        ctx.layer, ctx.tensor, ctx.version = layer, tensor, _compat.version_of(tensor)
-        ctx.save_for_backward(input)
-        product = partial(_narrow_product, input, tensor, not layer.is_transposed, bias)
-        if for_later is None:
-            return product()
-        for_later.append(product)
-        return _without_values(input, width)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (input,), tensor, of_input = ctx.saved_tensors, ctx.tensor, None
-        if ctx.needs_input_grad[0]:
-            check_unmodified(tensor, ctx.version)
-        others = _of_weight_and_bias(ctx, input, grad)
-        if ctx.needs_input_grad[0]:
-            of_input = _narrow_product(grad, tensor, ctx.layer.is_transposed)
-        return of_input, *others, None, None
-
-
-_apply_linear, _apply_narrow_linear = _compat.quick_apply(_Linear), _compat.quick_apply(_NarrowLinear)
-
-
-def _of_weight_and_bias(ctx: Any, input: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    whole = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
-    return whole, grad.sum_to_size(grad.shape[-1:]) if ctx.needs_input_grad[2] else None
-
-
-def _narrow_product(input: Tensor, tensor: NarrowWeight, transposed: bool, bias: Tensor | None = None) -> Tensor:
-    output = input.new_empty(*input.shape[:-1], width := tensor.shape[not transposed])
-    tensor.store.matrix().times(input.reshape(-1, input.shape[-1]), transposed, bias, output.view(-1, width))
-    return output
-
-
-def _without_values(input: Tensor, width: int) -> Tensor:
-    return input.new_empty_strided((*input.shape[:-1], width), [0] * input.ndim)
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, tensor: Tensor, layer: LowRankLayer, *options: Any) -> Tensor:
-        ctx.layer = layer
-        ctx.save_for_backward(ids)
-        return functional.embedding(ids, tensor, *options).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, ctx.layer.deliver(ctx.next_functions[1][0], *ctx.saved_tensors, grad), None, None, None, None
 
 
 class _Watching(TorchFunctionMode):
@@ -278,7 +178,7 @@ class _Watching(TorchFunctionMode):
             if func is functional.embedding and layer.is_table and not kwargs["scale_grad_by_freq"]:
                 options = [kwargs[key] for key in ("padding_idx", "max_norm", "norm_type")]
                 if options[0] == layer.module.padding_idx:
-                    return _Lookup.apply(*args[:2], layer, *options)
+                    return products.Lookup.apply(*args[:2], layer, *options)
         return func(*args, **kwargs)
 
 

@@ -43,7 +43,11 @@ class LiveRows(NamedTuple):
 
     def times(self, matrix: Tensor) -> Tensor:
         """The whole gradient times `matrix`, with all of its leading axes."""
-        product, leading, width = self.values.mm(matrix), self.shape[:-1], matrix.shape[1]
+        return self.spread(self.values.mm(matrix))
+
+    def spread(self, product: Tensor) -> Tensor:
+        """A result with a row for each of `values`, with zeros for the others, and with all the leading axes."""
+        leading, width = self.shape[:-1], product.shape[1]
         if self.chosen is not None:
             product = product.new_zeros(leading.numel(), width).index_copy_(0, self.chosen, product)
         return UNSAFE_VIEW(product, [*leading, width])  # Autograd will not add to a view in place.

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import altopt
+from altopt.low_rank import products
 from altopt.low_rank.gradient import projection_of
 from tests import fake_gpu
 from tests.low_rank.models import both_ways, galore, language_model, loss_of, run, tokens
@@ -180,3 +182,27 @@ def test_an_error_ends_the_pass_without_forming_a_whole_gradient():
     with pytest.raises(InterruptedError):
         interrupted()
     assert all(param.grad is None for param in model.parameters() if param.ndim == 2)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize("live", [0, 5])
+def test_rows_without_a_gradient_cost_no_product_and_change_no_update(bits, live, monkeypatch):
+    def run():
+        torch.manual_seed(0)
+        model, x = nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64)), torch.randn(4, 16, 64)
+        options = {"rank": 4, "weight_bits": bits, "target_modules": ["0", "2"], "method": "galore_adamw", "eps": 1e-3}
+        optimizer, start = altopt.prepare(model, 1e-2, **options), [each.clone() for each in model.parameters()]
+        for _ in range(2):
+            loss = model(x.requires_grad_())[:, :live].sin().sum()
+            with FlopCounterMode(display=False) as counter:
+                loss.backward()
+            optimizer.step(), optimizer.zero_grad()
+        moves = [each.detach() - old for each, old in zip(model.parameters(), start, strict=True)]
+        return counter.get_total_flops(), [x.grad, *moves]
+
+    flops, results = run()
+    monkeypatch.setattr(products, "is_worth_packing", lambda *_: False)
+    all_flops, wanted = run()
+    torch.testing.assert_close(results, wanted, rtol=1e-3, atol=1e-5)
+    assert flops <= all_flops * live / 16
+    assert all_flops > 0
