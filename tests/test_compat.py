@@ -342,6 +342,15 @@ def test_transformers():
             )
 
 
+def test_how_the_trainer_loads():
+    trainer = pytest.importorskip("transformers").Trainer
+    loads = [getattr(trainer, name) for name in (_compat.LOAD_CHECKPOINT, _compat.LOAD_BEST_MODEL, "train")]
+    arguments = [list(inspect.signature(each).parameters)[1:] for each in loads]
+    assert (*arguments[:2], arguments[2][0]) == (["resume_from_checkpoint", "model"], [], "resume_from_checkpoint")
+    assert _compat.trainer_and_its_checkpoint() is None  # tests/hf/test_resume.py has it find one.
+    assert _compat.LLAMA_FACTORY_PARSE.isidentifier()  # Only tests/stacks has LLaMA-Factory.
+
+
 def test_the_names_that_a_model_is_saved_under(tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -351,6 +360,8 @@ def test_the_names_that_a_model_is_saved_under(tmp_path):
     renamed = _compat.names_when_saved(model, list(model.state_dict()))[router]
     assert renamed != router
     assert torch.equal(load_file(tmp_path / "model.safetensors")[renamed], model.get_parameter(router))
+    parts = _compat.weights_as_loaded(model, load_file(tmp_path / "model.safetensors"))
+    torch.testing.assert_close({k: v for part in parts for k, v in part.items()}, model.state_dict(), rtol=0, atol=0)
 
 
 def test_accelerate_keeps_the_forward_that_it_wraps():
@@ -392,6 +403,17 @@ def test_what_the_fused_head_asks_of_torch():
     assert torch.vmap(lambda x: x + _compat.transforms_are_on())(torch.zeros(1)) == 1
     assert not _compat.is_under_compile()
     assert torch.compile(between_graphs, backend="eager")(leaf)
+
+
+def test_transformers_experts():
+    from transformers import Qwen3MoeConfig, Qwen3MoeModel
+    from transformers.integrations import moe  # noqa: F401
+
+    assert _compat.is_grouped_product(torch.ops.transformers.grouped_mm_fallback)
+    assert not _compat.is_grouped_product(torch.mm)
+    with torch.device("meta"):
+        config = Qwen3MoeModel(Qwen3MoeConfig(num_hidden_layers=0, experts_implementation="eager")).config
+    assert getattr(config, _compat.EXPERTS_IMPLEMENTATION) == "eager"
 
 
 def test_trl():

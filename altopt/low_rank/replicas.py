@@ -1,6 +1,6 @@
-"""Keeping processes together under DDP and FSDP2, neither of which sees a projected gradient.
+"""Keeping processes together under DDP, FSDP2 and tensor parallelism, none of which sees a projected gradient.
 
-Each process keeps a weight's whole projection, and the projections are averaged when a backward pass ends. A refresh
+Under DDP the projections are averaged when a backward pass ends. Under FSDP2, `blocks.py` says when. A refresh
 cannot wait that long, and processes may reach other weights, in another order. So while a refresh is due they take
 turns: each names the weight that it has come to, one of those is refreshed by all, and the others contribute zeros.
 A process that has come to one of the job's own collectives names no weight, and goes on once no process names one.
@@ -10,10 +10,9 @@ A weight that was due, and that no process used, goes dormant, or every later pa
 it is used again, its gradient stays whole until the end of the pass, where the other processes learn of it.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,36 +21,13 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from altopt import _compat
-from altopt.kernels.plan import batches
-from altopt.low_rank.factors import Gradient, Whole
-from altopt.low_rank.geometry import Geometry
-from altopt.low_rank.gradient import Projection, projection_of
+from altopt.low_rank.blocks import Blocks, on_gradients, sharded_modules_in
+from altopt.low_rank.exchange import Weight, average, in_messages, mean_over
 from altopt.models.stand_in import Hook, keep_copies_plain, release_copies
 from altopt.narrow.ddp import agree_under
 from altopt.optim.backward_pass import call_when_backward_ends
-from altopt.optim.collectives import with_all_at_once
 
 _NO_WEIGHT = -1
-_MESSAGE_VALUES = 1 << 23
-
-
-class Weight(Protocol):
-    """What the processes need of a `ProjectedWeight`."""
-
-    param: Any
-    is_sharded: bool
-
-    @property
-    def geometry(self) -> Geometry: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def needs_basis(self) -> bool: ...
-    def follow_sharding(self) -> bool: ...
-    def gather_basis(self) -> None: ...
-    def renew(self, gradient: Gradient | None) -> None: ...
-    def release_uses(self) -> None: ...
-    def running_sum(self) -> Projection: ...
 
 
 class Replicas(Hook):
@@ -63,7 +39,9 @@ class Replicas(Hook):
         self._ddp: Callable[[], Any] = lambda: None
         self._weights: list[Weight] = []
         self._hooks: list[Any] = []
-        self._groups: list[dist.ProcessGroup] = []
+        self.groups: list[dist.ProcessGroup] = []
+        """The processes along these have other data."""
+        self._blocks: Blocks | None = None
         self.mean: Callable[[Tensor], Tensor] | None = None
         """Averages a tensor over all processes, and may overwrite it. None in a single process."""
         self._due, self._dormant = set[int](), set[int]()
@@ -75,9 +53,10 @@ class Replicas(Hook):
 
     def keep_together(self, weights: Sequence[Weight]) -> None:
         self._weights = [weakref.proxy(weight) for weight in weights]
-        self._index = {id(weight): index for index, weight in enumerate(weights)}
+        for number, weight in enumerate(weights):
+            weight.number = number
         self._hook_into(self._model())
-        if weights[0].is_sharded:
+        if any(weight.is_sharded for weight in weights):
             self._follow_mesh()
 
     def release(self) -> None:
@@ -88,7 +67,9 @@ class Replicas(Hook):
                 hook.remove()
             if module():
                 release_copies(module())
-        self._weights, self._groups, self.mean = [], [], None
+        if self._blocks:
+            self._blocks.release()
+        self._weights, self.groups, self.mean, self._blocks = [], [], None, None
 
     def __call__(self, module: nn.Module, args: Any, kwargs_or_output: Any, *output: Any) -> None:
         """The hook before and after a `forward`. It runs inside DDP's, so it does not matter when DDP came."""
@@ -96,24 +77,37 @@ class Replicas(Hook):
             self._around_forward(module, output or (args, kwargs_or_output), is_after=bool(output))
 
     def join_pass(self) -> None:
-        if self._groups and not self._pass_is_running() and _compat.backward_is_running():
+        if (self.groups or self._blocks) and not self._pass_is_running() and _compat.backward_is_running():
             self._pass_is_running = call_when_backward_ends(self._end_pass)
             needy = {at for at, weight in enumerate(self._weights) if weight.needs_basis}
             self._due, self._dormant = needy - self._dormant, needy & self._dormant
-            for weight in self._weights:
-                weight.gather_basis()
+            if self._blocks:
+                self._blocks.begin_pass()
+
+    def settle(self, weights: Sequence[Weight]) -> None:
+        """Make each weight's sum the mean of all processes'. Every process must call."""
+        for batch in in_messages([weight for weight in weights if weight.param.requires_grad]):
+            for weight, (is_used, *wishes) in zip(batch, average(batch, self._dormant, self.groups), strict=True):
+                if not is_used:
+                    self._dormant |= self._due & {weight.number}
+                    continue
+                if weight.number in self._dormant:
+                    self._dormant.remove(weight.number)
+                    weight.wake()
+                    average([weight], (), self.groups)
+                weight.grant(wishes)
 
     def wait_for_turn(self, weight: Weight | None) -> bool:
         """Help to refresh other weights until all processes turn to this one; with None, until none names a weight.
 
         Returns False, at once, for a weight that is dormant.
         """
-        own = _NO_WEIGHT if weight is None else self._index[id(weight)]
+        own = _NO_WEIGHT if weight is None else weight.number
         if own in self._dormant:
             return False
-        while self._pass_is_running() and any(self._weights[at].needs_basis for at in self._due):
+        while self.groups and self._pass_is_running() and any(self._weights[at].needs_basis for at in self._due):
             turn = torch.full((1,), own, device=self._weights[0].device)
-            for group in self._groups:
+            for group in self.groups:
                 dist.all_reduce(turn, dist.ReduceOp.MAX, group=group)
             if (chosen := int(turn)) == own:
                 break
@@ -129,29 +123,26 @@ class Replicas(Hook):
 
     @_compat.never_traced
     def _around_forward(self, module: nn.Module, values: Any, is_after: bool) -> None:
-        first = self._weights[0]
-        if not is_after and first.follow_sharding():
+        if not is_after and self._weights[0].follow_sharding():
             for weight in self._weights:
                 weight.follow_sharding()
             self._follow_mesh()
+        if blocks := self._blocks:
+            return blocks.after_forward(module, values) if is_after else blocks.before_forward(module, values)
         if not is_after and (ddp := _compat.running_ddp()) is not None and ddp is not self._ddp():
             agree_under(ddp)
-        if not first.is_sharded and is_after:
+        if is_after:
             self._follow_ddp(_compat.running_ddp())
-        # A process that uses no projected weight must take part too, and before it waits for the job's own messages.
-        for tensor in _compat.tensors_in(values) if self._groups and (is_after or first.is_sharded) else ():
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._at_boundary)
+            # A process that uses no projected weight must take part too, and before it waits for DDP's own messages.
+            on_gradients(values if self.groups else (), self._join_if_accumulating)
+        return None
 
     @_compat.never_traced
-    def _at_boundary(self, _: Any) -> None:
-        """FSDP2 gathers and reduces where the backward pass enters and leaves one of its modules."""
-        if self._weights and self._weights[0].is_sharded:
-            self._meet()
-        elif self._weights:
-            nodes = (_compat.accumulator_of(param) for param in self._model().parameters() if param.requires_grad)
-            if any(_compat.fate_of_gradient(node) == "accumulated" for node in nodes):
-                self.join_pass()
+    def _join_if_accumulating(self, _: Any) -> None:
+        params = self._model().parameters() if self._weights else ()
+        nodes = (_compat.accumulator_of(param) for param in params if param.requires_grad)
+        if any(_compat.fate_of_gradient(node) == "accumulated" for node in nodes):
+            self.join_pass()
 
     @torch.no_grad()
     def _meet(self) -> None:
@@ -159,12 +150,10 @@ class Replicas(Hook):
         self.wait_for_turn(None)
 
     def _follow_mesh(self) -> None:
-        from torch.distributed.fsdp import FSDPModule
-
-        self._use_groups(self._weights[0].param.device_mesh.get_all_groups())
-        self._last_forward_syncs = True  # Averaging again is harmless, and these messages are small.
-        blocks: list[Any] = [each for each in list(self._model().modules())[1:] if isinstance(each, FSDPModule)]
-        for block in blocks if self._groups else ():
+        self._use_groups(self._weights[0].data_groups)
+        self._last_forward_syncs = True  # Averaging again is harmless.
+        self._blocks = Blocks(self._model(), self._weights, self._meet, self.settle)
+        for block in sharded_modules_in(self._model()):
             self._hook_into(block)
 
     def _follow_ddp(self, ddp: DistributedDataParallel | None) -> None:
@@ -197,15 +186,8 @@ class Replicas(Hook):
         self._ddp = lambda: None
 
     def _use_groups(self, groups: Sequence["dist.ProcessGroup"]) -> None:
-        self._groups = groups = [group for group in groups if group.size() > 1]
-
-        def mean(tensor: Tensor) -> Tensor:
-            tensor = tensor.contiguous().div_(math.prod(group.size() for group in groups))
-            for group in groups:
-                dist.all_reduce(tensor, group=group)
-            return tensor
-
-        self.mean = mean if groups else None
+        self.groups = [group for group in groups if group.size() > 1]
+        self.mean = mean_over(self.groups)
 
     @_compat.never_traced
     @torch.no_grad()
@@ -215,43 +197,5 @@ class Replicas(Hook):
         self.wait_for_turn(None)
         if self._last_forward_syncs or self._some_forward_syncs:
             self._some_forward_syncs = False
-            trained = [at for at, weight in enumerate(self._weights) if weight.param.requires_grad]
-            sizes = [math.prod(self._weights[at].geometry.projected_shape) for at in trained]
-            for batch in batches(trained, sizes, _MESSAGE_VALUES):
-                self._average(batch)
-
-    def _average(self, indices: list[int]) -> None:
-        """A weight that no process has used keeps the gradient that it had."""
-        sums = [self._own_sum(index) for index in indices]
-        shares = torch.ones(len(sums), dtype=torch.float32, device=self._weights[0].param.device)
-        values = []
-        for index, own, share in zip(indices, sums, shares, strict=True):
-            shape = (0,) if index in self._dormant else self._weights[index].geometry.projected_shape
-            values.append(own.values if own and index not in self._dormant else shares.new_zeros(shape))
-            if not own:
-                share.zero_()
-        self._replace_by_means([*values, shares])
-        used = sums if all(sums) else shares.tolist()  # Only a process that left a weight out waits for the device.
-        for index, own, mean, is_used in zip(indices, sums, values, used, strict=True):
-            weight = self._weights[index]
-            if not is_used:
-                self._dormant |= self._due & {index}
-            elif index in self._dormant:
-                self._dormant.remove(index)
-                weight.renew(Whole(own.unprojected) if own and own.unprojected is not None else None)
-                self._replace_by_means([weight.running_sum().values])
-            elif not own:
-                weight.running_sum().values += mean
-
-    def _own_sum(self, index: int) -> Projection | None:
-        """None if this process has not used the weight."""
-        weight = self._weights[index]
-        projection = projection_of(weight.param.grad)
-        if not projection or (index in self._dormant and projection.unprojected is None):
-            return None
-        return weight.running_sum()
-
-    def _replace_by_means(self, tensors: list[Tensor]) -> None:
-        mean, device = self.mean, self._weights[0].device
-        assert mean is not None
-        with_all_at_once(tensors, lambda flat: mean(flat.to(device)).to(flat.device))
+            shared = (each for each in self._weights if each.is_split or self.groups)
+            self.settle([each for each in shared if not (self._blocks and self._blocks.has_settled(each))])

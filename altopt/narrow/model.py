@@ -14,9 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from altopt import _compat
 from altopt.kernels.narrow.spec import BITS
 from altopt.kernels.tensors import DTYPE_CODES
-from altopt.models.kinds import is_linear, unwrapped_model
+from altopt.models.kinds import grouped_experts_forward, is_linear, unwrapped_model
 from altopt.models.matrices import check_not_quantized
-from altopt.models.roles import TOKEN_ROLES, Matrix, body_of, matrices_of
+from altopt.models.roles import TOKEN_ROLES, Matrix, Role, body_of, matrices_of
 from altopt.models.stand_in import installed_in
 from altopt.narrow.ddp import hide_from_ddp, show_to_ddp
 from altopt.narrow.masters import Home
@@ -72,7 +72,8 @@ def usually_narrow(model: nn.Module) -> set[Tensor]:
 
 
 def narrow_weights_of(model: nn.Module) -> list[NarrowWeight]:
-    return [param for param in model.parameters() if type(param) is NarrowWeight]
+    params: Iterable[Tensor] = model.parameters()
+    return [param for param in params if type(param) is NarrowWeight]
 
 
 def describe(weights: list[NarrowWeight]) -> str:
@@ -91,7 +92,9 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
     tables = {each.param for each in matrices if each.role in TOKEN_ROLES}
     names = {each.param: each.name for each in reversed(matrices) if each.param in wanted and _can_be_narrow(each)}
     if not names:
-        raise ValueError("none of the chosen weights is that of an nn.Linear, a Conv1D or an nn.Embedding")
+        raise ValueError(
+            "none of the chosen weights is that of an nn.Linear, a Conv1D, an nn.Embedding or fused experts"
+        )
     home, bits = Home(narrowing.folder), {param: TABLE_BITS if param in tables else narrowing.bits for param in names}
     todo = [param for param in reversed(names) if not _is_as_asked(param, bits[param], home)]
     for param in todo:
@@ -100,10 +103,15 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
         raise ValueError(f"the weights cannot be replaced while {min(installed)} is on; make them narrow first")
     if todo and home.uses_a_file(None):
         home.check_room([param.numel() * param.element_size() for param in todo])
+    new: dict[Tensor, Tensor]
     new = {param: as_parameter(stored(names[param], param, bits[param], home, backend), False) for param in todo}
     _replace(model, new)
     hide_from_ddp(model)
-    return dict(new)
+    for owner in {each.owner for each in matrices if each.param in new and grouped_experts_forward(each.owner)}:
+        # For a few tokens, transformers would pick each one's matrices by an index, which fetches the floats.
+        if getattr(owner.config, _compat.EXPERTS_IMPLEMENTATION) != "eager":
+            setattr(owner.config, _compat.EXPERTS_IMPLEMENTATION, "grouped_mm")
+    return new
 
 
 def stored(name: str, param: Tensor, bits: int, home: Home, backend: str) -> Store:
@@ -117,9 +125,9 @@ def stored(name: str, param: Tensor, bits: int, home: Home, backend: str) -> Sto
 
 def make_float(model: nn.Module, weights: Iterable[NarrowWeight]) -> dict[Tensor, Tensor]:
     """Give these weights their true values, on their device. Returns the new parameters by the old."""
-    new = {weight: nn.Parameter(weight.true_values()) for weight in weights}
+    new: dict[Tensor, Tensor] = {weight: nn.Parameter(weight.true_values()) for weight in weights}
     _replace(model, new)
-    return dict(new)
+    return new
 
 
 def make_plain(model: nn.Module) -> None:
@@ -140,6 +148,8 @@ def make_plain(model: nn.Module) -> None:
 def _can_be_narrow(matrix: Matrix) -> bool:
     """An embedding with a `max_norm` writes to its weight in every pass."""
     owner = matrix.owner
+    if matrix.role is Role.EXPERTS:
+        return matrix.param.numel() > 0
     is_table = isinstance(owner, nn.Embedding) and owner.max_norm is None and not owner.sparse
     return (is_table or is_linear(owner)) and matrix.name.rpartition(".")[2] == "weight" and matrix.param.numel() > 0
 
@@ -170,7 +180,7 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
         hooks = _compat.state_dict_hooks(module)
         for number in [number for number, hook in hooks.items() if hook is save_float_weights]:
             del hooks[number]
-        if any(type(param) is NarrowWeight for param in module.parameters(recurse=False)):
+        if any(isinstance(param, NarrowWeight) for param in module.parameters(recurse=False)):
             module.register_state_dict_post_hook(save_float_weights)
     for old, param in new.items():
         _replaced[old] = (old if type(old) is NarrowWeight else param).store.name
@@ -182,10 +192,11 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
             param.grad = old.grad
 
 
-def save_float_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def save_float_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """The hook that puts true values in a `state_dict`. Pickled models name it, so it must keep its path."""
-    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
-        if type(entry := state.get(prefix + name)) is NarrowWeight and entry is not param:  # It is under `keep_vars`.
+    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+        entry = state.get(prefix + name)
+        if type(entry) is NarrowWeight and entry is not getattr(module, name):  # It is the parameter under `keep_vars`.
             key, reference = _last_saved.get(entry.store, ("", lambda: None))
             is_tied = key in state and state[key] is reference()
             state[prefix + name] = state[key].detach() if is_tied else entry.store.values_to_save()

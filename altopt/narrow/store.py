@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from altopt import _compat
+from altopt.kernels import grouped
 from altopt.kernels.backends import Backend, backend_on
 from altopt.kernels.narrow.spec import Codes, decode, encode
 from altopt.kernels.precision import full_precision
@@ -67,6 +68,13 @@ class Store:
             self._use_basis(self._fetch("Q"))
         return Matrix(self.backend, codes, width, self.keep, self._factors(self.update, self._basis, expert))
 
+    def times_own_matrix(self, input: Tensor, transposed: bool, ends: Tensor) -> Tensor:
+        """For a stack, each row times its expert's matrix. An expert without rows is not decoded."""
+        out = input.new_zeros(len(input), self.shape[1 if transposed else 2])
+        for expert, run in grouped.runs_of(ends).items():
+            self.matrix(expert).times(input[run], transposed, out=out[run])
+        return out
+
     def make_room(self, shape: tuple[int, ...]) -> None:
         """Give `B` this shape."""
         if self.update.shape != shape:
@@ -81,6 +89,10 @@ class Store:
         `idle` marks the matrices that still wait for their basis, and `rounding` is for the next merge.
         """
         if basis is self._basis and _compat.version_of(basis) == self._basis_version:
+            return
+        if self._only_wakes_experts(basis, is_left):
+            self._kept = self._kept | {"Q": self._keep(basis)}
+            self._use_basis(basis)
             return
         kept, correction = {"Q": self._keep(basis)}, torch.zeros_like(self.update)
         corrections, bases = (each.view(-1, *each.shape[-2:]) for each in (correction, basis))
@@ -169,6 +181,13 @@ class Store:
     @property
     def _flat_shape(self) -> tuple[int, int]:
         return self.shape[:-1].numel(), self.shape[-1]
+
+    def _only_wakes_experts(self, basis: Tensor, is_left: bool) -> bool:
+        """Whether it is a stack whose new bases are all those of experts that have been idle since the last merge."""
+        if not (self.has_moved and len(self.shape) == 3 and is_left == self._is_left):
+            return False
+        changed = (self._fetch("Q") != basis).any((1, 2))
+        return not (self.update[changed].any() or self._fetch("C")[changed].any())
 
     def _written_to(self, target: Master) -> Tensor:
         for rows, slab in self.slabs():
