@@ -14,7 +14,7 @@ from altopt.local.splitting import split_model
 _TRAINED = "[p for p in model.parameters() if p.requires_grad]"
 _ADAMW = f"optimizer = torch.optim.AdamW({_TRAINED}, lr={{lr}}, fused=True)"
 _SGD = f"optimizer = torch.optim.SGD({_TRAINED}, lr={{lr}}, weight_decay=0.01)"
-_VCAS = f"altopt.vcas.apply(model, adaptive=True)\n{_ADAMW}"
+_VCAS = f"altopt.vcas.apply(model)\n{_ADAMW}"
 _VCAS_HALF = f"altopt.vcas.apply(model, adaptive=False).set_ratios(act=0.5, weight=0.5)\n{_ADAMW}"
 
 

@@ -51,11 +51,13 @@ def test_a_steady_step_never_waits_and_launches_little(variant, name):
 
 @pytest.mark.gpu(needs=1)
 @pytest.mark.usefixtures("_sampling_is_free")
-def test_adaptive_vcas_measures_and_reads_its_variances_without_waiting():
+def test_adaptive_vcas_waits_neither_for_its_variances_nor_for_its_rows():
+    """A draw of samples, which would cost one wait, is ruled out."""
     job = jobs.job_on("cuda", partial(jobs.vcas, adaptive=True))
+    job.parts[1].args.act_var_tau = 0
     for step in range(4):
         finish_without_waiting(job, step)
-    assert job.parts[1].logs()["sgd_var"] > 0
+    assert job.parts[1].logs()["w_var"] > 0
 
 
 @pytest.mark.gpu(fake="a real one counts no launches")

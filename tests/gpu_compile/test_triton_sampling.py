@@ -18,10 +18,11 @@ def test_a_sampled_backward_pass():
     def run():
         norms = sampling.row_norms(backend, Rows(grad))
         draw = sampling.draw(backend, norms, 4096, 5, factors=norms, survivors=(torch.tensor(3), 4))
+        sampling.draw(backend, norms, 0.5, 5, factors=norms, budget=0.025)
         sampling.gathered_product(backend, Rows(grad, draw.chosen), Rows(inputs, draw.chosen), draw.scale)
 
     kernels = compile_launches(run)
-    assert len(kernels) == 2 * 4  # On each architecture: the norms, the draw, and a gather with and without a scale.
+    assert len(kernels) == 2 * 5  # On each architecture: the norms, two draws, and a gather with and without a scale.
     for kernel in kernels:
         if "draw" not in kernel.name:
             assert "LDG.E.128" in kernel.sass, kernel
