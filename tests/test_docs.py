@@ -38,7 +38,7 @@ def test_a_docstrings_examples_run(path):
 def test_a_snippet_of_the_readme_trains_every_weight(snippet, tmp_path):
     trainer = Trainer(model := llama(), arguments(tmp_path, max_steps=2), train_dataset=DATA)
     names = {"altopt": altopt, "model": model, "trainer": trainer, "batches": [{"input_ids": ROWS, "labels": ROWS}] * 2}
-    exec(snippet, names)
+    exec(snippet, names | {"device": "cpu"})
     assert not any(map(torch.equal, model.parameters(), llama().parameters()))
     assert weights(model).isfinite().all()
 
@@ -54,7 +54,7 @@ def test_the_readmes_command_gives_an_unchanged_script_our_optimizer(tmp_path):
     words = [sys.executable, "-m", *shlex.split(command)[:-1], script, tmp_path]
     output = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=True)
     assert output.stdout.splitlines()[-1].startswith("altopt.")
-    assert "low_rank_backward is on" in output.stderr
+    assert re.search("tensors are narrow.*low_rank_backward is on", output.stderr)
 
 
 @pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
