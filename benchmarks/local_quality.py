@@ -2,9 +2,9 @@
 
     python benchmarks/local_quality.py tinyshakespeare.txt --results runs.jsonl
 
-Every row gets the same batches, steps and schedule, and the same sweep on the first seed: three rates a factor of two
-apart, and up to two more while the best is at an edge. The best rate is then run on the other seeds. Runs that
-`--results` already holds are not repeated.
+Every row gets the same batches, steps and schedule. The two named "default" get no settings. The others get the same
+sweep on the first seed: three rates a factor of two apart, and up to two more while the best is at an edge. The best
+rate is then run on the other seeds. Runs that `--results` already holds are not repeated.
 """
 
 import argparse
@@ -48,26 +48,27 @@ class Backpropagation:
         self.optimizers[0].zero_grad()
 
 
-def synthetic_gradients(synthesizer, synth_rate, model, rate):
-    config = {"synthesizer": synthesizer, "main_learning_rate": rate, "synth_learning_rate": synth_rate}
-    return altopt.SyntheticGradients(model, config)
+def synthetic_gradients(synthesizer, model, rate):
+    return altopt.SyntheticGradients(model, {"synthesizer": synthesizer, "main_learning_rate": rate})
 
 
 def forward_forward(model, rate):
-    config = {"threshold": "auto", "centered": True, "learning_rate": rate, "head_learning_rate": 3e-2}
-    return altopt.ForwardForward(model, config)
+    return altopt.ForwardForward(model, {"learning_rate": rate, "head_learning_rate": 3e-2})
 
 
 METHODS = {
     "backpropagation": (partial(Backpropagation, lambda model: [model]), 5e-3),
     "last-block": (partial(Backpropagation, lambda model: [model.h[-1], model.ln_f, model.lm_head]), 1e-2),
     "head-only": (partial(Backpropagation, lambda model: [model.ln_f, model.lm_head]), 1.5e-2),
-    "synthetic-head": (partial(synthetic_gradients, "head", 1e-4), 1e-2),
-    "synthetic-mlp": (partial(synthetic_gradients, "mlp", 1e-3), 5e-3),
-    "synthetic-label": (partial(synthetic_gradients, "label", 1e-3), 5e-3),
+    "synthetic-head": (partial(synthetic_gradients, "head"), 1e-2),
+    "synthetic-mlp": (partial(synthetic_gradients, "mlp"), 5e-3),
+    "synthetic-label": (partial(synthetic_gradients, "label"), 5e-3),
     "forward-forward": (forward_forward, 1.5e-3),
+    "default-synthetic": (lambda model, _: altopt.SyntheticGradients(model), None),
+    "default-forward-forward": (lambda model, _: altopt.ForwardForward(model), None),
 }
-"""How to prepare each row, and the rate in the middle of its sweep."""
+"""How to prepare each row, and the rate in the middle of its sweep, if it has one."""
+CONTROLS = {"default-synthetic": "last-block", "default-forward-forward": "head-only"}
 
 
 def run(prepare, tokens, rate, seed, steps):
@@ -118,6 +119,9 @@ def tuned(name, tokens, steps, results):
                     print(json.dumps({"key": key, "figures": figures}), file=file)
         return figures
 
+    if guess is None:
+        print(f"{name}:")
+        return [figures_at(None, seed) for seed in SEEDS]
     sweep = {rate: figures_at(rate, SEEDS[0]) for rate in (guess / 2, guess, guess * 2)}
     while True:
         best = min(sweep, key=lambda rate: sweep[rate]["loss"])
@@ -130,10 +134,11 @@ def tuned(name, tokens, steps, results):
     return [sweep[best], *(figures_at(best, seed) for seed in SEEDS[1:])]
 
 
-def report_bars(means):
-    def show(what, value, bar, met):
-        print(f"{what:<58}{value:8.4f}   bar: {bar}: {'met' if met else 'MISSED'}")
+def show(what, value, bar, met):
+    print(f"{what:<58}{value:8.4f}   bar: {bar}: {'met' if met else 'MISSED'}")
 
+
+def report_bars(means):
     loss = {name: figures["loss"] for name, figures in means.items()}
     best = min(value for name, value in loss.items() if name.startswith("synthetic"))
     closed = (loss["last-block"] - best) / (loss["last-block"] - loss["backpropagation"])
@@ -163,6 +168,10 @@ def main():
         for figure, mean in means[name].items():
             seeds = ", ".join(f"{each[figure]:.4f}" for each in by_seed)
             print(f"    {figure:<22}{mean:.4f}  ({seeds})", flush=True)
+    for name, control in CONTROLS.items():
+        if {name, control} <= means.keys():
+            gain = means[control]["loss"] - means[name]["loss"]
+            show(f"{name}: loss below {control} by", gain, "above 0", gain > 0)
     if set(means) == set(METHODS):
         report_bars(means)
 

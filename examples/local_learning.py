@@ -33,12 +33,13 @@ def train(method, figure):
             print(f"  step {step:3}: loss {method.metrics['task_loss']:.3f}, {figure} {method.metrics[figure]:.3g}")
 
 
-train(altopt.SyntheticGradients(new_model(), {"synthesizer": "head", "main_learning_rate": 3e-3}), "cosine")
+train(altopt.SyntheticGradients(new_model()), "cosine")
 
 model = new_model()
-torch.nn.init.normal_(model.model.embed_tokens.weight)  # They stay fixed, and the blocks would drown small ones.
-config = {"threshold": "auto", "centered": True, "learning_rate": 3e-3, "head_learning_rate": 2e-2}
-method = altopt.ForwardForward(model, config)
+torch.nn.init.normal_(
+    model.model.embed_tokens.weight
+)  # They stay fixed, and small ones force a low rate on the blocks.
+method = altopt.ForwardForward(model)
 train(method, "separation")
 
 real = draw(200)

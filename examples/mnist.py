@@ -16,13 +16,12 @@ from torch import nn
 from tqdm import tqdm
 
 import altopt
-from altopt.local import ForwardForwardConfig, SyntheticGradientsConfig
 
 BATCH = 100
 DEFAULTS = {
-    "forward-forward": {"widths": [500, 500], "epochs": 40, "lr": 1e-3},
-    "synthetic-gradients": {"widths": [256] * 3, "epochs": 15, "lr": 1e-3},
-    "backpropagation": {"widths": [256] * 3, "epochs": 15, "lr": 1e-3},
+    "forward-forward": {"widths": [500, 500], "epochs": 40},
+    "synthetic-gradients": {"widths": [256] * 3, "epochs": 15},
+    "backpropagation": {"widths": [256] * 3, "epochs": 15},
 }
 
 
@@ -34,8 +33,8 @@ def network(widths, batch_norm):
 
 
 class Backpropagation:
-    def __init__(self, model, lr):
-        self.model, self.optimizers = model, [torch.optim.AdamW(model.parameters(), lr, fused=True)]
+    def __init__(self, model):
+        self.model, self.optimizers = model, [torch.optim.AdamW(model.parameters(), fused=True)]
 
     def step(self, images, labels):
         loss = nn.functional.cross_entropy(self.model.train()(images), labels)
@@ -49,21 +48,16 @@ class Backpropagation:
         return self.model.eval()(images)
 
 
-def method_for(name, widths, lr):
-    model = network(widths, batch_norm=name != "forward-forward")  # That one normalises each block's input itself.
-    if name == "forward-forward":
-        return altopt.ForwardForward(model, ForwardForwardConfig(threshold="auto", learning_rate=lr))
-    if name == "synthetic-gradients":
-        config = SyntheticGradientsConfig(synthesizer="label", main_learning_rate=lr, synth_learning_rate=3e-3)
-        return altopt.SyntheticGradients(model, config)
-    return Backpropagation(model, lr)
+def method_for(name, widths, plain):
+    if name == "forward-forward":  # It normalises each block's input itself.
+        return altopt.ForwardForward(network(widths, batch_norm=False))
+    model = network(widths, batch_norm=not plain)
+    return altopt.SyntheticGradients(model) if name == "synthetic-gradients" else Backpropagation(model)
 
 
-def train(method, images, labels, epochs):
-    steps = epochs * -(-len(images) // BATCH)
-    schedules = [
-        torch.optim.lr_scheduler.LambdaLR(each, lambda n: min(1, 2 - 2 * n / steps)) for each in method.optimizers
-    ]
+def train(method, images, labels, epochs, plain):
+    steps, scheduled = epochs * -(-len(images) // BATCH), [] if plain else method.optimizers
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, lambda n: min(1, 2 - 2 * n / steps)) for each in scheduled]
     batches = (rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(BATCH))
     for rows in (progress := tqdm(batches, total=steps, unit="step", disable=None)):
         progress.set_postfix(loss=f"{method.step(images[rows], labels[rows]):.3f}", refresh=False)
@@ -90,7 +84,7 @@ def main():
     parser.add_argument("method", choices=DEFAULTS)
     parser.add_argument("--widths", type=int, nargs="+")
     parser.add_argument("--epochs", type=int)
-    parser.add_argument("--lr", type=float)
+    parser.add_argument("--plain", action="store_true", help="use no batch norm and no schedule")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--validate", action="store_true", help="hold out 10,000 training images, to choose settings")
     parser.set_defaults(**DEFAULTS[parser.parse_args().method])
@@ -100,8 +94,8 @@ def main():
     except (OSError, KeyError, ValueError) as reason:
         parser.error(f"cannot read {options.file} as MNIST: {reason}")
     torch.manual_seed(options.seed)
-    method, start = method_for(options.method, options.widths, options.lr), time.perf_counter()
-    train(method, *training, options.epochs)
+    method, start = method_for(options.method, options.widths, options.plain), time.perf_counter()
+    train(method, *training, options.epochs, options.plain)
     error, part = error_of(method, *held_out), "validation" if options.validate else "test"
     print(f"{options.method}: {error:.2%} {part} error, in {time.perf_counter() - start:.0f} s")
 

@@ -39,11 +39,16 @@ def _setting(default: Any, parse: Callable[[str, Any], Any] | None, *literals: A
     return dataclasses.field(default=default, metadata={"parse": parse, "literals": literals})
 
 
+def _chosen(parse: Callable[[str, Any], Any] | None, *literals: Any) -> Any:
+    """A field that the method chooses from the model, unless it is given."""
+    return _setting(None, parse, *literals, None)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """The settings that both methods have."""
 
-    blocks_per_stage: int = _setting(1, lambda name, value: _count(name, value, least=1))
+    blocks_per_stage: int | None = _chosen(lambda name, value: _count(name, value, least=1))
     optimizer: str = _setting("adamw", None, "adamw", "adamw_8bit")
     backend: str = _setting("auto", None, "auto", *BACKENDS)
     weight_decay: float = _setting(0.01, _number)
@@ -56,8 +61,17 @@ class Config:
             if parse is None:
                 check_choice(field.name, value, literals)
             elif value not in literals:
-                name = f"{field.name}, unless it is {literals[0]!r}," if literals else field.name
+                others = [each for each in literals if each != field.default]
+                name = f"{field.name}, unless it is {others[0]!r}," if others else field.name
                 object.__setattr__(self, field.name, parse(name, value))
+
+    def _filled(self, values: Mapping[str, Any]) -> Self:
+        """A copy that has these values for the settings that were not given."""
+        return dataclasses.replace(self, **{key: value for key, value in values.items() if getattr(self, key) is None})
+
+    def _choices(self) -> dict[str, Any]:
+        """The settings that a method may choose."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.default is None}
 
     @classmethod
     def _of(cls, config: Self | Mapping[str, Any] | None) -> Self:
@@ -75,21 +89,21 @@ class Config:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ForwardForwardConfig(Config):
-    """docs/local.md explains each setting. `head_learning_rate` is by default `learning_rate`."""
+    """docs/local.md explains each setting. One that is None is chosen from the model."""
 
-    threshold: float | str = _setting(2.0, _positive, "auto")
-    learning_rate: float = _setting(1e-4, _number)
-    head_learning_rate: float | None = _setting(None, _number, None)
-    centered: bool = _setting(False, None, True, False)
+    threshold: float | str | None = _chosen(_positive, "auto")
+    learning_rate: float | None = _chosen(_number)
+    head_learning_rate: float | None = _chosen(_number)
+    centered: bool | None = _chosen(None, True, False)
     predict_by: str = _setting("goodness", None, "goodness", "head")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SyntheticGradientsConfig(Config):
-    """docs/local.md explains each setting. The default `prediction_rate_scale` depends on synthesizer and task."""
+    """docs/local.md explains each setting. One that is None is chosen from the model."""
 
-    main_learning_rate: float = _setting(1e-5, _number)
-    synth_learning_rate: float = _setting(1e-4, _number)
-    synthesizer: str = _setting("mlp", None, "mlp", "label", "head")
+    main_learning_rate: float | None = _chosen(_number)
+    synth_learning_rate: float | None = _chosen(_number)
+    synthesizer: str | None = _chosen(None, "mlp", "label", "head")
     warmup_steps: int = _setting(0, _count)
-    prediction_rate_scale: float | None = _setting(None, _number, None)
+    prediction_rate_scale: float | None = _chosen(_number)

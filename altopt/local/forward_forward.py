@@ -1,18 +1,16 @@
 """Forward-Forward (Hinton, 2022, arXiv 2212.13345)."""
 
-import dataclasses
 import functools
-import statistics
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from altopt._warnings import warn
-from altopt.local.base import LocalMethod
+from altopt.local import defaults
+from altopt.local.base import LocalMethod, by_stage
 from altopt.local.classification import Classification
 from altopt.local.config import ForwardForwardConfig
 from altopt.local.head import backward_from_head
@@ -20,9 +18,12 @@ from altopt.local.language import shuffle_tokens
 from altopt.local.pieces import Block, evaluating, in_turn
 from altopt.local.stage import Stage, divide_parameters
 from altopt.local.task import IGNORED, Batch
+from altopt.local.traits import Traits
 
 _AUTO_SLOPE = 20.0
 _FAR = 10.0
+_DROWNING = 3.0
+"""A stage rate of this many times the embeddings' size over the width leaves the head nothing of the tokens."""
 
 
 class ForwardForward(LocalMethod[ForwardForwardConfig]):
@@ -33,28 +34,58 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
 
     >>> model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
     >>> images, labels = torch.rand(8, 784), torch.arange(8)
-    >>> method = ForwardForward(model, {"threshold": "auto", "learning_rate": 1e-3})
+    >>> method = ForwardForward(model)
     >>> mean_stage_loss = method.step(images, labels)
     >>> classes = method.predict(images).argmax(1)
     """
 
     _name = "ForwardForward"
+    _defaults = staticmethod(defaults.forward_forward)
+    _defaults_of_format_1 = staticmethod(defaults.forward_forward_of_format_1)
 
     def __init__(self, model: nn.Module, config: ForwardForwardConfig | Mapping[str, Any] | None = None) -> None:
-        parsed = ForwardForwardConfig._of(config)
-        head_rate = parsed.learning_rate if parsed.head_learning_rate is None else parsed.head_learning_rate
-        super().__init__(model, dataclasses.replace(parsed, head_learning_rate=head_rate))
+        super().__init__(model, ForwardForwardConfig._of(config))
         pieces = self._pieces
-        *stages, head = divide_parameters(model, [*self._by_stage(pieces.blocks), pieces.head])
-        self._stages = [Stage(each, parsed.learning_rate, parsed) for each in stages] + [Stage(head, head_rate, parsed)]
         if not any(param.requires_grad for stage in self._stages for param in stage.params):
             raise ValueError("only the embeddings require a gradient, and Forward-Forward keeps those fixed")
-        self._threshold_checked = parsed.threshold == "auto"
         if isinstance(self._task, Classification):
             if pieces.classes < 2:
                 raise ValueError("Forward-Forward needs a wrong label, so the head must have two classes or more")
             self._task.check = functools.partial(_check_room_for_a_label, pieces.classes)
-            self._threshold_checked = True  # Each block's input has unit size, so any threshold can be reached.
+
+    def _build(self, config: ForwardForwardConfig) -> tuple[nn.Module, list[Stage]]:
+        *divided, head = divide_parameters(self.model, [*by_stage(self._pieces.blocks, config), self._pieces.head])
+        stages = [Stage(named, config.learning_rate, config) for named in divided]
+        return nn.Module(), [*stages, Stage(head, config.head_learning_rate, config)]
+
+    def _before_the_first_step(self) -> None:
+        """The refusals wait until now, so that a run that is under way can still be loaded and go on."""
+        super()._before_the_first_step()
+        if self._traits:  # A classifier's blocks get inputs of unit size, which nothing can drown.
+            self._refuse_a_far_threshold()
+            self._refuse_a_drowning_rate(self._traits)
+
+    def _refuse_a_far_threshold(self) -> None:
+        if not isinstance(threshold := self._config.threshold, float):
+            return
+        ids = self._pieces.probe()  # Unlike a batch, it gives every process the same answer.
+        with evaluating(self.model), self._runtime.autocast():
+            typical = _goodnesses(*self._start(ids, None), ids.numel()).median().item()
+        if not threshold / _FAR <= typical <= threshold * _FAR:
+            raise ValueError(
+                f"the threshold {threshold:g} is far from this model's goodness, about {typical:.3g}: reaching it "
+                'would wipe out what the activations hold. Leave "threshold" out'
+            )
+
+    def _refuse_a_drowning_rate(self, traits: Traits) -> None:
+        """The limit is known for fresh blocks that train whole, and not for adapters."""
+        is_whole = all(param.requires_grad for stage in self._stages[:-1] for param in stage.params)
+        rate, most = self._given.learning_rate, _DROWNING * traits.input_size / traits.width
+        if rate is not None and rate > most and is_whole and not traits.is_pretrained:
+            raise ValueError(
+                f"at a learning_rate of {rate:g}, above {most:.2g}, the blocks would wipe out this model's embeddings, "
+                f'whose size is {traits.input_size:.2g}. Leave "learning_rate" out, or start from embeddings of size 1'
+            )
 
     def goodness(self, batch: Mapping[str, Tensor] | Tensor) -> Tensor:
         """The stages' mean goodness, for each row of text, or for each sample under each label. Nothing trains."""
@@ -118,7 +149,7 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
                 output = call(hidden)
             rows = (hidden := output.detach()).reshape(2 * len(weights), -1)
             goodness = _goodness(rows).view(2, -1)
-            loss, slope = contrast(goodness, weights, self._config.threshold)
+            loss, slope = contrast(goodness, weights, cast(float | str, self._config.threshold))
             grad = rows * slope.view(-1, 1).mul_(2 / rows.shape[1])
             runtime.backward(output, (_centered(grad, weights) if self._config.centered else grad).view(output.shape))
             stage.step(runtime)
@@ -138,15 +169,6 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
             metrics[f"{block}/separation"] = gap
         for name in ("loss", "separation"):
             metrics[name] = sum(metrics[f"{block}/{name}"] for block in blocks) / len(blocks)
-        if not self._threshold_checked:
-            self._threshold_checked = True
-            threshold = float(self._config.threshold)
-            typical = statistics.median(metrics[f"{block}/positive_goodness"] for block in blocks)
-            if not threshold / _FAR <= typical <= threshold * _FAR:
-                warn(
-                    f"the threshold {threshold:g} is far from this model's goodness, about {typical:.3g}: reaching it "
-                    'will wipe out what the activations hold. Set "threshold" to "auto"'
-                )
 
 
 def _check_room_for_a_label(classes: int, samples: Tensor, _: list[Tensor]) -> None:

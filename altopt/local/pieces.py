@@ -53,6 +53,11 @@ class Pieces:
         """`hidden` has one entry along its first axis for each label."""
         return in_turn(self.head, hidden)
 
+    def probe(self) -> Tensor:
+        """A short row of tokens, on which to try a language model."""
+        length = int(min(PROBE_LENGTH, self.max_length))
+        return torch.arange(length, device=self.device)[None] * self.input_vocabulary // length
+
     def as_rows(self, block: int, output: Tensor) -> Tensor:
         """A view of that block's output whose last axis is the channels."""
         return output
@@ -86,7 +91,7 @@ class NanoGPT(Pieces):
         return hidden, [functools.partial(run_block, block, block) for block in self.blocks]
 
     def _check_against_its_forward(self) -> None:
-        ids = torch.arange(int(min(PROBE_LENGTH, self.max_length)), device=self.device)[None] % self.input_vocabulary
+        ids = self.probe()
         try:
             own = first_of(type(self.model).forward(self.model, ids))
         except (NotImplementedError, TypeError):  # It has no `forward` that takes tokens alone.

@@ -24,15 +24,22 @@ def divide_parameters(model: nn.Module, stages: Sequence[Sequence[nn.Module]]) -
 
 
 class Stage:
-    def __init__(self, named: Named, lr: float, config: Config) -> None:
-        self._named, self._lr, self._config = named, lr, config
+    def __init__(self, named: Named, lr: float | None, config: Config) -> None:
+        assert lr is not None
+        self._named, self.lr, self._config = named, lr, config
         self.params = [param for _, param in named]
         self.optimizer = self.new_optimizer()
 
     def new_optimizer(self) -> AdamW:
         config, groups = self._config, [{"params": self._named}]
         bits = 8 if config.optimizer == "adamw_8bit" else 32
-        return AdamW(groups, self._lr, weight_decay=config.weight_decay, state_bits=bits, backend=config.backend)
+        return AdamW(groups, self.lr, weight_decay=config.weight_decay, state_bits=bits, backend=config.backend)
+
+    def become(self, other: "Stage") -> None:
+        """Take on another's weights and rate, with no moments. The optimizer stays, since a scheduler may hold it."""
+        self._named, self.params, self.lr = other._named, other.params, other.lr
+        self.optimizer.state.clear()
+        self.optimizer.param_groups[0].update(other.optimizer.param_groups[0])
 
     def step(self, runtime: Runtime, rate_scale: float = 1.0) -> None:
         """Average, clip, apply and free the gradients."""

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from altopt.local.base import LocalMethod
+from altopt.local import defaults
+from altopt.local.base import LocalMethod, by_stage
 from altopt.local.classification import Classification
 from altopt.local.config import SyntheticGradientsConfig
 from altopt.local.head import backward_from_head
@@ -17,10 +18,6 @@ from altopt.local.stage import Stage, divide_parameters
 from altopt.local.synthesizers import Synthesis, Synthesizers
 from altopt.local.task import Batch
 
-# Adam takes full steps on however weak a prediction, so the weaker synthesizers need a lower rate.
-_RATE_SCALES = {"mlp": 0.01, "label": 0.03, "head": 1.0}
-_CLASSIFIER_RATE_SCALES = _RATE_SCALES | {"label": 1.0}
-
 
 class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
     """Each stage steps at once on a prediction of its gradient; the last stage and the head get the true one.
@@ -28,33 +25,36 @@ class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
     >>> import torch, transformers
     >>> model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=48, n_layer=2))
     >>> ids = torch.randint(1000, (2, 16))
-    >>> method = SyntheticGradients(model, {"synthesizer": "head", "main_learning_rate": 1e-3})
+    >>> method = SyntheticGradients(model)
     >>> cross_entropy = method.step({"input_ids": ids}, ids)
     """
 
     _name = "SyntheticGradients"
-    _matching_keys = ("synthesizer",)
+    _defaults = staticmethod(defaults.synthetic_gradients)
+    _defaults_of_format_1 = staticmethod(defaults.synthetic_gradients_of_format_1)
     _own: Synthesizers
 
     def __init__(self, model: nn.Module, config: SyntheticGradientsConfig | Mapping[str, Any] | None = None) -> None:
-        super().__init__(model, parsed := SyntheticGradientsConfig._of(config))
-        pieces, task, kind = self._pieces, self._task, parsed.synthesizer
-        default = (_CLASSIFIER_RATE_SCALES if isinstance(task, Classification) else _RATE_SCALES)[kind]
-        self._rate_scale = default if parsed.prediction_rate_scale is None else parsed.prediction_rate_scale
-        self._config = dataclasses.replace(parsed, prediction_rate_scale=self._rate_scale)
-        first, *above = self._by_stage(pieces.blocks)
-        divided = divide_parameters(model, [[*pieces.inputs, *first], *above, pieces.head])
-        self._stages = [Stage(named, parsed.main_learning_rate, parsed) for named in divided]
-        blocks = [stage[-1] for stage in self._by_stage(range(len(pieces.blocks)))[:-1]]
-        self._own = Synthesizers(kind, blocks, pieces, task, parsed.seed).to(pieces.device)
+        super().__init__(model, SyntheticGradientsConfig._of(config))
+
+    def _build(self, config: SyntheticGradientsConfig) -> tuple[nn.Module, list[Stage]]:
+        pieces = self._pieces
+        first, *above = by_stage(pieces.blocks, config)
+        divided = divide_parameters(self.model, [[*pieces.inputs, *first], *above, pieces.head])
+        stages = [Stage(named, config.main_learning_rate, config) for named in divided]
+        blocks = [stage[-1] for stage in by_stage(range(len(pieces.blocks)), config)[:-1]]
+        own = Synthesizers(cast(str, config.synthesizer), blocks, pieces, self._task, config.seed).to(pieces.device)
         if pieces.output_layer.weight.dtype == torch.bfloat16:  # Products in fp32 would cost more than the block's own.
-            self.synthesizers.bfloat16()
-        self._runtime.share(self._own)
+            own.synthesizers.bfloat16()
         if above:
-            unclipped = dataclasses.replace(parsed, max_grad_norm=None)
-            self._stages.append(Stage(list(self._own.named_parameters()), parsed.synth_learning_rate, unclipped))
-        if isinstance(task, Classification):
-            task.check = functools.partial(_check_outputs, kind, blocks, pieces)
+            unclipped = dataclasses.replace(config, max_grad_norm=None)
+            stages.append(Stage(list(own.named_parameters()), config.synth_learning_rate, unclipped))
+        return own, stages
+
+    def _use(self, config: SyntheticGradientsConfig, own: nn.Module) -> None:
+        super()._use(config, own)
+        if isinstance(self._task, Classification):
+            self._task.check = functools.partial(_check_outputs, self._own.kind, self._own.blocks, self._pieces)
 
     @property
     def synthesizers(self) -> nn.ModuleList:
@@ -96,7 +96,7 @@ class SyntheticGradients(LocalMethod[SyntheticGradientsConfig]):
         return loss
 
     def _step_on_prediction(self, index: int) -> None:
-        scale = self._rate_scale
+        scale = cast(float, self._config.prediction_rate_scale)
         self._stages[index].step(self._runtime, scale)
         if index == 0 and scale != 1:  # A tied embedding steps at the head's rate, so its prediction is scaled instead.
             for param in nn.ModuleList(self._pieces.inputs).parameters():

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from altopt._compat import FORWARD_BEFORE_ACCELERATE, tree_flatten
-from altopt._warnings import warn
 from altopt.local.pieces import PROBE_LENGTH, Block, Pieces, evaluating, first_of, in_turn, refusal, run_block, table_of
 from altopt.models.kinds import output_embeddings
 
@@ -70,8 +69,9 @@ class TracedPieces(Pieces):
         mask = torch.ones_like(ids, dtype=torch.bool)
         mask[1, -1] = False
         self._options = {"use_cache": False, "return_dict": True}
+        self._text_config = config
+        self._refuse_other_losses()
         if getattr(config, "output_router_logits", False):
-            warn("local learning trains on the cross-entropy alone, so the routers' balancing loss is not applied")
             self._options["output_router_logits"] = False
         with evaluating(model), torch.autocast(table.device.type, enabled=False):
             calls, logits = self._trace(ids, mask)
@@ -86,8 +86,20 @@ class TracedPieces(Pieces):
             self._check(parts[1], ids, mask, logits)
 
     def start(self, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, list[Block]]:
+        self._refuse_other_losses()  # One may have been switched on since.
         calls = self._block_calls(inputs, mask)
         return calls[0].hidden, [functools.partial(run_block, call.module, call.on) for call in calls]
+
+    def _refuse_other_losses(self) -> None:
+        """A balancing loss pools the routers of all blocks, so no stage could know its gradient when it steps."""
+        config, reason = self._text_config, "local learning trains on the cross-entropy alone, and would drop"
+        weight = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+        if getattr(config, "output_router_logits", False) and weight != 0:
+            raise ValueError(
+                f"{reason} the routers' balancing loss; to do without it, set config.output_router_logits to False"
+            )
+        if getattr(config, "z_loss_coefficient", None):
+            raise ValueError(f"{reason} the z-loss; to do without it, load the model with z_loss_coefficient=0.0")
 
     def _block_calls(self, inputs: Tensor, mask: Tensor | None) -> list[_Call]:
         calls: list[_Call] = []

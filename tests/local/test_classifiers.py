@@ -1,5 +1,5 @@
 import copy
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -66,7 +66,7 @@ def test_every_weight_trains_and_it_learns(kind, network):
 
 def test_forward_forward_follows_the_papers_formulas():
     model, (images, labels), inputs = dense(), stripes(0), []
-    twin, method = copy.deepcopy(model), altopt.ForwardForward(model, {"max_grad_norm": None})
+    twin, method = copy.deepcopy(model), altopt.ForwardForward(model, {"threshold": 2, "max_grad_norm": None})
     method.predict(images)
     write = method._task.with_labels
     method._task.with_labels = lambda *given: (inputs.append(write(*given)), inputs[-1])[1]
@@ -215,13 +215,12 @@ def test_a_model_that_cannot_be_cut_is_refused(kind, children, cause):
 
 
 @pytest.mark.parametrize("method", ["forward-forward", "synthetic-gradients"])
-def test_the_example_learns_from_the_file_that_it_is_given(tmp_path, method):
+def test_the_example_learns_from_the_file_that_it_is_given(tmp_path, monkeypatch, capsys, method):
     labels = np.arange(1000) % 10
     images = np.kron(np.eye(14)[2 + labels][:, :, None], np.full((1, 2, 28), 255)).astype(np.uint8)
     np.savez(tmp_path / "bars.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     script = Path(__file__).parents[2] / "examples/mnist.py"
-    command = [sys.executable, script, tmp_path / "bars.npz", method, "--epochs", "10", "--widths", "64", "64"]
-    assert (
-        "0.00% test error"
-        in subprocess.run(command, capture_output=True, text=True, check=True).stdout.split(": ")[1][:16]
-    )
+    arguments = [str(script), str(tmp_path / "bars.npz"), method, "--epochs", "10", "--widths", "64", "64"]
+    monkeypatch.setattr(sys, "argv", arguments)
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out.startswith(f"{method}: 0.00% test error")

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-import altopt
 from altopt.local.language import shuffle_tokens
 from altopt.local.splitting import split_model
 from tests.local.models import (
@@ -91,7 +90,7 @@ def test_each_step_and_seed_has_its_own_negatives():
         method, seen = make("forward-forward", model, seed=seed), inputs_seen_by(model.wte)
         method.step(counting())
         method.step(counting())
-        negatives += [ids[4:] for ids in seen]
+        negatives += [ids[4:] for ids in seen[-2:]]
     assert len(torch.stack(negatives).unique(dim=0)) == 4
     assert all(torch.equal(ids.sort().values, counting()["input_ids"].sort().values) for ids in negatives)
 
@@ -117,11 +116,3 @@ def test_goodness_does_not_depend_on_padding():
     mask = (torch.arange(ids.shape[1]) >= 5).expand_as(ids)
     with_padding = method.goodness({"input_ids": ids, "attention_mask": mask})
     torch.testing.assert_close(with_padding, method.goodness({"input_ids": ids[:, 5:]}))
-
-
-def test_a_threshold_far_from_the_goodness_warns_once():
-    method = altopt.ForwardForward(hugging_face("llama", initializer_range=0.02))
-    with pytest.warns(altopt.AltoptWarning, match=r'threshold 2 is far from .* about 0\.000.*"auto"'):
-        method.step(counting())
-    method.step(counting())
-    altopt.ForwardForward(nano()).step(counting())

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-import altopt
 from tests.local.models import (
+    METHODS,
     both_methods,
     changed,
     counting,
@@ -47,7 +47,7 @@ def test_the_pieces_give_a_hugging_face_models_own_logits(kind, options):
         torch.testing.assert_close(logits_by_pieces(model, batch), logits_of(model.eval(), batch))
     for name in ("head", "forward-forward"):
         before = weights(model.train())
-        make(name, model).step(padded())
+        METHODS[name][0](model).step(padded())
         assert {
             key for key in set(before) - changed(model, before) if "bias" not in key and "embed" not in key
         } <= FIXED
@@ -78,10 +78,19 @@ def test_a_peft_model_trains_its_adapters_alone(kind):
     assert changed(model, before) == {name for name in before if "lora_" in name}
 
 
-def test_a_balancing_loss_that_would_be_dropped_is_told():
-    model = hugging_face("granitemoe", output_router_logits=True, logits_scaling=2.0)
-    with pytest.warns(altopt.AltoptWarning, match="balancing loss is not applied"):
-        torch.testing.assert_close(logits_by_pieces(model, counting()), logits_of(model, counting()))
+@both_methods
+def test_a_loss_that_would_be_dropped_is_refused(kind):
+    method = make(kind, model := hugging_face("granitemoe", logits_scaling=2.0))
+    model.config.output_router_logits, before = True, weights(model)
+    for refused in (lambda: make(kind, model), lambda: method.step(counting())):
+        with pytest.raises(ValueError, match=r"would drop the routers' balancing loss.*output_router_logits to False"):
+            refused()
+    assert not changed(model, before)
+    model.config.router_aux_loss_coef = 0.0
+    torch.testing.assert_close(logits_by_pieces(model, counting()), logits_of(model, counting()))
+    model.config.z_loss_coefficient = 0.1
+    with pytest.raises(ValueError, match="would drop the z-loss"):
+        make(kind, model)
 
 
 def test_a_subclass_whose_forward_takes_less():

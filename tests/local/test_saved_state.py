@@ -53,9 +53,10 @@ def with_a_nan():
     ("build", "message"),
     [
         (lambda: nano().state_dict(), "not the state dict of"),
-        (lambda: state_of("mlp") | {"format_version": 2}, "format version 2"),
+        (lambda: state_of("mlp") | {"format_version": 3}, "format version 3"),
         (lambda: state_of("forward-forward"), "is for ForwardForward"),
-        (lambda: state_of("head"), "saved with {'synthesizer': 'head'}"),
+        (lambda: state_of("head"), "saved with the synthesizer 'head', and this method was given 'mlp'"),
+        (lambda: state_of("mlp") | {"config": {"synthesizer": "mlp"}}, "must have a value for each of"),
         (lambda: state_of("mlp", nano(4)), "another number of blocks"),
         (lambda: state_of("mlp", nano(width=8)), "not a finite tensor of shape"),
         (lambda: state_of("mlp", nano(tied=True)), "0 parameters named 'wte.weight'"),

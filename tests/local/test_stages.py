@@ -45,7 +45,7 @@ def test_gradients_flow_within_a_stage_and_not_between():
     assert changed(method.model, before) == {name for name in before if name.startswith(("h.3", "h.4", "ln_f", "lm_"))}
     assert (len(method.optimizers), len(method.synthesizers)) == (4, 1)
     with pytest.raises(ValueError, match="blocks_per_stage"):
-        make("mlp", nano(5)).load_state_dict(method.state_dict())
+        make("mlp", nano(5), blocks_per_stage=1).load_state_dict(method.state_dict())
 
 
 @each_method

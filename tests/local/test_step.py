@@ -45,6 +45,7 @@ class HostReads(TorchFunctionMode):
 def test_a_step_reads_from_the_device_once(kind, layout, monkeypatch):
     monkeypatch.setattr(AdamW, "step", lambda _: None)  # On a CPU, it reads its flags at once.
     method, reads = make(kind, LAYOUTS[layout]()), HostReads()
+    method.step(counting())  # The first step also reads the weights, to choose its rates.
     if not layout.startswith("nano"):  # Before its blocks, a Hugging Face model's own code looks at the mask.
         method._pieces.blocks[0].register_forward_pre_hook(lambda *_: reads.calls.clear())
     for batch in (counting(), padded()):
