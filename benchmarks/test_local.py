@@ -15,7 +15,7 @@ METHODS = {
     "synthetic-head": (altopt.SyntheticGradients, {"synthesizer": "head"}, 1.5),
     "synthetic-mlp": (altopt.SyntheticGradients, {"synthesizer": "mlp"}, 1.5),
     "synthetic-label": (altopt.SyntheticGradients, {"synthesizer": "label"}, 1.5),
-    "forward-forward": (altopt.ForwardForward, {"threshold": "auto", "centered": True}, 2.2),
+    "forward-forward": (altopt.ForwardForward, {}, 2.2),
 }
 
 

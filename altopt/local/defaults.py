@@ -14,6 +14,7 @@ _CLASSIFIER_RATE = 1e-3
 _SMALL_INPUT = 0.15
 """Embeddings start near 0.02 in a Llama or GPT-2, and at 1 in torch. Blocks soon drown the small ones."""
 _PRETRAINED_RATE = 0.3
+"""It is divided by the width."""
 _PRETRAINED_SHARE = 0.003
 """The share of that rate for blocks that get no true gradient. Following another at full speed undoes the model."""
 
@@ -60,11 +61,14 @@ def synthetic_gradients(given: SyntheticGradientsConfig, traits: Traits | None) 
 
 
 def _rate_scale(kind: str, is_classifier: bool) -> float:
-    """Adam takes full steps on however weak a prediction, so the weaker synthesizers need a lower rate."""
+    """Adam takes full steps on however weak a prediction, so the weaker synthesizers need a lower rate.
+
+    States of format 1 were made under these values too.
+    """
     return {"mlp": 0.01, "label": 1.0 if is_classifier else 0.03, "head": 1.0}[kind]
 
 
-def forward_forward_of_format_1(given: ForwardForwardConfig, _: Traits | None) -> Values:
+def forward_forward_of_format_1(given: ForwardForwardConfig, traits: Traits | None) -> Values:
     """A state of format 1 does not hold the defaults that it was made under."""
     rate = 1e-4 if given.learning_rate is None else given.learning_rate
     rates = {"learning_rate": rate, "head_learning_rate": rate}
@@ -75,4 +79,5 @@ def synthetic_gradients_of_format_1(given: SyntheticGradientsConfig, traits: Tra
     """Of those defaults, such a state holds only the synthesizer."""
     kind = given.synthesizer or "mlp"
     rates = {"main_learning_rate": 1e-5, "synth_learning_rate": 1e-4}
-    return {"blocks_per_stage": 1, "synthesizer": kind, "prediction_rate_scale": _rate_scale(kind, not traits)} | rates
+    scale = _rate_scale(kind, traits is None)
+    return {"blocks_per_stage": 1, "synthesizer": kind, "prediction_rate_scale": scale} | rates
