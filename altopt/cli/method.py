@@ -28,7 +28,7 @@ class Section(enum.Enum):
 
 
 class Setup(NamedTuple):
-    lr: float
+    lr: float | None
     rank: int | None = None
     pretrained: bool = True
     accumulate: int = 1
@@ -90,8 +90,8 @@ class Method(NamedTuple):
     prepare: Callable[[nn.Module, Setup], Training]
     """A `ValueError` or `TypeError` from it is shown as the reason why the method cannot train this model."""
     section: Section = Section.FULL
-    rates: tuple[float, float] = (4e-3, 1e-4)
-    """The default peak rates for the built-in model and for a pretrained one. These two are AdamW's."""
+    rates: tuple[float | None, float | None] = (4e-3, 1e-4)
+    """The default peak rates for the built-in model and for a pretrained one: AdamW's, or None for its own."""
     rank: int | None = None
     """The default rank, but at most a quarter of the model's width. None for a method without one."""
     has_four_bits: bool = False

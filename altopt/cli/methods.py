@@ -44,24 +44,18 @@ def _local(kind: Any, model: nn.Module, setup: Setup, **config: Any) -> Training
 
 
 def _forward_forward(model: nn.Module, setup: Setup) -> Training:
-    rates = {"learning_rate": setup.lr, "head_learning_rate": 16 * setup.lr}
-    return _local(altopt.ForwardForward, model, setup, threshold="auto", centered=True, **rates)
+    return _local(altopt.ForwardForward, model, setup, learning_rate=setup.lr)
 
 
 def _synthetic(kind: str, model: nn.Module, setup: Setup, **config: Any) -> Training:
-    if kind != "head":  # These synthesizers have nothing to start from, and must learn fast.
-        config["synth_learning_rate"] = 1e-3
     return _local(altopt.SyntheticGradients, model, setup, synthesizer=kind, main_learning_rate=setup.lr, **config)
 
 
 def _halves(model: nn.Module, setup: Setup) -> Training:
-    blocks = len(split_model(model)[0].blocks)
-    # A pretrained head reads the middle of its model badly, and following that at full speed undoes the model.
-    scale = 0.003 if setup.pretrained else 1.0
-    return _synthetic("head", model, setup, blocks_per_stage=-(-blocks // 2), prediction_rate_scale=scale)
+    return _synthetic("head", model, setup, blocks_per_stage=-(-len(split_model(model)[0].blocks) // 2))
 
 
-_locally = partial(Method, section=Section.LOCAL)
+_locally = partial(Method, section=Section.LOCAL, rates=(None, None))
 BASELINE = Method("adamw", "torch's fused AdamW, the baseline", Snippet(_ADAMW))
 FAMILIES = {
     "adamw": [BASELINE],
@@ -74,10 +68,10 @@ FAMILIES = {
     ],
     "local": [
         _locally("synthetic-head", "gradients predicted with the model's head", partial(_synthetic, "head")),
-        _locally("synthetic-halves", "the same, in two stages of blocks", _halves, rates=(4e-3, 4e-4)),
+        _locally("synthetic-halves", "the same, in two stages of blocks", _halves),
         _locally("synthetic-mlp", "gradients predicted by a small MLP", partial(_synthetic, "mlp")),
         _locally("synthetic-label", "that MLP also sees the next token", partial(_synthetic, "label")),
-        _locally("forward-forward", "blocks tell real text from shuffled", _forward_forward, rates=(1e-3, 2.5e-5)),
+        _locally("forward-forward", "blocks tell real text from shuffled", _forward_forward),
     ],
     "lora": [
         _lora("lora-adamw", "LoRA with torch's fused AdamW", Snippet(_ADAMW, experts=1)),

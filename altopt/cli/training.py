@@ -67,7 +67,8 @@ def train(method: Method, task: Task) -> Result:
         if step in {steps * point // points for point in range(1, points + 1)}:
             curve.append(Point(step, sum(whole), _held_out_loss(model, task)))
     first = min(2, steps - 1)  # The first steps allocate, refresh, and on a GPU compile.
-    figures = {"lr": setup.lr, "rank": setup.rank, "held_out_loss": curve[-1].loss, "seconds": sum(whole)}
+    rate = setup.lr or peak_rates[0][1]
+    figures = {"lr": rate, "rank": setup.rank, "held_out_loss": curve[-1].loss, "seconds": sum(whole)}
     for name, times in (("step_ms", whole), ("optimizer_ms", inside)):
         figures[name] = 1e3 * sum(times[first:]) / (steps - first) or None
     state_bytes = sum(tensor.nbytes for optimizer in optimizers for tensor in state_tensors(optimizer))
