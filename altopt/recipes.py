@@ -20,7 +20,15 @@ from altopt.low_rank.handle import handles_in, low_rank_backward
 from altopt.models.kinds import is_compiled, unwrapped_model
 from altopt.models.matrices import embedding_weights, filled_groups
 from altopt.muon import Muon, muon_param_groups
-from altopt.narrow.model import Narrowing, describe, make_float, make_narrow, make_plain, narrow_weights_of
+from altopt.narrow.model import (
+    Narrowing,
+    check_none_was_replaced,
+    describe,
+    make_float,
+    make_narrow,
+    make_plain,
+    narrow_weights_of,
+)
 from altopt.optim.in_backward import step_in_backward, steppers_on
 from altopt.optim.optimizer import RuleOptimizer
 from altopt.optim.options import check_choice, check_flag
@@ -300,6 +308,7 @@ def store_as_chosen(choice: Choice, model: nn.Module) -> dict[Tensor, Tensor]:
     if not (choice.narrowing or trained):
         return {}
     _check_update_is_thin(choice.method, choice.options)
+    check_none_was_replaced(model)
     options = {key: choice.options[key] for key in recipe.group_options if key in choice.options}
     groups = _with_frozen_groups(recipe, model, options)
     projected = {param for group in groups if "rank" in group for param in group["params"]}

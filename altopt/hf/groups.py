@@ -13,6 +13,7 @@ from transformers import Trainer, TrainingArguments
 
 from altopt._compat import INNER_SCHEDULERS, SCHEDULER_LAST_RATES, calling_objects
 from altopt.hf.choice import settings_in
+from altopt.hf.narrow import round_reference_alike
 from altopt.models.kinds import unwrapped_model
 from altopt.optim.slots import Group
 from altopt.recipes import Choice, Placement, build, never_decaying
@@ -100,6 +101,8 @@ def scheduled_as_given(optimizer: Any, create: Callable[[], Any]) -> Any:
 
 def built_for_a_trainer(choice: Choice, model: nn.Module, args: TrainingArguments, placements: Any) -> Optimizer:
     optimizer = build(choice, model, settings_in(args), placements)
+    for trainer in {each for each in calling_objects() if isinstance(each, Trainer)}:
+        round_reference_alike(trainer)
     optimizer.register_load_state_dict_pre_hook(_follow_saved_groups)
     return optimizer
 

@@ -23,15 +23,38 @@ Chooser = Callable[[TrainingArguments, nn.Module | None], Choice]
 
 
 def narrow_for(trainer: Trainer, chooser: Chooser) -> None:
-    """Store the Trainer's model as was chosen. A reference model is rounded alike, so that only training parts them."""
-    store_as_chosen(choice := chooser(trainer.args, trainer.model), trainer.model)
-    if choice.narrowing and isinstance(reference := getattr(trainer, "ref_model", None), nn.Module):
-        own = unwrapped_model(trainer.model).named_parameters()
-        names, reference = {name for name, param in own if type(param) is NarrowWeight}, unwrapped_model(reference)
-        if wanted := {param for name, param in reference.named_parameters() if name in names}:
-            make_narrow(reference, wanted, choice.narrowing, "auto")
-            for weight in narrow_weights_of(trainer.model):
-                weight.store.corrects_rounding = False
+    """Store the Trainer's model as was chosen, and its reference alike."""
+    choice, reference = chooser(trainer.args, trainer.model), _reference_of(trainer)
+    will_be_narrow = choice.narrowing or narrow_weights_of(trainer.model)
+    if will_be_narrow and _precomputes(trainer) and not narrow_weights_of(reference or trainer.model):
+        raise ValueError(
+            "precompute_ref_log_probs has scored the reference on float weights, from which narrow ones differ by more "
+            "than training would; call altopt.quantize on the model and its ref_model before you build the trainer"
+        )
+    store_as_chosen(choice, trainer.model)
+    round_reference_alike(trainer)
+
+
+def round_reference_alike(trainer: Trainer) -> None:
+    """DPO and GRPO compare the model with a reference, and only training should part the two."""
+    own, reference = unwrapped_model(trainer.model).named_parameters(), _reference_of(trainer)
+    stores = {name: param.store for name, param in own if isinstance(param, NarrowWeight)}
+    for store in stores.values() if reference or _precomputes(trainer) else ():
+        store.corrects_rounding = False
+    if reference and (wanted := {param for name, param in reference.named_parameters() if name in stores}):
+        narrowest = min(stores.values(), key=lambda store: store.bits)
+        narrowing = Narrowing(narrowest.bits, narrowest.home.folder if narrowest.home.is_chosen else None)
+        make_float(reference, [weight for weight in narrow_weights_of(reference) if weight not in wanted])
+        make_narrow(reference, wanted, narrowing, "auto")
+
+
+def _reference_of(trainer: Trainer) -> nn.Module | None:
+    reference = getattr(trainer, "ref_model", None)
+    return unwrapped_model(reference) if isinstance(reference, nn.Module) else None
+
+
+def _precomputes(trainer: Trainer) -> bool:
+    return getattr(trainer.args, "precompute_ref_log_probs", False)
 
 
 def narrowing_new_models(trainer: Trainer, args: TrainingArguments, chooser: Chooser) -> Any:
@@ -106,7 +129,7 @@ class EarlyMoves:
 
     def end(self, trainer: Trainer) -> None:
         """A teacher or a reward model must not stay rounded."""
-        own = [each for each in (trainer.model, getattr(trainer, "ref_model", None)) if isinstance(each, nn.Module)]
+        own = filter(None, (trainer.model, _reference_of(trainer)))
         kept, self._has_ended = {param for model in own for param in model.parameters()}, True
         while self._models:
             model = self._models.pop()

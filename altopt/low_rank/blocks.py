@@ -95,10 +95,10 @@ class Blocks:
 
 
 def sharded_modules_in(model: nn.Module) -> list[Any]:
-    """Those inside it, from the outermost."""
+    """From the outermost. Those of `replicate` are among them."""
     from torch.distributed.fsdp import FSDPModule
 
-    return [module for module in list(model.modules())[1:] if isinstance(module, FSDPModule)]
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 def on_gradients(values: Any, hook: Callable[[Tensor], None]) -> None:

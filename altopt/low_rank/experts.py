@@ -11,7 +11,7 @@ from altopt.kernels.plan import batches
 from altopt.kernels.precision import full_precision
 from altopt.low_rank.exchange import open_all
 from altopt.low_rank.factors import Gradient, Product, Sum, by_expert, projected
-from altopt.low_rank.gradient import Projection
+from altopt.low_rank.gradient import Projection, layers_tile, projection_of
 from altopt.low_rank.schedule import is_scheduled
 from altopt.low_rank.search import Due, new_bases
 from altopt.low_rank.weight import ProjectedWeight
@@ -47,20 +47,22 @@ class ProjectedExperts(ProjectedWeight):
     def _take(self, gradient: Gradient) -> None:
         if not self._waiting():
             return self._add(gradient)
+        if (assigned := self.param.grad) is not None and not projection_of(assigned):  # It has its own directions.
+            self.param.grad = None
+            self._take(Whole(layers_tile(assigned, self.param, len(self.data_groups))))
         running, is_in_turn = self.running_sum(), self.needs_basis
         parts, waiting = by_expert(gradient), self._waiting()
-        is_alone = self._replicas.mean is None
         for expert in (held := [expert for expert in parts if expert in waiting]):
-            # A view would keep the whole layer's factors alive.
-            part = parts[expert] if is_alone or is_in_turn else type(parts[expert])(*map(torch.clone, parts[expert]))
-            running.held.setdefault(expert, []).append(part)
+            running.held.setdefault(expert, []).append(parts[expert])
         if len(held) < len(parts):
             self._add(gradient, without=held)
         self._has_kept_a_gradient = True
-        if is_alone:
+        if self._replicas.mean is None:
             self.grant(self.wishes())
         elif is_in_turn and self._replicas.wait_for_turn(self):
             self.renew(None)
+        for expert in running.held.keys() & held:  # A view would keep the whole layer's factors alive.
+            running.held[expert][-1] = type(parts[expert])(*map(torch.clone, parts[expert]))
         return None
 
     @_compat.never_traced
@@ -107,7 +109,7 @@ class ProjectedExperts(ProjectedWeight):
 
     def _due(self, expert: int, terms: list[Gradient], whole: Projection) -> Due:
         bases = {left: basis[expert].to(self.device, copy=True) for left, basis in whole.bases.items()}
-        if expert in whole.renewed:  # Its bases came from too few tokens, so they hold all of its gradient so far.
+        if whole.values[expert].any():  # Bases from too few tokens hold all of the gradient so far.
             terms.append(Product.in_subspace(whole.values[expert].to(self.device, copy=True), bases))
         nothing = (torch.empty(0, side, dtype=torch.float32, device=self.device) for side in self.param.shape[1:])
         gradient = Sum(terms) if len(terms) > 1 else terms[0] if terms else Product(*nothing)

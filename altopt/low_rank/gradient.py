@@ -66,6 +66,11 @@ class Projection:
         """The sum has been zeroed."""
         Projection.__init__(self, self.owner, self.tiling, self.values, self.bases, False, None, pending=self.pending)
 
+    def waiting_factors(self) -> list[Tensor]:
+        """One factor of each gradient that still waits for a basis, so that scaling these scales those."""
+        terms: list[Any] = [term for each in self.held.values() for term in each]
+        return [term[0] for term in terms] + ([] if self.unprojected is None else [self.unprojected])
+
     def gathered(self) -> "Projection":
         """The same with whole tensors, which are its own unless it is split. Every process must call."""
         tiling, pending = self.tiling, self.pending
@@ -226,8 +231,12 @@ def _on_values(func: Any, grads: Any, *numbers: Any, **rounding: Any) -> Any:
         return NotImplemented
     for alike in _by_dtype(values):
         func([values[at] for at in alike] if is_list else values[0], *numbers)
-    for projection in filter(None, projections) if not numbers else ():
-        projection.forget()
+    for projection in filter(None, projections):
+        if not numbers:
+            projection.forget()
+        elif projection.held or projection.unprojected is not None:
+            for factor in projection.waiting_factors():
+                func([factor] if is_list else factor, *numbers)
     return None if is_list else grads
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from altopt._compat import never_traced
+from altopt.low_rank.blocks import sharded_modules_in
 from altopt.low_rank.expert_layers import ExpertsLayer
 from altopt.low_rank.experts import ProjectedExperts
 from altopt.low_rank.geometry import geometry_of, projected_geometry
@@ -66,6 +67,11 @@ def _check_splits(model: nn.Module, slots: list[Slot]) -> None:
             raise ValueError(
                 f"the experts of {slot.name} are split among processes, which low_rank_backward cannot follow; "
                 "shard them with FSDP2 alone, or pass low_rank_backward=False"
+            )
+        if tiling.is_split and not groups and sharded_modules_in(model):
+            raise ValueError(
+                f"{slot.name} is split, and then replicated or ignored by FSDP2, which low_rank_backward cannot follow; "
+                "give it to fully_shard, or pass low_rank_backward=False"
             )
         kinds.add(tuple(tuple(dist.get_process_group_ranks(group)) for group in groups))
     if len(kinds) > 1:

@@ -106,8 +106,8 @@ class LowRankLayer(Covered):
         return products.linear(input, tensor, bias, self)
 
     def gradient(self, input: Tensor, output_grad: Tensor, tensor: Any = None) -> Gradient:
-        """That of the layer's tile of its weight, `tensor`."""
-        if is_tiled := is_dtensor(tensor):
+        """Given the layer's own weight, it is the gradient of the tile, if that is a DTensor."""
+        if is_tiled := tensor is not None and is_dtensor(tensor):
             input, output_grad = _tiles_of(input, output_grad, tensor, self.is_transposed, self.is_table)
         grads = output_grad.flatten(0, -2) if output_grad.ndim > 1 else output_grad[None]
         if self.is_table:
@@ -118,7 +118,7 @@ class LowRankLayer(Covered):
                 ids = (ids - rows.start).masked_fill_(is_elsewhere, 0)
                 grads = grads.masked_fill(is_elsewhere[:, None], 0)
             return Lookup(ids, grads, height) if height else Product(grads[:, :0], grads)
-        inputs = input.reshape(len(grads), input.shape[-1])
+        inputs = input.flatten(0, -2) if input.ndim > 1 else input[None]
         return Product(inputs, grads) if self.is_transposed else Product(grads, inputs)
 
     def expected_columns(self) -> tuple[Tensor, bool] | None:
@@ -130,7 +130,8 @@ class LowRankLayer(Covered):
     def deliver(self, accumulator: Any, input: Tensor, output_grad: Tensor) -> Tensor | None:
         if torch.compiler.is_compiling():  # A compiled function has called `backward()` on an eager graph.
             return _deliver_untraced(self, accumulator, input, output_grad)
-        return self.hand_over(accumulator, self.gradient(input, output_grad, accumulator.variable))
+        tile = accumulator.variable if self.weight.is_sharded else None
+        return self.pass_on(self.weight, accumulator, self.gradient(input, output_grad, tile))
 
     def hand_over(self, accumulator: Any, gradient: Gradient) -> Tensor | None:
         return self.pass_on(self.weight, accumulator, gradient)

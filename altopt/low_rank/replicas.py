@@ -76,8 +76,13 @@ class Replicas(Hook):
         if dist.is_available() and dist.is_initialized() and torch.is_grad_enabled() and self._weights:
             self._around_forward(module, output or (args, kwargs_or_output), is_after=bool(output))
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other processes have a part in the weights or their gradients."""
+        return bool(self.groups or self._blocks)
+
     def join_pass(self) -> None:
-        if (self.groups or self._blocks) and not self._pass_is_running() and _compat.backward_is_running():
+        if self.is_shared and not self._pass_is_running() and _compat.backward_is_running():
             self._pass_is_running = call_when_backward_ends(self._end_pass)
             needy = {at for at, weight in enumerate(self._weights) if weight.needs_basis}
             self._due, self._dormant = needy - self._dormant, needy & self._dormant
@@ -154,7 +159,8 @@ class Replicas(Hook):
         self._last_forward_syncs = True  # Averaging again is harmless.
         self._blocks = Blocks(self._model(), self._weights, self._meet, self.settle)
         for block in sharded_modules_in(self._model()):
-            self._hook_into(block)
+            if block is not self._model():
+                self._hook_into(block)
 
     def _follow_ddp(self, ddp: DistributedDataParallel | None) -> None:
         """Take the projected weights out of DDP's buckets, which frees their room there."""

@@ -139,7 +139,7 @@ class Projected(Rule):
                 param.store.note_step(move_numbers(group)["keep"])
 
     def prepare(self, slots: list[Slot], states: list[State], backend: str, undo: ExitStack) -> list[Slot]:
-        narrow = [(slot, state) for slot, state in zip(slots, states, strict=True) if type(slot[0]) is NarrowWeight]
+        narrow = [pair for pair in zip(slots, states, strict=True) if type(pair[0][0]) is NarrowWeight]
         self._has_narrow_weights = bool(narrow)
         if not all(slot.condensed for slot, _ in narrow) and dist.is_initialized() and dist.get_world_size() > 1:
             raise RuntimeError("among several processes only low_rank_backward averages a narrow weight's gradient")

@@ -73,6 +73,11 @@ class ProjectedWeight:
     def watch_what_is_lent(self) -> None:
         for owner, name in self.owners if self.data_groups else ():
             if isinstance(tensor := getattr(owner(), name), nn.Parameter) and tensor is not self.param:
+                if len(getattr(tensor, "placements", ())) + len(self.data_groups) != len(self.param.placements):
+                    raise ValueError(
+                        f"FSDP2 lends {self._name} as a DTensor on its own axes, as under dp_mesh_dims, which "
+                        "low_rank_backward cannot follow; give it a mesh of its own, or pass low_rank_backward=False"
+                    )
                 self.watch(tensor)
 
     @property
@@ -130,7 +135,7 @@ class ProjectedWeight:
         refuse_graph_capture()
         self._replicas.join_pass()
         self._take(gradient)
-        if self.is_split and not _compat.backward_is_running():
+        if self._replicas.is_shared and not _compat.backward_is_running() and (self.is_split or self.wishes()):
             self._replicas.settle([self])
         return None
 
@@ -160,9 +165,13 @@ class ProjectedWeight:
                 self._ask_for_basis(Sum(uses))
 
     def _take(self, gradient: Gradient) -> None:
-        state = self._state()
-        if not _lacks_basis(state, self.group, self._running_sum(state)):
-            self._add(gradient)
+        state, group = self._state(), self.group
+        if not _lacks_basis(state, group, running := self._running_sum(state)):
+            if running or self.is_split:
+                self._add(gradient)
+            else:  # This is the usual case, so it looks nothing up twice.
+                bases = self._present_bases(state, geometry := self._geometry_in(group))
+                self._begin(projected(gradient, bases), state, bases, geometry)
         elif self.is_tied and _compat.backward_is_running():
             self._hold(gradient)
         else:
@@ -327,9 +336,11 @@ class ProjectedWeight:
         self._checked = geometry, device, bases
         return bases
 
-    def _begin(self, values: Tensor, state: Mapping[str, Any], bases: Bases) -> Projection:
+    def _begin(
+        self, values: Tensor, state: Mapping[str, Any], bases: Bases, geometry: Geometry | None = None
+    ) -> Projection:
         """Start a sum. It takes in what is left in `.grad`."""
-        param, tiling, step = self.param, self._tiling_for(self.geometry), int(state.get("step", 0))
+        param, tiling, step = self.param, self._tiling_for(geometry or self.geometry), int(state.get("step", 0))
         if (left_over := param.grad) is not None:
             earlier = projection_of(left_over)
             if not earlier or earlier.step is not None:

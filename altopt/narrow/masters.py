@@ -5,6 +5,7 @@ tensor or a mapping of their file, and a merge that fails leaves the old one who
 """
 
 import errno
+import math
 import os
 import shutil
 import tempfile
@@ -74,8 +75,8 @@ Master = InMemory | InFile
 class Home:
     """The masters of one model. Without a `folder`, files go in the temporary one."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
-        self.is_chosen = folder is not None
+    def __init__(self, folder: str | os.PathLike[str] | None, model_bytes: int) -> None:
+        self.is_chosen, self._model_bytes = folder is not None, model_bytes
         self.folder = Path(tempfile.gettempdir() if folder is None else folder).expanduser().absolute()
         self._file: _File | None = None
 
@@ -84,8 +85,7 @@ class Home:
         return self.is_chosen or not (torch.cuda.is_available() if trains_on is None else trains_on.type == "cuda")
 
     def check_room(self, sizes: Sequence[int]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if (needed := disk_bytes(sizes)) > (free := shutil.disk_usage(self.folder).free):
+        if (needed := disk_bytes(sizes)) > (free := self._free_bytes()):
             raise _disk_is_full(
                 self.folder, f"{needed:,} bytes for the float weights and a save, and {free:,} are free"
             )
@@ -96,12 +96,20 @@ class Home:
         self._file = self._file or _File(self.folder)
         return InFile(self._file, shape, dtype)
 
-    def new_copy(self, shape: Sequence[int], dtype: torch.dtype, of: Master) -> Master:
-        """Room for a weight that is to be saved. It is a file, so that a save does not double the host's memory."""
-        if isinstance(of, InMemory) and shutil.disk_usage(self.folder).free < 2 * of.tensor.nbytes:
-            warn(f"{self.folder} is full, so the float weights that are to be saved take memory of their own")
+    def new_copy(self, shape: Sequence[int], dtype: torch.dtype) -> Master:
+        """Room for a weight that is to be saved. It is a file, so that a save does not double the host's memory.
+
+        The checkpoint may be bound for the temporary folder's disk, so there it leaves room for that and its state.
+        """
+        spare = self._free_bytes() - math.prod(shape) * dtype.itemsize
+        if not self.is_chosen and spare < 1.25 * self._model_bytes:
+            warn(f"{self.folder} is nearly full, so the float weights that are to be saved take memory of their own")
             return InMemory(torch.empty(*shape, dtype=dtype, device="cpu"))
         return InFile(_File(self.folder), shape, dtype)
+
+    def _free_bytes(self) -> int:
+        self.folder.mkdir(parents=True, exist_ok=True)  # It looks empty, so a user may have removed it.
+        return shutil.disk_usage(self.folder).free
 
 
 def disk_bytes(sizes: Sequence[int]) -> int:

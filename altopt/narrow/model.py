@@ -59,8 +59,9 @@ def quantize(model: nn.Module, bits: int = 4, *, master_folder: str | os.PathLik
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize takes the model first, not {type(model).__name__}")
-    inner = unwrapped_model(model)
-    make_narrow(inner, usually_narrow(inner), Narrowing.checked("bits", bits, master_folder), "auto")
+    inner, narrowing = unwrapped_model(model), Narrowing.checked("bits", bits, master_folder)
+    if not (installed_in(inner) and narrow_weights_of(inner)):  # Lightning configures a prepared model again.
+        make_narrow(inner, usually_narrow(inner), narrowing, "auto")
     return model
 
 
@@ -95,7 +96,9 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
         raise ValueError(
             "none of the chosen weights is that of an nn.Linear, a Conv1D, an nn.Embedding or fused experts"
         )
-    home, bits = Home(narrowing.folder), {param: TABLE_BITS if param in tables else narrowing.bits for param in names}
+    check_none_was_replaced(model)
+    home = Home(narrowing.folder, sum(param.numel() * param.element_size() for param in names))
+    bits = {param: TABLE_BITS if param in tables else narrowing.bits for param in names}
     todo = [param for param in reversed(names) if not _is_as_asked(param, bits[param], home)]
     for param in todo:
         _check_weight(names[param], param)
@@ -106,6 +109,7 @@ def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, bac
     new: dict[Tensor, Tensor]
     new = {param: as_parameter(stored(names[param], param, bits[param], home, backend), False) for param in todo}
     _replace(model, new)
+    _hook_state_dicts(model)
     hide_from_ddp(model)
     for owner in {each.owner for each in matrices if each.param in new and grouped_experts_forward(each.owner)}:
         # For a few tokens, transformers would pick each one's matrices by an index, which fetches the floats.
@@ -127,6 +131,7 @@ def make_float(model: nn.Module, weights: Iterable[NarrowWeight]) -> dict[Tensor
     """Give these weights their true values, on their device. Returns the new parameters by the old."""
     new: dict[Tensor, Tensor] = {weight: nn.Parameter(weight.true_values()) for weight in weights}
     _replace(model, new)
+    _hook_state_dicts(model)
     return new
 
 
@@ -138,11 +143,21 @@ def make_plain(model: nn.Module) -> None:
         store = (weight := weights.pop()).store
         values = store.values_to_save() if store.is_in_a_file else store.values_on(torch.device("cpu"))
         _replace(model, {weight: nn.Parameter(values)})
-        store.discard()  # The optimizer still has the old parameter, and its master would double the memory.
+        store.give_way_to(values)
+    _hook_state_dicts(model)
     for module in model.modules():
         show_to_ddp(module)
     if is_elsewhere:
         model.cpu()
+
+
+def check_none_was_replaced(model: nn.Module) -> None:
+    """Replacing the weights of only a part of a model unties those that it shares with the rest."""
+    if narrow_weights_of(model) and (stale := [name for name, param in model.named_parameters() if param in _replaced]):
+        raise ValueError(
+            f"{stale[0]} was tied to a weight that altopt.quantize or restore has replaced in a part of this model; "
+            "call those on the whole model, or tie the weights again"
+        )
 
 
 def _can_be_narrow(matrix: Matrix) -> bool:
@@ -173,15 +188,8 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
     _refuse_stale_optimizers()
     for module in model.modules():
         own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
-        if not (names := [name for name, param in own.items() if param in new]):
-            continue
-        for name in names:
+        for name in (name for name, param in own.items() if param in new):
             setattr(module, name, new[own[name]])
-        hooks = _compat.state_dict_hooks(module)
-        for number in [number for number, hook in hooks.items() if hook is save_float_weights]:
-            del hooks[number]
-        if any(isinstance(param, NarrowWeight) for param in module.parameters(recurse=False)):
-            module.register_state_dict_post_hook(save_float_weights)
     for old, param in new.items():
         _replaced[old] = (old if type(old) is NarrowWeight else param).store.name
         param.requires_grad_(old.requires_grad)
@@ -192,11 +200,21 @@ def _replace(model: nn.Module, new: Mapping[Any, Any]) -> None:
             param.grad = old.grad
 
 
+def _hook_state_dicts(model: nn.Module) -> None:
+    """Each narrow layer gets the hook, since it may be saved alone; and the model, for layers tied in later."""
+    for module in model.modules():
+        hooks = _compat.state_dict_hooks(module)
+        for number in [number for number, hook in hooks.items() if hook is save_float_weights]:
+            del hooks[number]
+        if any(isinstance(param, NarrowWeight) for param in module.parameters(recurse=module is model)):
+            module.register_state_dict_post_hook(save_float_weights)
+
+
 def save_float_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """The hook that puts true values in a `state_dict`. Pickled models name it, so it must keep its path."""
-    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+    for name, _ in module.named_parameters(remove_duplicate=False):
         entry = state.get(prefix + name)
-        if type(entry) is NarrowWeight and entry is not getattr(module, name):  # It is the parameter under `keep_vars`.
+        if type(entry) is NarrowWeight and not isinstance(entry, nn.Parameter):  # It is that under `keep_vars`.
             key, reference = _last_saved.get(entry.store, ("", lambda: None))
             is_tied = key in state and state[key] is reference()
             state[prefix + name] = state[key].detach() if is_tied else entry.store.values_to_save()

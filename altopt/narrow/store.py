@@ -8,7 +8,6 @@ would spoil the float weight that is saved.
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -52,7 +51,9 @@ class Store:
         self.corrects_rounding = True
         """Without this `C` is zero, so that the layers' output changes only as far as the weight does."""
         self._rounding = Seed(0, 0), True
-        self.is_a_parameters = False
+        self._lent: Tensor | None = None
+        """It has no values, but counts the writes to the copy that was last saved, until the weight changes."""
+        self.is_a_parameters, self._lent_version = False, 0
 
     @property
     def backend(self) -> Backend:
@@ -60,6 +61,7 @@ class Store:
 
     def matrix(self, expert: int = 0) -> Matrix:
         """The weight as the layers see it, with the codes in the master's place."""
+        self._check_no_write_is_lost()
         height, width = self.shape[-2:]
         codes = self.codes if len(self.shape) == 2 else self.codes.rows(slice(expert * height, (expert + 1) * height))
         if self._basis is None or not self.has_moved:
@@ -116,7 +118,7 @@ class Store:
         self._use_basis(basis)
 
     def note_step(self, keep: float) -> None:
-        self.keep, self.has_moved = self.keep * keep, True
+        self.keep, self.has_moved, self._lent = self.keep * keep, True, None
 
     def load(self, values: Tensor, *, may_keep: bool = False) -> None:
         """Replace the weight. With `may_keep`, `values` can become the master, which is only ever read."""
@@ -131,6 +133,7 @@ class Store:
 
     def slabs(self) -> Iterator[Slab]:
         """The true values. Until the next step they are the same each time, and the same as a merge's."""
+        self._check_no_write_is_lost()
         (seed, stochastic), (height, width), pending = self._rounding, self.shape[-2:], None
         if self.has_moved:
             pending = self._fetch("C").mul_(-self.keep).add_(self.update), self._fetch("Q")
@@ -152,7 +155,11 @@ class Store:
 
     def values_to_save(self) -> Tensor:
         """The true values on the host, in as little of its memory as can be."""
-        return self._written_to(self.home.new_copy(self._flat_shape, self.dtype, self.master))
+        values = self._written_to(self.home.new_copy(self._flat_shape, self.dtype))
+        self._lent = values.detach()
+        self._lent.data = values.new_empty(0)
+        self._lent_version = _compat.version_of(self._lent)
+        return values
 
     @property
     def is_in_a_file(self) -> bool:
@@ -166,17 +173,15 @@ class Store:
                 Codes(*(each.to(device) for each in self.codes)),
                 self.update.to(device, copy=True),
             )
-        twin.dtype, twin.device, twin.is_a_parameters = dtype, twin.update.device, False
+        twin.dtype, twin.device, twin.is_a_parameters, twin._lent = dtype, twin.update.device, False, None
         if self._basis is not None and twin.device != self.device:
             twin._use_basis(twin._fetch("Q"))
         return twin
 
-    def discard(self) -> None:
-        del self.master, self.codes, self.update, self._kept, self._basis
-
-    def __getattr__(self, name: str) -> NoReturn:
-        """Only what `discard` has deleted is missing."""
-        raise AttributeError(f"this narrow weight has no {name}: altopt.restore has put a float one in its place")
+    def give_way_to(self, values: Tensor) -> None:
+        """Let go of the master, now that the model has these values. An optimizer may keep this store alive."""
+        self._start_from(InMemory(values.view(self._flat_shape)), self.codes)
+        self.home, self._kept, self._basis = Home(None, 0), {}, None
 
     @property
     def _flat_shape(self) -> tuple[int, int]:
@@ -224,6 +229,15 @@ class Store:
     def _start_from(self, master: Master, codes: Codes) -> None:
         """`B` means nothing from now on, until `follow` has set it."""
         self.master, self.codes, self.keep, self.has_moved, self._basis_version = master, codes, 1.0, False, None
+        self._lent = None
+
+    def _check_no_write_is_lost(self) -> None:
+        if self._lent is not None and _compat.version_of(self._lent) != self._lent_version:
+            self._lent = None
+            raise RuntimeError(
+                f"a state_dict's {self.name} was written to, but that is only a copy of a narrow weight; "
+                "pass the dict to load_state_dict, or write to the parameter itself"
+            )
 
     def _keep(self, thin: Tensor) -> tuple[Master, torch.Size]:
         kept = self.home.new_master((rows := thin.flatten(0, -2)).shape, torch.float32, self.device)

@@ -47,7 +47,9 @@ class NarrowWeight(Tensor):
         else:
             raise TypeError(f"{self.store.name} is narrow, and cannot become {new.dtype} of shape {tuple(new.shape)}")
         Tensor.data.__set__(self, standing_for(store))  # type: ignore[attr-defined]
-        self.store, store.is_a_parameters = store, isinstance(self, nn.Parameter)
+        if isinstance(self, nn.Parameter):
+            self.store.is_a_parameters, store.is_a_parameters = False, True
+        self.store = store
 
     def data_ptr(self) -> NoReturn:
         raise TypeError(f"{self.store.name} is narrow, so its values have no address; clone it, or call altopt.restore")

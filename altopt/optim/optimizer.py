@@ -430,6 +430,10 @@ class RuleOptimizer(Optimizer):
         self._constructed = True
         self._start_afresh()
         self._migrate_live_state()
+        if sharded := [slot for slot in self.slots() if is_dtensor(slot.param) and self.state.get(slot.param)]:
+            self._survey()
+        for slot in sharded:
+            self.state[slot.param] |= saved_state.cut_to_own_rows(slot, self.layout_of(slot), self.state[slot.param])
         self.defaults["format_version"] = saved_groups.FORMAT_VERSION
 
 

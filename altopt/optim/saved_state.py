@@ -75,6 +75,17 @@ def migrated(slot: Slot, layout: Layout, state: State, version: int, current: Co
     return new
 
 
+def cut_to_own_rows(slot: Slot, layout: Layout, state: State) -> State:
+    """This process's rows of the live tensors that it has whole. Format 2 kept a right basis so under FSDP2."""
+    fields = {key: entry for key, entry in layout.items() if isinstance(entry, Field) and key in state}
+    parts = {key: field.part(slot.param) for key, field in fields.items() if state[key].shape == field.shape}
+    return {
+        key: state[key][part.rows(len(state[key]))].clone()
+        for key, part in parts.items()
+        if part is not None and not isinstance(part, Tile)
+    }
+
+
 def check_all_arrived(slot: Slot, layout: Layout, layout_when_saved: Layout, saved: Mapping[str, Any]) -> None:
     for key, entry in layout_when_saved.items():
         if isinstance(entry, Field) and entry.optional and layout.get(key) and key not in saved:

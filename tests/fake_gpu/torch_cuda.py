@@ -19,6 +19,7 @@ def install():
     _give_storages_a_device()
     vars(torch.nn.parallel.comm).update(_data_parallel_transfers())
     _aten.impl("bmm.dtype_out", lambda a, b, dtype, *, out: torch.bmm(a.to(dtype), b.to(dtype), out=out), "CUDA")
+    _aten.impl("histc", _histogram, "CUDA")
 
 
 _aten = torch.library.Library("aten", "IMPL")
@@ -27,6 +28,12 @@ _aten = torch.library.Library("aten", "IMPL")
 def _replace_in_torch_cuda(names):
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
         vars(module).update({name: value for name, value in names.items() if hasattr(module, name)})
+
+
+def _histogram(values, bins=100, min=0, max=0):
+    """Only a GPU takes integers, which is what transformers' experts give it."""
+    counts = torch.empty(bins, dtype=torch.float64, device=values.device)
+    return torch.histc(values.double(), bins, min, max, out=counts).to(values.dtype)
 
 
 def _nothing(*_, **__):

@@ -1,5 +1,6 @@
 """Fused experts and convolutions under the low-rank pass, against ordinary GaLore."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -137,6 +138,18 @@ def test_an_expert_with_too_few_tokens_gives_way_to_the_next_micro_batch():
     assert relative_error(*both_ways(train, Stack, for_a_stack)) < 1e-3
 
 
+def test_a_refresh_keeps_what_is_in_the_gradient_already():
+    for earlier in ("assigned", "not finite"):
+        altopt.low_rank_backward(model := Stack(), for_a_stack(model))
+        if earlier == "assigned":
+            model.experts.grad = torch.full_like(model.experts, 100)
+        else:
+            (model(1, [8] * 4) * float("inf")).backward()
+        model(0, [8] * 4).backward()
+        norm = model.experts.grad.norm()
+        assert norm > 0.99 * 100 * model.experts.numel() ** 0.5 if earlier == "assigned" else not norm.isfinite()
+
+
 def of_one_rank(counts, rank):
     """The first process has the even experts' tokens, and the second the odd ones' and some of the first expert's."""
     return [count * (expert % 2 == rank or expert == 0) for expert, count in enumerate(counts)]
@@ -167,6 +180,31 @@ def test_processes_agree_on_experts_that_only_one_of_them_uses(mode):
         (sum(model(2 * step + rank, of_one_rank(counts, rank)) for rank in (0, 1)) / 2).backward()
         optimizer.step(), optimizer.zero_grad()
     assert relative_error(movement(first[0], weights(Stack())), movement(weights(model), weights(Stack()))) < 1e-3
+
+
+def edited_while_an_expert_waits():
+    altopt.low_rank_backward(inner := Stack(), optimizer := for_a_stack(inner))
+    model = DistributedDataParallel(inner) if dist.is_initialized() else inner
+    model(0, [8, 8, 0, 0]).backward()
+    optimizer.step(), optimizer.zero_grad()
+    with getattr(model, "no_sync", contextlib.nullcontext)():
+        model(1, [8, 8, 8, 0]).backward()
+    inner.experts.grad.mul_(0.01)
+    model(2, [8, 8, 0, 0]).backward()
+    return inner.experts.grad.add_(torch.ones_like(inner.experts) * torch.eye(4)[3, :, None, None]).norm(dim=(1, 2))
+
+
+def test_a_gradient_that_waits_for_the_other_processes_is_scaled_and_added_to():
+    torch.testing.assert_close(run_ranks(2, edited_while_an_expert_waits)[0], edited_while_an_expert_waits())
+
+
+@pytest.mark.gpu(needs=1)
+def test_a_gpu_makes_the_cpus_update_of_real_experts():
+    def on(device):
+        altopt.low_rank_backward(model := mixture().to(device), optimizer := galore(model))
+        return [each.cpu() for each in run(model, optimizer, 3, loss=lambda model, ids: loss_of(model, ids.to(device)))]
+
+    assert relative_error(on("cuda"), on("cpu")) < 1e-3
 
 
 def split_experts():

@@ -1,5 +1,7 @@
 """The projected rules under tensor parallelism, with and without FSDP2 and the low-rank pass, against one process."""
 
+import pickle
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -189,5 +191,34 @@ def refusals(layout):
         altopt.GaLoreAdamW([{"params": [nn.Parameter(packed)], "rank": 2}])
 
 
+def replicated(layout):
+    replicate = pytest.importorskip("torch.distributed._composable.replicate_with_fsdp").replicate
+    mesh, model = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp")), Block(8)
+    replicate(parallelize_module(model, mesh["tp"], {"up": ColwiseParallel()}), mesh=mesh["dp"])
+    with pytest.raises(ValueError, match=r"up\.weight.* is split, and then replicated"):
+        altopt.prepare(model, 1e-3, rank=2, target_modules=["up"])
+    if dims := getattr(torch.distributed.fsdp, "DataParallelMeshDims", None):
+        mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+        model = fully_shard(distribute_module(Block(8), mesh), mesh=mesh, dp_mesh_dims=dims(shard="dp"))
+        altopt.prepare(model, 1e-3, rank=2, target_modules=["up"])
+        with pytest.raises(ValueError, match="as under dp_mesh_dims"):
+            model(distribute_tensor(torch.ones(2, 8), mesh, [Shard(0)]))
+
+
+def with_a_whole_right_basis(layout):
+    """Format 2 kept it whole in the live state, which is what a pickle of the optimizer has."""
+    mesh = init_device_mesh("cpu", (2,))
+    param = nn.Parameter(distribute_tensor(torch.ones(12, 6), mesh, [Shard(0)]))
+    param.grad = distribute_tensor(torch.randn(12, 6), mesh, [Shard(0)])
+    (optimizer := altopt.GaLoreAdamW([{"params": [param], "rank": 2}])).step()
+    own, whole = optimizer.state[param]["right_basis"], optimizer.state_dict()["state"][0]["right_basis"].full_tensor()
+    optimizer.state[param]["right_basis"] = whole
+    assert torch.equal(next(iter(pickle.loads(pickle.dumps(optimizer)).state.values()))["right_basis"], own)
+
+
+def test_a_pickle_with_a_whole_right_basis_opens():
+    on("tp", with_a_whole_right_basis)
+
+
 def test_other_layouts_are_refused_on_every_rank():
-    on("tp", refusals)
+    on("tp", refusals), on("tp", replicated)

@@ -229,7 +229,7 @@ def test_a_use_that_cannot_be_intercepted_is_projected_and_logged_once(caplog):
     assert relative_error(*both_ways(functools.partial(seven_steps, loss=fused_head))) < 1e-3
 
 
-def test_fused_experts_keep_whole_gradients_beside_the_others():
+def test_experts_with_a_product_of_their_own_are_projected_as_their_gradient_arrives():
     def train(model, optimizer):
         for step in range(6):
             optimizer.zero_grad()
@@ -241,7 +241,7 @@ def test_fused_experts_keep_whole_gradients_beside_the_others():
 
     (ours, kinds), (ordinary, _) = both_ways(train, Network, lambda model: make_optimizer(model, "galore"))
     assert relative_error(ours, ordinary) < 1e-3
-    assert kinds == [torch.Tensor, LowRankGradient]
+    assert kinds == [LowRankGradient] * 2
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

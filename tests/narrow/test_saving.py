@@ -101,7 +101,7 @@ def test_a_run_resumes_with_or_without_narrow_weights(first, second):
 
 def test_reads_and_writes_reach_the_true_values():
     model, _ = trained()
-    weight, true = model.lm_head.weight, model.state_dict()["lm_head.weight"]
+    weight, true = model.lm_head.weight, model.state_dict()["lm_head.weight"].clone()
     assert torch.equal(weight.detach().clone(), true)
     assert torch.equal(weight.T[3:5].double(), true.T[3:5].double())
     assert weight.detach().bfloat16().tolist() != true.tolist() == weight.detach().numpy().tolist()
@@ -113,6 +113,27 @@ def test_reads_and_writes_reach_the_true_values():
     assert model.lm_head.weight.store.shape == (70, 24)
     assert torch.equal(model.state_dict()["lm_head.weight"][:61], true + 1)
     assert model(tokens(0) + 9).logits.shape[-1] == 70
+
+
+def test_a_write_to_a_state_dict_is_not_lost_in_silence():
+    model, _ = trained(1)
+    model.state_dict()["lm_head.weight"].zero_()
+    with pytest.raises(RuntimeError, match=r"embed_tokens\.weight was written to.*load_state_dict"):
+        model(tokens(0))
+    (state := model.state_dict())["lm_head.weight"].zero_()
+    model.load_state_dict(state)
+    assert not model(tokens(0)).logits.any()
+
+
+def test_a_layer_that_is_tied_in_later_and_a_folder_that_was_removed_are_saved(tmp_path):
+    model, _ = trained(2, folder=tmp_path / "masters")
+    learned, old = saved(model), model.lm_head.weight.data
+    model.lm_head.weight.data = torch.zeros(61, 24)
+    model.lm_head.weight.data = old
+    model.set_output_embeddings(nn.Linear(24, 61, bias=False)), model.tie_weights()
+    (tmp_path / "masters").rmdir()
+    model.save_pretrained(tmp_path)
+    assert torch.equal(saved(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), learned)
 
 
 def test_a_conversion_keeps_the_weights_narrow_and_their_update():
@@ -151,11 +172,13 @@ def test_a_full_disk_is_known_at_set_up(tmp_path, monkeypatch):
     assert is_plain(model)
 
 
-def test_without_room_for_a_file_masters_in_memory_are_still_saved(monkeypatch):
+def test_a_save_leaves_the_temporary_folders_disk_room_for_the_checkpoint(monkeypatch):
     monkeypatch.setattr(Home, "uses_a_file", lambda *_: False)
     model, _ = trained(2)
     learned = saved(model)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=0))
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path, real=shutil.disk_usage: real(path)._replace(free=learned.nbytes)
+    )
     with pytest.warns(altopt.AltoptWarning, match="take memory of their own"):
         assert torch.equal(saved(model), learned)
 

@@ -61,7 +61,16 @@ def test_prepare_completes_what_quantize_began(tmp_path, caplog):
     assert [(each.store.bits, "mlp" in each.store.name) for each in narrow_weights_of(model)] == [(8, True)] * 6
     assert f"6 tensors are narrow, as 0 MB of codes of 8 bits, with their floats in a file in {tmp_path}" in caplog.text
     assert torch.equal(saved(model), start)
-    train(model, optimizer, 1)
+    train(altopt.quantize(model), optimizer, 1)  # Lightning calls this again for each stage.
+
+
+def test_a_tie_that_was_broken_in_a_part_of_the_model_is_refused():
+    altopt.quantize((first := language_model(tied=True)).model)
+    altopt.restore((second := altopt.quantize(language_model(tied=True))).model)
+    assert torch.equal(saved(second), saved(language_model(tied=True)))
+    for model in (first, second):
+        with pytest.raises(ValueError, match=r"lm_head\.weight was tied to a weight that altopt"):
+            altopt.prepare(model, 1e-3, **OPTIONS)
 
 
 def test_a_hook_on_a_weight_goes_on_working():

@@ -50,17 +50,29 @@ def test_checkpoints_resume_and_the_best_model_is_loaded(tmp_path):
     assert torch.equal(saved(worst.model), halfway)
 
 
-def test_dpo_starts_level_with_its_reference(tmp_path):
+def dpo_trainer(folder, model, reference, **options):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    data = datasets.Dataset.from_list([{"prompt": "1 2 3 ", "chosen": "4 5 6", "rejected": "9 7 8"}] * 8)
-    args = arguments(tmp_path, trl.DPOConfig, bf16=False, max_steps=2)
-    trainer = trl.DPOTrainer(llama(), llama(), args, train_dataset=data, processing_class=tokenizer())
-    reference = saved(trainer.ref_model)
-    altopt.hf.attach(trainer, **OPTIONS).train()
-    assert logged(trainer, "loss")[0] == pytest.approx(0.693147, abs=1e-5)
-    assert logged(trainer, "loss")[1] < 0.69
-    assert not any(weight.store.corrects_rounding for weight in narrow_weights_of(trainer.model))
-    assert torch.equal(saved(trainer.ref_model), reference)
+    data = datasets.Dataset.from_list([{"prompt": "1 2 3 ", "chosen": "4 5 6", "rejected": "9 7 8"}] * 4)
+    args = arguments(folder, trl.DPOConfig, bf16=False, max_steps=2, learning_rate=1e-9, **options)
+    return trl.DPOTrainer(model, reference, args, train_dataset=data, processing_class=tokenizer())
+
+
+@pytest.mark.parametrize("way", ["weight_bits", "quantize", "fewer targets", "precomputed"])
+def test_only_training_parts_a_model_from_its_reference(tmp_path, way):
+    model = llama() if way == "weight_bits" else altopt.quantize(llama())
+    reference = llama() if way in ("weight_bits", "quantize") else altopt.quantize(llama())
+    trainer = dpo_trainer(tmp_path, model, reference, precompute_ref_log_probs=way == "precomputed")
+    options = {"weight_bits": {"weight_bits": 4}, "fewer targets": {"target_modules": "mlp"}}.get(way, {})
+    altopt.hf.attach(trainer, rank=8, **options).train()
+    assert logged(trainer, "loss") == pytest.approx([0.693147] * 2, abs=1e-4)
+    assert torch.equal(saved(reference), saved(llama()))
+
+
+def test_a_reference_that_was_scored_on_floats_is_refused(tmp_path):
+    trainer = dpo_trainer(tmp_path, llama(), llama(), precompute_ref_log_probs=True)
+    with pytest.raises(ValueError, match=r"scored the reference on float weights.*altopt\.quantize"):
+        altopt.hf.attach(trainer, **OPTIONS)
+    assert not narrow_weights_of(trainer.model)
 
 
 def test_fsdp_is_refused_at_set_up(tmp_path):
