@@ -10,7 +10,7 @@ from altopt import _compat
 from altopt.kernels.plan import batches
 from altopt.kernels.precision import full_precision
 from altopt.low_rank.exchange import open_all
-from altopt.low_rank.factors import Gradient, Product, Sum, by_expert, projected
+from altopt.low_rank.factors import Gradient, Product, Sum, Whole, by_expert, projected
 from altopt.low_rank.gradient import Projection, layers_tile, projection_of
 from altopt.low_rank.schedule import is_scheduled
 from altopt.low_rank.search import Due, new_bases

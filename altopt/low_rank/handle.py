@@ -70,8 +70,8 @@ def _check_splits(model: nn.Module, slots: list[Slot]) -> None:
             )
         if tiling.is_split and not groups and sharded_modules_in(model):
             raise ValueError(
-                f"{slot.name} is split, and then replicated or ignored by FSDP2, which low_rank_backward cannot follow; "
-                "give it to fully_shard, or pass low_rank_backward=False"
+                f"{slot.name} is split, and then replicated or ignored by FSDP2, which low_rank_backward cannot "
+                "follow; give it to fully_shard, or pass low_rank_backward=False"
             )
         kinds.add(tuple(tuple(dist.get_process_group_ranks(group)) for group in groups))
     if len(kinds) > 1:
