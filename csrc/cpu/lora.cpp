@@ -192,16 +192,40 @@ Preconditioner preconditioner(const PairRecord& pair, int side, int64_t expert, 
   return {nullptr, inverse};
 }
 
-void fetch_ahead(const FactorRecord& factor, ExpertSpan span, Prefetcher& ahead) {
-  if (span.spacing != 1) return;
-  const auto add = [&](const void* tensor, int64_t dtype) {
+struct Task {
+  const PairRecord* pair;
+  int64_t expert;
+};
+
+// Queues memory only half a task ahead of its use, since two whole pairs may not fit the cache. At a low rank they do,
+// and there is too little arithmetic to keep ahead of, so the lead is a whole task. `next` may be null.
+Prefetcher prefetcher_for(const Task& own, const Task* next) {
+  Prefetcher ahead(own.pair->rank);
+  const auto add = [&](const Task& task, int side, const void* tensor, int64_t dtype) {
+    const ExpertSpan span = task.pair->span(side, task.expert);
     const int64_t width = element_size(dtype);
-    if (tensor) ahead.add(static_cast<const char*>(tensor) + span.start * width, span.size * width);
+    if (!tensor || span.spacing != 1) return;
+    ahead.add(static_cast<const char*>(tensor) + span.start * width, span.size * width);
   };
-  add(factor.grad, factor.grad_dtype);
-  add(factor.weight, factor.weight_dtype);
-  add(factor.m, kFloat32);
-  add(factor.v, kFloat32);
+  const auto add_first_half = [&](const Task& task) {
+    const auto& [a, b] = task.pair->factors;
+    add(task, kSideB, b.weight, b.weight_dtype);
+    add(task, kSideA, a.grad, a.grad_dtype);
+    add(task, kSideA, a.weight, a.weight_dtype);
+  };
+  const auto add_second_half = [&](const Task& task) {
+    const auto& [a, b] = task.pair->factors;
+    add(task, kSideA, a.m, kFloat32);
+    add(task, kSideA, a.v, kFloat32);
+    add(task, kSideB, b.grad, b.grad_dtype);
+    add(task, kSideB, b.m, kFloat32);
+    add(task, kSideB, b.v, kFloat32);
+  };
+  const bool is_low_rank = own.pair->rank <= 4;
+  if (!is_low_rank) add_second_half(own);
+  if (next) add_first_half(*next);
+  if (next && is_low_rank) add_second_half(*next);
+  return ahead;
 }
 
 void step_expert(const PairRecord& pair, int64_t expert, Workspace& work, Prefetcher& ahead) {
@@ -217,22 +241,17 @@ void step_expert(const PairRecord& pair, int64_t expert, Workspace& work, Prefet
 }
 
 void step_pairs(const Call<PairRecord>& call) {
-  std::vector<std::pair<const PairRecord*, int64_t>> tasks;
+  std::vector<Task> tasks;
   for (const PairRecord* pair = call.records; pair < call.records + call.count; ++pair) {
-    for (int64_t expert = 0; expert < pair->experts; ++expert) tasks.emplace_back(pair, expert);
+    for (int64_t expert = 0; expert < pair->experts; ++expert) tasks.push_back({pair, expert});
   }
   // A thread takes a run of tasks, so that it can fetch each one while it works on the one before.
   const int64_t count = tasks.size(), run = std::max<int64_t>(count / (8 * call.threads), 1);
   parallel_for(ceil_div(count, run), call.threads, [&](int64_t index) {
     thread_local Workspace work;
     for (int64_t task = index * run, end = std::min(task + run, count); task < end; ++task) {
-      const auto [pair, own_expert] = tasks[task];
-      Prefetcher ahead(pair->rank);
-      if (task + 1 < end) {
-        const auto [next, expert] = tasks[task + 1];
-        for (int side : {kSideA, kSideB}) fetch_ahead(next->factors[side], next->span(side, expert), ahead);
-      }
-      step_expert(*pair, own_expert, work, ahead);
+      Prefetcher ahead = prefetcher_for(tasks[task], task + 1 < end ? &tasks[task + 1] : nullptr);
+      step_expert(*tasks[task].pair, tasks[task].expert, work, ahead);
     }
   });
 }

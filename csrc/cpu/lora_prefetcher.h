@@ -7,7 +7,7 @@
 
 namespace altopt {
 
-// The memory of the next LoRA pair, which loops fetch a line at a time while they keep the arithmetic units busy.
+// The memory that a LoRA step needs next, which loops fetch a line at a time while they keep the arithmetic units busy.
 class Prefetcher {
  public:
   // For a loop whose turns take about `Cycles` each. Call `fetch` once in each.
@@ -23,8 +23,9 @@ class Prefetcher {
     }
   };
 
-  // A higher rank takes longer over each line, so it fetches more slowly: in a burst, lines would stall the processor.
-  explicit Prefetcher(int64_t rank = 1) : bytes_in_8_cycles_(std::min<int64_t>(kCacheLine, 1500 / (rank + 10))) {}
+  // A higher rank and narrower vectors take longer over each line, so they fetch more slowly: in a burst, lines would
+  // stall the processor.
+  explicit Prefetcher(int64_t rank) : bytes_in_8_cycles_(std::min<int64_t>(kCacheLine, 100 * kLanes / (rank + 10))) {}
 
   void add(const void* start, int64_t bytes) {
     if (bytes <= kMostBytes) ranges_[count_++] = {static_cast<const char*>(start), bytes};

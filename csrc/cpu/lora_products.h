@@ -41,6 +41,12 @@ void add_tall_gram(const float* factor, int64_t rank, int64_t length, Real* tile
           Real* entry = gram + (top + row) * stride + column;
           store_raw(entry, load_raw<Vector<Real>>(entry) + sum);
         };
+        // Four sums cannot hide the latency of a multiply-add, so the two blocks that are one vector wide go together.
+        if (block_rows == 4 && kLanesOf<Real> == 8 && top == 0 && rank >= 8) {
+          product_block<8, 1, Real>({part, 1, rank}, part, rank, rows, ahead, add);
+          top += block_rows;
+          continue;
+        }
         product_rows<block_rows.value, Real>({part + top, 1, rank}, part, rank, rows, top + block_rows, ahead, add);
       }
     }
