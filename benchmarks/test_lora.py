@@ -124,7 +124,7 @@ def test_bar_same_update_as_peft(side_by_side, toy):
     ours, theirs, start = (adapters(SMOLLM2_135M * (1 if toy else 4), 16) for _ in range(3))
     options = {"eps": 1e-12, "weight_decay": 0.01}
     groups = altopt.lora_param_groups(ours)
-    optimizer = altopt.ScaledAdamW(groups, correct_bias=True, optimizer_reg=1e-2, simultaneous=True, **options)
+    optimizer = altopt.ScaledAdamW(groups, optimizer_reg=1e-2, simultaneous=True, **options)
     steps = {"altopt": optimizer.step, "PEFT": peft_step(theirs, **options)}
     for seed in range(10):
         for model, step in zip((ours, theirs), steps.values(), strict=True):

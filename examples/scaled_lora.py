@@ -16,7 +16,7 @@ config = transformers.LlamaConfig(
 base = transformers.LlamaForCausalLM(config)  # Or transformers.AutoModelForCausalLM.from_pretrained(...).
 model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear", modules_to_save=["lm_head"]))
 
-optimizer = altopt.ScaledAdamW(altopt.lora_param_groups(model), lr=2e-3, optimizer_reg=1e-2)
+optimizer = altopt.ScaledAdamW(altopt.lora_param_groups(model), lr=2e-3)
 
 for step in range(1, 41):
     ids = (torch.randint(32, (8, 1)) - torch.arange(16)) % 32

@@ -11,14 +11,8 @@ from altopt.optim.rule import Rule
 from altopt.optim.sgd import SgdRule
 
 
-class ScaledSGD(ScaledOptimizer):
-    """SGD on `(BᵀB + δI)⁻¹ gA` and `gB (AAᵀ + δI)⁻¹`, both from the old factors (Zhang and Pilanci, 2024).
-
-        optimizer = altopt.ScaledSGD(altopt.lora_param_groups(model), lr=0.1, optimizer_reg=1e-2)
-
-    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. `maximize` and torch's hints are taken. Adam's
-    keywords, which research scripts pass to every optimizer, are ignored with a warning. There is no momentum.
-    """
+class SGDr(ScaledOptimizer):
+    """`ScaledSGD` with the research code's δ = 1e-6, at which `A` moves by up to a million times its gradient."""
 
     _algorithm = "scaled_sgd"
 
@@ -42,8 +36,44 @@ class ScaledSGD(ScaledOptimizer):
         return [ScaledPairRule(sgd := SgdRule()), sgd]
 
 
+class ScaledSGD(SGDr):
+    """SGD on `(BᵀB + δI)⁻¹ gA` and `gB (AAᵀ + δI)⁻¹`, both from the old factors (Zhang and Pilanci, 2024).
+
+        optimizer = altopt.ScaledSGD(altopt.lora_param_groups(model), lr=0.1)
+
+    `optimizer_reg` is δ, and parameters pair as in `ScaledAdamW`. `maximize` and torch's hints are taken. Adam's
+    keywords, which research scripts pass to every optimizer, are ignored with a warning. There is no momentum.
+
+    It differs from `SGDr` only in its default δ, at which no step is longer than plain SGD's, and inherits that
+    class's attribute `number_experts`.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        *,
+        optimizer_reg: float = 1.0,
+        weight_decay: float = 0.0,
+        number_experts: int | None = None,
+        stochastic_rounding: bool = True,
+        backend: str = "auto",
+        **keywords: Any,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            optimizer_reg=optimizer_reg,
+            weight_decay=weight_decay,
+            number_experts=number_experts,
+            stochastic_rounding=stochastic_rounding,
+            backend=backend,
+            **keywords,
+        )
+
+
 class SGD(RuleOptimizer):
-    """The baseline for `ScaledSGD`: the same defaults and kernels, with no preconditioning."""
+    """The research code's baseline for `SGDr`: the same defaults and kernels, with no preconditioning."""
 
     _algorithm = "lora_sgd"
 
@@ -69,6 +99,3 @@ def _without_adams(keywords: dict[str, Any], optimizer: RuleOptimizer) -> dict[s
     if ignored := [key for key in keywords if key in ("betas", "eps", "correct_bias")]:
         warn(f"{type(optimizer).__name__} has no use for {', '.join(ignored)}, and ignores them")
     return {key: value for key, value in keywords.items() if key not in ignored}
-
-
-SGDr = ScaledSGD

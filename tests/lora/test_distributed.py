@@ -1,6 +1,7 @@
 """The scaled optimizers under DDP and FSDP2, and their distributed checkpoints."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
@@ -74,8 +75,13 @@ def train(name, wrap, steps, save=None, load=None, in_backward=False):
     return [whole(param) - old for param, old in zip(model.parameters(), start, strict=True)], counts
 
 
+@functools.cache
+def in_one_process(name, steps):
+    return train(name, None, range(steps))
+
+
 def assert_like_one_process(results, name, steps):
-    expected, counts = train(name, None, range(steps))
+    expected, counts = in_one_process(name, steps)
     assert counts[IDLE] == 0
     assert counts.max() == steps
     for result in results:

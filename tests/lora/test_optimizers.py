@@ -13,6 +13,14 @@ from tests.lora.oracle import Oracle, copies, error, give_gradients, make_pair, 
 from tests.training import assert_identical, snapshot, through_a_file, train
 
 SCALED = pytest.mark.parametrize("optimizer_class", [altopt.ScaledAdamW, altopt.ScaledSGD])
+RESEARCH = {altopt.ScaledAdamW: altopt.AdamWr, altopt.ScaledSGD: altopt.SGDr}
+BETAS = (0.9, 0.999)
+DEFAULTS = {
+    altopt.ScaledAdamW: {"damping": 3.0, "betas": BETAS, "eps": 1e-10, "correct_bias": True},
+    altopt.AdamWr: {"damping": 1e-6, "betas": BETAS, "eps": 1e-6, "correct_bias": False},
+    altopt.ScaledSGD: {"damping": 1.0},
+    altopt.SGDr: {"damping": 1e-6},
+}
 
 
 def named(pair, layer="x"):
@@ -26,7 +34,7 @@ def two_layers_of_experts():
 
 
 def assert_steps_as_pairs(optimizer, pairs):
-    oracles = [Oracle(*pair, 0.01, betas=(0.9, 0.999) if "betas" in optimizer.defaults else None) for pair in pairs]
+    oracles = [Oracle(*pair, 0.01, **DEFAULTS[type(optimizer)]) for pair in pairs]
     for pair, oracle in zip(pairs, oracles, strict=True):
         give_gradients(pair)
         oracle.step(*(factor.grad for factor in pair))
@@ -35,17 +43,46 @@ def assert_steps_as_pairs(optimizer, pairs):
         assert max(map(error, pair, oracle.factors)) < 1e-5
 
 
-def test_names_and_defaults():
-    assert (altopt.AdamWr, altopt.SGDr) == (altopt.ScaledAdamW, altopt.ScaledSGD)
-    defaults = [(name, each.default) for name, each in inspect.signature(altopt.ScaledAdamW).parameters.items()]
-    expected = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "correct_bias": False, "optimizer_reg": 1e-6}
+@pytest.mark.parametrize("optimizer_class", DEFAULTS)
+def test_each_class_steps_with_its_own_defaults(optimizer_class):
+    """B starts at zero and the gradients are small, so that the damping and `eps` both show."""
+    pair = make_pair(3, b_scale=0.0)
+    optimizer, oracle = optimizer_class(pair, 0.01), Oracle(*pair, 0.01, **DEFAULTS[optimizer_class])
+    for _ in range(2):
+        for factor in pair:
+            factor.grad = 1e-7 * torch.randn_like(factor)
+        optimizer.step(), oracle.step(*(factor.grad for factor in pair))
+    assert max(map(error, pair, oracle.factors)) < 1e-5
+
+
+def test_the_research_classes_differ_only_in_their_defaults():
+    defaults = [(name, each.default) for name, each in inspect.signature(altopt.AdamWr).parameters.items()]
+    expected = {"lr": 1e-3, "betas": BETAS, "eps": 1e-6, "correct_bias": False, "optimizer_reg": 1e-6}
     assert defaults[1:8] == [*expected.items(), ("weight_decay", 0.0), ("number_experts", None)]
-    for scaled, plain in ((altopt.ScaledAdamW, altopt.lora.AdamW), (altopt.ScaledSGD, altopt.lora.SGD)):
-        different = plain(make_pair(2), 0.1).defaults.items() - scaled(make_pair(2), 0.1).defaults.items()
+    options = {"weight_decay": 0.5, "number_experts": 1, "stochastic_rounding": False, "maximize": True}
+    adams = {"betas": (0.5, 0.6), "eps": 0.1, "correct_bias": False, "simultaneous": True, "state_bits": 8}
+    for safe, research, plain, own in (
+        (altopt.ScaledAdamW, altopt.AdamWr, altopt.lora.AdamW, adams),
+        (altopt.ScaledSGD, altopt.SGDr, altopt.lora.SGD, {}),
+    ):
+        assert list(inspect.signature(safe).parameters) == list(inspect.signature(research).parameters)
+        built = safe(make_pair(2), 0.1, optimizer_reg=0.3, backend="reference", **options, **own)
+        assert built.defaults.items() >= (options | own | {"lr": 0.1, "optimizer_reg": 0.3}).items()
+        assert built.backend_choice == "reference"
+        different = plain(make_pair(2), 0.1).defaults.items() - research(make_pair(2), 0.1).defaults.items()
         assert [key for key, _ in different] == ["algorithm"]
 
 
-@SCALED
+@pytest.mark.parametrize("classes", [*RESEARCH.items(), (altopt.AdamWr, altopt.ScaledAdamW)])
+def test_a_checkpoint_brings_the_defaults_that_it_was_made_under(classes):
+    pair = make_pair(3, b_scale=0.0)
+    train(saved := classes[1](pair, 0.01), 1, 1e-5)
+    resumed = classes[0](copies(pair), 0.01)
+    resumed.load_state_dict(through_a_file(saved.state_dict()))
+    assert_identical(train(resumed, range(1, 3), 1e-5), train(saved, range(1, 3), 1e-5))
+
+
+@pytest.mark.parametrize("optimizer_class", DEFAULTS)
 @pytest.mark.parametrize("source", ["argument", "class before", "class after", "instance"])
 def test_a_bare_list_pairs_by_position(optimizer_class, source, monkeypatch):
     pairs, flat = two_layers_of_experts()
@@ -55,6 +92,13 @@ def test_a_bare_list_pairs_by_position(optimizer_class, source, monkeypatch):
     if source in ("class after", "instance"):
         monkeypatch.setattr(optimizer if source == "instance" else optimizer_class, "number_experts", 3)
     assert_steps_as_pairs(optimizer, pairs)
+
+
+@SCALED
+def test_the_research_classes_attribute_counts_for_the_safe_ones(optimizer_class, monkeypatch):
+    pairs, flat = two_layers_of_experts()
+    monkeypatch.setattr(RESEARCH[optimizer_class], "number_experts", 3)
+    assert_steps_as_pairs(optimizer_class(flat, 0.01), pairs)
 
 
 @SCALED

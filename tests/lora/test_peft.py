@@ -52,7 +52,7 @@ def step_beside_oracles(model, views):
     optimizer = altopt.ScaledSGD(altopt.lora_param_groups(model), 0.01)
     others = [p for p in model.parameters() if p.requires_grad and p not in set(factors)]
     give_gradients(model.parameters())
-    oracles = [Oracle(*pair, 0.01) for pair in views(factors)]
+    oracles = [Oracle(*pair, 0.01, 1.0) for pair in views(factors)]
     for oracle, grads in zip(oracles, views([factor.grad for factor in factors]), strict=True):
         oracle.step(*grads)
     plain = [param.detach() - 0.01 * param.grad for param in others]
@@ -112,7 +112,7 @@ def test_a_frozen_factor_is_listed_beside_its_partner():
     model = adapted(["linear"])
     a, b = factors_of(model)
     a.requires_grad_(False)
-    optimizer, oracle = altopt.ScaledSGD(altopt.lora_param_groups(model), 0.01), Oracle(a, b, 0.01)
+    optimizer, oracle = altopt.ScaledSGD(altopt.lora_param_groups(model), 0.01), Oracle(a, b, 0.01, 1.0)
     give_gradients([b])
     optimizer.step(), oracle.step(None, b.grad)
     assert max(map(error, (a, b), oracle.factors)) < 1e-6
@@ -141,7 +141,7 @@ def test_simultaneous_follows_peft(source):
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
     shared = {"lr": 1e-2, "eps": 1e-12, "weight_decay": 0.01}
     optimizers = [
-        altopt.ScaledAdamW(source(ours), correct_bias=True, optimizer_reg=1e-2, simultaneous=True, **shared),
+        altopt.ScaledAdamW(source(ours), optimizer_reg=1e-2, simultaneous=True, **shared),
         create_riemannian_optimizer(theirs, torch.optim.AdamW, **shared),
     ]
     for _ in range(10):
