@@ -1,157 +1,156 @@
-"""Does it learn? LoRA on a small pretrained encoder and SST-2, scaled against plain, over learning rates.
+"""Scaled LoRA against plain LoRA on Advising: each over five rates on `dev`, and with no settings on `test`.
 
-    python benchmarks/lora_quality.py DATA --out results.jsonl
+    python -m benchmarks.lora_quality DATA [--results runs.jsonl]
 
-DATA holds sst2.train.txt and sst2.dev.txt: a label (0 or 1), a space and a sentence on each line. To be cheap, the
-lower blocks run once and only the upper ones get adapters. The head is fitted to the frozen model and then stays
-fixed, so the rate that is swept is the adapters' alone. Runs that `--out` has already are not repeated.
+`DATA` is as for `benchmarks.proof`. A run is 20 steps at a constant rate, without warm-up or clipping, which would
+hide how an optimizer takes a rate. To be cheap, the sweep adapts only the last 8 of the 30 blocks; the runs with no
+settings adapt all. Stored runs are not repeated, so delete a row's lines when its method changes.
 """
 
 import argparse
-import copy
-import itertools
+import functools
+import hashlib
 import json
 import math
-import random
+from collections.abc import Callable
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 
 import peft
 import torch
-import transformers
-from torch import nn
+from peft.helpers import disable_input_dtype_casting
 
 import altopt
+from benchmarks.proof.runs import score
+from benchmarks.proof.tasks import IGNORED, advising
 
-ADAM_RATES = [1e-4, 3e-4, 1e-3, 3e-3]
-SGD_RATES = [0.01, 0.03, 0.1, 0.3]
-OPTIMIZERS = {
-    "AdamW": altopt.lora.AdamW,
-    "ScaledAdamW": altopt.ScaledAdamW,
-    "SGD": altopt.lora.SGD,
-    "ScaledSGD": altopt.ScaledSGD,
+STEPS, RANK, ALPHA, EXPERTS = 20, 16, 8, 4
+RATES = [float(f"{digit}e{power}") for power in range(-5, 3) for digit in (1, 3)]
+RATES_TRIED, BLOCKS_SWEPT = 5, 8
+SEEDS = (1, 2)
+"""The sweep has the seed 0."""
+BAR = 1.02
+
+
+def lora(model):
+    peft.get_peft_model(model, peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"))
+
+
+def experts(model):
+    """They have as many weights as the LoRA, but for their gates."""
+    altopt.add_moe_lora(model, "all-linear", num_experts=EXPERTS, rank=RANK // EXPERTS, alpha=ALPHA)
+
+
+class Row(NamedTuple):
+    add_adapters: Callable
+    optimizer: Callable
+    first_rate: float
+
+
+ROWS = {
+    "AdamW": Row(lora, torch.optim.AdamW, 1e-2),
+    "ScaledAdamW": Row(lora, altopt.ScaledAdamW, 1e-2),
+    "ScaledAdamW, experts": Row(experts, altopt.ScaledAdamW, 1e-2),
+    "ScaledAdamW, damping 0.01": Row(lora, functools.partial(altopt.ScaledAdamW, optimizer_reg=0.01, eps=1e-8), 1e-2),
+    "SGD": Row(lora, torch.optim.SGD, 0.3),
+    "ScaledSGD": Row(lora, altopt.ScaledSGD, 1.0),
+    "ScaledSGD, damping 0.01": Row(lora, functools.partial(altopt.ScaledSGD, optimizer_reg=0.01), 0.1),
 }
-SWEEP = [  # Adapters, optimizer, damping, rates.
-    ("LoRA", "AdamW", None, ADAM_RATES),
-    ("LoRA", "ScaledAdamW", 1e-6, ADAM_RATES),
-    ("LoRA", "ScaledAdamW", 1e-2, ADAM_RATES),
-    ("LoRA", "SGD", None, SGD_RATES),
-    ("LoRA", "ScaledSGD", 1e-6, SGD_RATES),
-    ("LoRA", "ScaledSGD", 1e-2, SGD_RATES),
-    ("experts", "ScaledAdamW", 1e-2, ADAM_RATES[1:3]),
-    ("experts, weighted", "ScaledAdamW", 1e-2, ADAM_RATES[1:3]),
-    ("experts", "ScaledSGD", 1e-2, SGD_RATES[1:3]),
-    ("experts, weighted", "ScaledSGD", 1e-2, SGD_RATES[1:3]),
-]
-BATCH_SIZE = 16
-TARGETS = ["query", "key", "value", "dense"]
 
 
-class Classifier(nn.Module):
-    def __init__(self, blocks, width):
+class LowerBlocks(torch.nn.Module):
+    """Blocks that get no adapters, since they are no submodules, and so need see each batch only once in all runs."""
+
+    _outputs = {}  # noqa: RUF012
+
+    def __init__(self, blocks):
         super().__init__()
-        self.blocks, self.head = blocks, nn.Linear(width, 2)
+        self._blocks = tuple(blocks)
 
-    def features(self, hidden):
-        with torch.autocast("cpu", torch.bfloat16):
-            for block in self.blocks:
-                hidden = block(hidden)
-        return hidden.float().mean(1)
-
-    def forward(self, hidden):
-        return self.head(self.features(hidden))
+    @torch.no_grad()
+    def forward(self, hidden, **options):
+        key = len(self._blocks), hidden.shape, hashlib.sha256(hidden.view(torch.uint8).numpy()).digest()
+        if key not in self._outputs:
+            self._outputs[key] = functools.reduce(lambda x, block: block(x, **options), self._blocks, hidden)
+        return self._outputs[key]
 
 
-@torch.no_grad()
-def read_batches(path, tokenizer, encoder, most):
-    """The encoder's output and the labels, in batches of sentences of one length, which need no padding."""
-    rows = [line.split(" ", 1) for line in path.read_text(encoding="utf-8").splitlines()]
-    random.Random(0).shuffle(rows)
-    examples = [(tokenizer(text).input_ids, int(label)) for label, text in rows[:most]]
-    batches = []
-    for _, same in itertools.groupby(sorted(examples, key=lambda each: len(each[0])), lambda each: len(each[0])):
-        ids, labels = map(torch.tensor, zip(*same, strict=True))
-        hidden = encoder(ids).last_hidden_state
-        count = math.ceil(len(ids) / BATCH_SIZE)
-        batches += zip(hidden.tensor_split(count), labels.tensor_split(count), strict=True)
-    return batches
-
-
-def fit_head(model, batches):
-    with torch.no_grad():
-        features = torch.cat([model.features(hidden) for hidden, _ in batches])
-    labels = torch.cat([labels for _, labels in batches])
-    optimizer = torch.optim.LBFGS(model.head.parameters(), max_iter=100, line_search_fn="strong_wolfe")
-
-    def loss():
-        optimizer.zero_grad()
-        value = nn.functional.cross_entropy(model.head(features), labels) + 1e-2 * model.head.weight.square().sum()
-        value.backward()
-        return value
-
-    optimizer.step(loss)
-
-
-@torch.no_grad()
-def evaluate(model, batches):
-    logits, labels = torch.cat([model(hidden) for hidden, _ in batches]), torch.cat([each for _, each in batches])
-    accuracy = (logits.argmax(1) == labels).float().mean()
-    return {"loss": nn.functional.cross_entropy(logits, labels).item(), "accuracy": accuracy.item()}
-
-
-def train(base, batches, adapters, optimizer, damping, lr, steps, seed):
+def train(task, row, settings, seed, steps, blocks):
+    """The model with its last `blocks` trained, or all if that is None. None if its loss left the finite numbers."""
     torch.manual_seed(seed)
-    model = copy.deepcopy(base)
-    if adapters == "LoRA":
-        model = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=8, target_modules=TARGETS))
-    else:
-        altopt.add_moe_lora(model, TARGETS, num_experts=20, rank=4, top_k=10, riemannian="weighted" in adapters)
-    options = {} if damping is None else {"optimizer_reg": damping}
-    optimizer = OPTIMIZERS[optimizer](altopt.lora_param_groups(model), lr, **options)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-    order = random.Random(seed).sample(batches, len(batches))
-    for hidden, labels in itertools.islice(itertools.cycle(order), steps):
-        nn.functional.cross_entropy(model(hidden), labels).backward()
+    model = task.model().train()
+    for param in model.parameters():  # They were published in bf16. The rotary table must stay fp32.
+        param.data = param.data.bfloat16()
+    if blocks:
+        layers = model.model.layers
+        model.model.layers = torch.nn.ModuleList([LowerBlocks(layers[:-blocks]), *layers[-blocks:]])
+    row.add_adapters(model)
+    optimizer = row.optimizer(altopt.lora_param_groups(model), **settings)
+    for ids, labels, positions in task.batches(seed)[:steps]:
+        labelled = (labels[0, 1:] != IGNORED).nonzero()[:, 0]
+        # PEFT would widen each input to its adapters' fp32, only for autocast to narrow it again.
+        with torch.autocast("cpu", torch.bfloat16), disable_input_dtype_casting(model):
+            logits = model(ids, position_ids=positions, logits_to_keep=labelled).logits[0]
+        loss = torch.nn.functional.cross_entropy(logits.float(), labels[0, labelled + 1])
+        if not loss.isfinite():
+            return None
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
     return model
+
+
+class Trial:
+    def __init__(self, task, path):
+        self._task, self._path, self._data = task, path, task.fingerprint
+
+    def loss(self, row, seed, split, steps=STEPS, blocks=None, **settings):
+        """The held-out loss, which is infinite for a run that diverged."""
+        run = {"settings": settings, "seed": seed, "steps": steps, "blocks": blocks}
+        key = {"data": self._data, "row": row, **run, "split": split}
+        stored = map(json.loads, self._path.read_text().splitlines() if self._path.exists() else ())
+        if not (record := next((each for each in stored if key.items() <= each.items()), None)):
+            model = train(self._task, ROWS[row], **run)
+            loss = math.inf if model is None else score(model, self._task, split)[0]
+            record = key | {"loss": loss if math.isfinite(loss) else None}
+            with self._path.open("a") as file:
+                print(json.dumps(record), file=file)
+        return math.inf if record["loss"] is None else record["loss"]
+
+    def untrained(self):
+        return self.loss("AdamW", 0, "dev", steps=0, blocks=BLOCKS_SWEPT)
+
+    def sweep(self, row):
+        """The loss at neighbouring rates. Each new one is on the side that is nearer the best, or else above."""
+        tried = [ROWS[row].first_rate]
+        while True:
+            losses = {rate: self.loss(row, 0, "dev", blocks=BLOCKS_SWEPT, lr=rate) for rate in tried}
+            if len(tried) == RATES_TRIED:
+                return losses
+            # Runs that did harm all count alike, so that the lowest rate is the best of those.
+            capped = [min(loss, self.untrained()) for loss in losses.values()]
+            is_low = capped.index(min(capped)) < (len(tried) - 1) / 2
+            tried = sorted([*tried, RATES[RATES.index(tried[0]) - 1 if is_low else RATES.index(tried[-1]) + 1]])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--out", type=Path, default=Path("lora_quality.jsonl"))
-    parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--blocks", type=int, default=2, help="how many of the last blocks get adapters")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--sentences", type=int, default=2400, help="the most to take from each file")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".jsonl"))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    trial = Trial(advising(options.data), options.results)
 
-    torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    encoder = transformers.AutoModel.from_pretrained(args.model, dtype=torch.bfloat16, attn_implementation="eager")
-    blocks = encoder.eval().encoder.layer
-    encoder.encoder.layer = blocks[: -args.blocks]
-    base = Classifier(blocks[-args.blocks :], encoder.config.hidden_size)
-    files = (args.data / "sst2.train.txt", args.data / "sst2.dev.txt")
-    training, dev = (read_batches(file, tokenizer, encoder, args.sentences) for file in files)
-    fit_head(base, training)
-    print("the head alone:", evaluate(base, dev), flush=True)
-
-    done = [json.loads(line) for line in args.out.read_text().splitlines()] if args.out.exists() else []
-    for adapters, optimizer, damping, rates in SWEEP:
-        for lr in rates:
-            run = {"adapters": adapters, "optimizer": optimizer, "damping": damping, "lr": lr}
-            run |= {"steps": args.steps, "seed": args.seed}
-            label = run | {"model": args.model, "blocks": args.blocks, "sentences": args.sentences}
-            result = next((each for each in done if label.items() <= each.items()), None)
-            if result is None:
-                result = label | evaluate(train(base, training, **run), dev)
-                with args.out.open("a") as file:
-                    print(json.dumps(result), file=file)
-            figures = f"loss {result['loss']:.3f}  accuracy {result['accuracy']:.1%}"
-            print(f"{adapters:<18} {optimizer:<12} damping {damping!s:<6} lr {lr:<7g} {figures}", flush=True)
+    print(f"dev, untrained: {trial.untrained():.3f}", flush=True)
+    for row in ROWS:
+        cells = (f"{loss:.3f} at {rate:g}" for rate, loss in trial.sweep(row).items())
+        print(f"dev, {row}: {', '.join(cells)}", flush=True)
+    losses = {row: [trial.loss(row, seed, "test") for seed in SEEDS] for row in ("AdamW", "ScaledAdamW")}
+    for row, each in losses.items():
+        print(f"test, {row} with no settings: {mean(each):.3f}, the mean of {each}")
+    ratio = mean(losses["ScaledAdamW"]) / mean(losses["AdamW"])
+    print(f"ScaledAdamW / AdamW: {ratio:.3f}, where the bar is {BAR}: {'met' if ratio <= BAR else 'MISSED'}")
 
 
 if __name__ == "__main__":
