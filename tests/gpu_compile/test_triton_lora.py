@@ -39,6 +39,13 @@ def test_packed_bfloat16_experts_of_the_largest_rank():
     }
 
 
+def test_8_bit_moments_are_decoded_and_encoded():
+    packed = {"param_names": ["lora_A", "lora_B"], "packed": {"lora_A": 2}}
+    step = step_of(make_pair(4), altopt.lora.AdamW, state_bits=8, min_8bit_size=1, **packed)
+    kernels = compile_launches(step)
+    assert any(kernel.name.startswith("_convert") for kernel in kernels)
+
+
 @pytest.mark.parametrize("pairs", [1, 700])
 def test_launches_do_not_grow_with_the_pairs(pairs):
     params = [factor for index in range(pairs) for factor in make_pair(4, 8 + index % 5, 8)]

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 import altopt
+from altopt.kernels.backends import select_backend
+from altopt.kernels.codec import TOP, decode
 from altopt.kernels.lora.spec import Factor, PairJob, PairShape, step_pairs
+from altopt.kernels.moments.spec import ConvertJob, Moments, decode_moments, encode_moments
+from altopt.kernels.random import Seed
 from altopt.kernels.update import Move
 from tests.lora.oracle import Oracle, copies, error, give_gradients, make_pair, same
 from tests.variants import compiled, each_backend, on
@@ -44,7 +48,7 @@ def test_sgd_at_each_size_of_rank(variant, rank):
         rank = {64: 48, 100: 65, 256: 129}.get(rank, rank)  # The same kernels as at those ranks, in far fewer turns.
     pair = make_pair(rank, rank + 41, rank + 18, device=variant.device)
     pair[0].requires_grad_(rank < 40 or variant.name in ("reference", "cpp") or variant.device.type == "cuda")
-    optimizer = altopt.ScaledSGD(pair, 0.1, weight_decay=0.1, backend=variant.name)
+    optimizer = altopt.SGDr(pair, 0.1, weight_decay=0.1, backend=variant.name)
     follow_oracles(optimizer, [pair], [Oracle(*pair, 0.1, decay=0.1)], 1, 1e-6)
 
 
@@ -52,7 +56,7 @@ def test_sgd_at_each_size_of_rank(variant, rank):
 def test_a_frozen_factor_still_preconditions(variant, frozen):
     pair = make_pair(4, device=variant.device)
     pair[frozen].requires_grad_(False)
-    optimizer = altopt.ScaledAdamW(pair, 0.01, backend=variant.name)
+    optimizer = altopt.AdamWr(pair, 0.01, backend=variant.name)
     follow_oracles(optimizer, [pair], [Oracle(*pair, 0.01, betas=BETAS)], 2)
     assert pair[frozen] not in optimizer.state
 
@@ -60,7 +64,7 @@ def test_a_frozen_factor_still_preconditions(variant, frozen):
 def test_first_steps_from_a_zero_b(variant):
     """One token makes B nearly rank one, and A's gradient lies almost wholly along it."""
     a, b = pair = make_pair(16, 96, 200, b_scale=0.0, device=variant.device)
-    optimizer = altopt.ScaledAdamW(pair, 0.01, betas=(0.0, 0.999), backend=variant.name)
+    optimizer = altopt.AdamWr(pair, 0.01, betas=(0.0, 0.999), backend=variant.name)
     x, target = torch.randn(96, 1).to(a), torch.randn(200, 1).to(a)
     worst_condition = 0
     for _ in range(4):
@@ -85,7 +89,7 @@ def test_ill_conditioned_partner_on_either_side(variant, side):
     pair[side].grad = grad.T.contiguous() if side else grad
     oracle = Oracle(*pair, 1.0)
     oracle.step(pair[0].grad, pair[1].grad)
-    altopt.ScaledSGD(pair, 1.0, backend=variant.name).step()
+    altopt.SGDr(pair, 1.0, backend=variant.name).step()
     assert error(pair[side], oracle.factors[side]) < 1e-6
 
 
@@ -139,7 +143,7 @@ def packed(layout, device, dtype=torch.float32):
 @pytest.mark.parametrize("scaled", [True, False])
 def test_each_packed_expert_is_a_pair_with_its_own_steps(variant, layout, scaled):
     pair, group, pick = packed(layout, variant.device)
-    optimizer_class, damping = (altopt.ScaledAdamW, 1e-6) if scaled else (altopt.lora.AdamW, None)
+    optimizer_class, damping = (altopt.AdamWr, 1e-6) if scaled else (altopt.lora.AdamW, None)
     optimizer = optimizer_class([group], 0.01, correct_bias=True, weight_decay=1.0, backend=variant.name)
     oracles = [Oracle(*pick(*pair, e), 0.01, damping, BETAS, correct_bias=True, decay=1.0) for e in range(3)]
     for idle in ([0, 2], [2]):
@@ -158,6 +162,63 @@ def test_each_packed_expert_is_a_pair_with_its_own_steps(variant, layout, scaled
     for expert, oracle in enumerate(oracles):
         for found, expected in zip(pick(*pair, expert), oracle.factors, strict=True):
             assert error(found, expected) <= (0 if expert == 2 else 1e-5)
+
+
+def beside_moving_neighbours(backend, device, heights):
+    """Every second element rests, at every code in turn. Returns the codes and scales before and after each step.
+
+    `heights` is (steps, blocks): the size of the moving elements, where the first scale is 0.3. The last block is cut.
+    """
+    size = 256 * heights.shape[1] - 51
+    codes, scales = (torch.arange(size) // 2 % 256).byte(), torch.full(heights.shape[1:], 0.3)
+    moments = Moments(*(each.to(device, copy=True) for each in (codes, codes, scales, scales)))
+    job = ConvertJob(moments, *torch.empty(2, size, device=device), Seed(0, 0))
+    history = [[each.to("cpu", copy=True) for each in moments]]
+    for step, height in enumerate(heights):
+        decode_moments(backend, [job])
+        job.m[1::2] = job.v[1::2] = height.repeat_interleave(128)[: size // 2].to(device)
+        encode_moments(backend, [job._replace(seed=Seed(0, step))])
+        history.append([each.to("cpu", copy=True) for each in moments])
+    return history
+
+
+def test_resting_8_bit_moments_do_not_drift_however_their_scale_moves(variant):
+    """Each pair of blocks has a cycle: scales that stay, jump and sink, climb and drop, or go to extremes."""
+    cycles = [[0.2, 0.25, 0.1], [2.3, 0.7, 0.01], [0.5, 9.0, 0.01], [3e38, 1e-3, 0.0]]
+    heights = torch.tensor(cycles).repeat_interleave(2, 0).T.repeat(2, 1)
+    history = beside_moving_neighbours(variant.backend, variant.device, heights)
+    expected = beside_moving_neighbours(select_backend("reference", "cpu"), "cpu", heights)
+    for found, wanted in zip(history, expected, strict=True):
+        assert same([found[0][::2], found[1][::2], *found[2:]], [wanted[0][::2], wanted[1][::2], *wanted[2:]])
+    for moment, signed in enumerate((True, False)):
+        values = torch.stack([decode(each[moment], each[2 + moment], signed=signed) for each in history])
+        scales = torch.stack([each[2 + moment] for each in history]).repeat_interleave(256, 1)[:, : values.shape[1]]
+        resting = values[:, ::2]
+        assert torch.equal(resting[6, :768], resting[3, :768])
+        assert torch.equal(resting[6, 128:256], resting[0, 128:256])
+        one_code = (resting.abs().maximum(resting[0].abs()) + scales.amax(0)[::2] / TOP[signed]) / 16
+        assert ((resting - resting[0]).abs() <= 1.001 * one_code).all()
+        assert signed or (resting[:, resting[0] > 0] > 0).all()
+        moving = heights.repeat_interleave(128, 1)[:, : values.shape[1] // 2]
+        assert ((values[1:, 1::2] - moving).abs() <= moving / 16 + scales[1:, 1::2] / TOP[signed] / 15).all()
+
+
+@pytest.mark.parametrize("layout", ["stacked", "interleaved"])
+@pytest.mark.parametrize("optimizer_class", [altopt.ScaledAdamW, altopt.lora.AdamW])
+def test_an_idle_experts_8_bit_moments_do_not_drift(layout, optimizer_class):
+    """It shares its blocks with experts that go on. Rounded afresh in each step, it would be off by a tenth."""
+    pair, group, pick = packed(layout, "cpu")
+    optimizer = optimizer_class([group | {"min_8bit_size": 1}], 1e-4, betas=(0.9, 0.9), state_bits=8)
+    moments = []
+    for step in range(63):
+        give_gradients(pair)
+        for grad in pick(pair[0].grad, pair[1].grad, 1) if step > 2 else ():
+            grad.zero_()
+        optimizer.step()
+        for key in ("exp_avg", "exp_avg_sq") if step in (2, 62) else ():
+            stored = [(optimizer.state[factor][key], optimizer.state[factor][f"{key}_absmax"]) for factor in pair]
+            moments += pick(*(decode(*each, signed=key == "exp_avg") for each in stored), 1)
+    assert max(map(error, moments[4:], moments[:4])) < 0.03
 
 
 @compiled
