@@ -67,15 +67,15 @@ _TUNED_GALORE = {"rank": 64, "scale": "auto", "update_proj_gap": "auto", "embedd
 _GALORE_MUON = ("state_bits", "momentum", "nesterov", *_COMMON), _projected_muon_groups, _PROJECTION
 _MUON = ("state_bits", "momentum", "nesterov", "ns_coefficients", "ns_steps", "ns_dtype", "embeddings", *_COMMON)
 _SCALED_ADAMW = ("correct_bias", "simultaneous", "state_bits", "optimizer_reg", *_COMMON)
-_LORA, _DAMPED = (lora_param_groups, ("b_lr_ratio",)), {"optimizer_reg": 1e-2}
+_LORA = lora_param_groups, ("b_lr_ratio",)
 METHODS = {
     "galore_muon": Recipe(Muon, *_GALORE_MUON, _TUNED_GALORE | {"momentum": 0.8}),
     "galore_adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, *_GALORE, _TUNED_GALORE),
     "galore_adamw": Recipe(GaLoreAdamW, ("correct_bias", *_COMMON), *_GALORE, _TUNED_GALORE),
     "adamw_8bit": Recipe(AdamW8bit, _EIGHT_BIT, lambda model: filled_groups(model, {}, [{}])),
     "muon": Recipe(Muon, _MUON, muon_param_groups, ("target_modules", "adjust_lr_fn", "lr")),
-    "scaled_adamw": Recipe(ScaledAdamW, _SCALED_ADAMW, *_LORA, _DAMPED | {"correct_bias": True}),
-    "scaled_sgd": Recipe(ScaledSGD, ("optimizer_reg", *_COMMON), *_LORA, _DAMPED, ("weight_decay",)),
+    "scaled_adamw": Recipe(ScaledAdamW, _SCALED_ADAMW, *_LORA),
+    "scaled_sgd": Recipe(ScaledSGD, ("optimizer_reg", *_COMMON), *_LORA, settings=("weight_decay",)),
 }
 DEFAULT_METHOD = "galore_muon"
 ADAMW_SETTINGS = {"weight_decay": 1e-2, "betas": (0.9, 0.999), "eps": 1e-8}

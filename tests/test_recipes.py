@@ -192,7 +192,7 @@ def test_at_adamws_own_rate_each_method_gains_nearly_what_adamw_gains(fine_tuned
     adapters, options = method.startswith("scaled"), {"rank": 16} if METHODS[method].projects else {}
     rate = 1e-2 if adapters else 3e-3
     adamw = fine_tuned(adapters, lambda model: torch.optim.AdamW(model.parameters(), rate))
-    rate = 0.3 if method == "scaled_sgd" else rate  # SGD's rate is of another kind.
+    rate = 3.0 if method == "scaled_sgd" else rate  # SGD's rate is of another kind.
     ours = fine_tuned(adapters, lambda model: altopt.prepare(model, rate, method=method, **options))
     assert adamw > 0.3
     assert ours > 0.9 * adamw

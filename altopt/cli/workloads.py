@@ -87,7 +87,7 @@ CHECKS = [
     Check("LoRA, scaled AdamW", partial(_lora_updates, _SCALED)),
     Check("LoRA, scaled AdamW, bf16", partial(_lora_updates, _SCALED, dtype=torch.bfloat16), 5e-3),
     Check("LoRA, scaled SGD", partial(_lora_updates, altopt.ScaledSGD)),
-    Check("LoRA, packed experts", partial(_lora_updates, partial(_SCALED, correct_bias=True), experts=(3,))),
+    Check("LoRA, packed experts", partial(_lora_updates, _SCALED, experts=(3,))),
     Check("Muon", partial(_updates, partial(altopt.Muon, state_bits=32))),
     Check("Muon, 4-bit", partial(_updates, partial(altopt.Muon, state_bits=4)), 5e-3),
     Check("Muon, 8-bit, bf16", partial(_updates, partial(altopt.Muon, state_bits=8), dtype=torch.bfloat16), 3e-2),

@@ -29,14 +29,16 @@ __device__ __forceinline__ Values load_moment(const void* data, const float* abs
 }
 
 // The whole warp calls it.
-template <bool Signed>
-__device__ __forceinline__ void store_moment(void* data, float* absmax, const Values& values, const Seed& seed,
-                                             int64_t first, int64_t available) {
-  if (!absmax) return store_run(static_cast<float*>(data) + first, values, available);
+__device__ __forceinline__ float block_absmax(const Values& values) {
   float largest = kSmallestAbsmax;
 #pragma unroll
   for (int i = 0; i < kRun; ++i) largest = fmaxf(largest, fabsf(values.at[i]));
-  largest = warp_reduce(largest, Max{});
+  return warp_reduce(largest, Max{});
+}
+
+template <bool Signed>
+__device__ __forceinline__ Run<uint8_t, kRun> encode_run(const Values& values, float largest, const Seed& seed,
+                                                         int64_t first) {
   const float scale = Codec<Signed>::kTop / largest;
   const uint32_t index = first % kBlockSize, stream = stream_key(seed.position, seed.step, kMomentRounding);
   const uint32_t key = Codec<Signed>::key(block_bits(stream, uint32_t(seed.offset + first) - index));
@@ -48,7 +50,16 @@ __device__ __forceinline__ void store_moment(void* data, float* absmax, const Va
     // A positive second moment never becomes zero: its weight would jump by hundreds of learning rates.
     codes.at[i] = Signed ? level | (value < 0 ? 0x80u : 0u) : level | (level == 0 && value > 0);
   }
-  store_run(static_cast<uint8_t*>(data) + first, codes, available);
+  return codes;
+}
+
+// The whole warp calls it.
+template <bool Signed>
+__device__ __forceinline__ void store_moment(void* data, float* absmax, const Values& values, const Seed& seed,
+                                             int64_t first, int64_t available) {
+  if (!absmax) return store_run(static_cast<float*>(data) + first, values, available);
+  const float largest = block_absmax(values);
+  store_run(static_cast<uint8_t*>(data) + first, encode_run<Signed>(values, largest, seed, first), available);
   __syncwarp();  // Every lane has read the old maximum.
   if (threadIdx.x % kWarpSize == 0) absmax[first / kBlockSize] = largest;
 }

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from altopt.kernels.codec import decode, encode
+from altopt.kernels.moments.resting import carried, scales_for
 from altopt.kernels.moments.spec import ConvertJob, Moments
 from altopt.kernels.random import Seed, moment_noise
 from altopt.kernels.slabs import flat_slabs, slab_size
@@ -17,7 +19,13 @@ def decode_moments(jobs: Sequence[ConvertJob]) -> None:
 
 def encode_moments(jobs: Sequence[ConvertJob]) -> None:
     for job in _slabs(jobs):
-        store(job.moments, job.m, job.v, job.seed)
+        old_m, old_v = load(job.moments)
+        rests = (job.m == old_m) & (job.v == old_v) & (job.v > 0)
+        each_moment = (job.m, job.v), job.moments[:2], job.moments[2:], moment_noise(job.m, job.seed), (True, False)
+        for values, codes, old, noise, signed in zip(*each_moment, strict=True):
+            assert old is not None
+            moved, scales = encode(values, noise, scales_for(values, rests, old), signed=signed)
+            codes[...], old[...] = torch.where(rests, carried(codes, old, scales, signed=signed), moved), scales
 
 
 def load(moments: Moments) -> tuple[Tensor, Tensor]:

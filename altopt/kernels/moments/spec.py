@@ -46,7 +46,10 @@ class Moments(NamedTuple):
 
 
 class ConvertJob(NamedTuple):
-    """Decoding fills `m` and `v` from 8-bit `moments`. Encoding is the reverse, and rounds stochastically."""
+    """Decoding fills `m` and `v` from 8-bit `moments`. Encoding is the reverse.
+
+    It rounds stochastically, except what is still as it was decoded, which `resting.py` keeps from drifting.
+    """
 
     moments: Moments
     m: Tensor

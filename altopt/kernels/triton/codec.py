@@ -35,6 +35,13 @@ def encode(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes, rounded stochastically, and each row's absolute maximum. `block_starts` count in the whole tensor."""
     absmax = absmax_of(values)
+    return encode_under(absmax, values, key, block_starts, SIGNED), absmax
+
+
+@triton.jit
+def encode_under(
+    absmax: tl.tensor, values: tl.tensor, key: tl.tensor, block_starts: tl.tensor, SIGNED: tl.constexpr
+) -> tl.tensor:
     scaled = tl.abs(values) * ((_SIGNED_TOP if SIGNED else _UNSIGNED_TOP) / absmax)
     bits = random_bits(key, block_starts >> 8)
     pattern = tl.arange(0, BLOCK)[None, :] * (_SIGNED_STRIDE if SIGNED else _UNSIGNED_STRIDE) & 0xFFFF
@@ -44,4 +51,4 @@ def encode(
         codes = levels | (values.to(tl.int32, bitcast=True) >> 24 & 0x80)
     else:  # A positive second moment never becomes zero.
         codes = tl.maximum(levels, tl.minimum(values.to(tl.int32, bitcast=True), 1))
-    return codes.to(tl.uint8), absmax
+    return codes.to(tl.uint8)
