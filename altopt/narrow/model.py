@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -87,7 +87,7 @@ def describe(weights: list[NarrowWeight]) -> str:
     )
 
 
-def make_narrow(model: nn.Module, wanted: set[Tensor], narrowing: Narrowing, backend: str) -> dict[Tensor, Tensor]:
+def make_narrow(model: nn.Module, wanted: Set[Tensor], narrowing: Narrowing, backend: str) -> dict[Tensor, Tensor]:
     """Narrow those of `wanted` whose layers allow it. Returns the new ones by the old. An error changes nothing."""
     check_not_quantized(matrices := matrices_of(model))
     tables = {each.param for each in matrices if each.role in TOKEN_ROLES}
