@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from altopt import _compat
+from altopt.kernels.backends import backend_on
 from altopt.models.rows import as_autocast_would, is_worth_packing, live_rows
 from altopt.narrow.tensor import NarrowWeight, check_unmodified
 from altopt.optim.shards import is_dtensor
@@ -79,11 +80,9 @@ _apply_linear, _apply_narrow_linear = _compat.quick_apply(_Linear), _compat.quic
 
 
 def _backward(ctx: Any, input: Tensor, grad: Tensor, times_weight: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
-    needs, may_pack = (
-        ctx.needs_input_grad,
-        type(grad) is Tensor and grad.is_cpu and is_worth_packing(grad, input.shape[-1]),
-    )
-    if rows := live_rows(grad, input.shape[-1]) if may_pack else None:
+    needs, width, rows = ctx.needs_input_grad, input.shape[-1], None
+    if type(grad) is Tensor and grad.is_cpu and is_worth_packing(grad, width):
+        rows = live_rows(grad, width, backend_on(ctx.layer.weight.backend_choice, grad.device).name)
         input, grad = rows.of(input), rows.values
     of_weight = ctx.layer.deliver(ctx.next_functions[1][0], input, grad)
     of_bias, of_input = grad.sum_to_size(grad.shape[-1:]) if needs[2] else None, None

@@ -50,6 +50,10 @@ class ProjectedWeight:
         """The number is its place among the weights that the processes agree on."""
         self._bind(slot.param)
 
+    @property
+    def backend_choice(self) -> str:
+        return self._optimizer.backend_choice
+
     def _bind(self, param: Any) -> None:
         self.param, self.is_sharded = param, is_dtensor(param)
         self.data_groups = data_groups_of(param, [owner() for owner, _ in self.owners])
@@ -249,7 +253,7 @@ class ProjectedWeight:
             own = Sum(terms) if len(terms) > 1 else next(iter(terms), self._nothing())
             placed = Placed(own, place, tiling.geometry[1:3]) if tiling.tile_groups else own
             due, mean = Due(self._slot(), state, placed, near), mean_over(self._replicas.groups, tiling.tile_groups)
-            due, found, directions, pending = bases_in_backward(self._optimizer.backend_choice, due, mean)
+            due, found, directions, pending = bases_in_backward(self.backend_choice, due, mean)
             bases = {left: basis.to(home) for left, basis in tiling.own_bases(found).items()} if found else previous
             if self.is_split:
                 projection = self._begin(self._zeros(next(iter(bases.values())).shape[1]), state, bases)
