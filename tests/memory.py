@@ -1,5 +1,6 @@
 """Counting the memory that torch's operations hold."""
 
+import gc
 import itertools
 import weakref
 
@@ -30,9 +31,13 @@ class PeakOfNewTensors(TorchDispatchMode):
 
 
 def allocator_peak(work):
-    """The most bytes that torch's CPU allocator had handed out at once, beyond those at the start."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        work()
+    """The most bytes that torch's CPU allocator had handed out at once. It does not see older blocks freed."""
+    gc.disable()  # But it would see those of an earlier call, whenever the collector came to them.
+    try:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            work()
+    finally:
+        gc.enable()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 

@@ -1,6 +1,7 @@
 """Narrow weights without values, for `plan` to trace, and the memory that they need away from the device."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -38,7 +39,10 @@ def _nothing(*_: Any) -> None:
 
 @contextlib.contextmanager
 def without_values() -> Iterator[None]:
+    slabs = matrix.Matrix.slabs
     with (
+        # Each slab needs what the first does, and a large matrix has many.
+        mock.patch.object(matrix.Matrix, "slabs", lambda *given: itertools.islice(slabs(*given), 1)),
         mock.patch.object(model, "stored", _Traced),
         mock.patch.object(matrix, "decode", _nothing),
         mock.patch.object(grouped, "runs_of", lambda ends: {0: slice(None)}),  # noqa: PT008  One expert takes all.

@@ -51,19 +51,19 @@ class Matrix(NamedTuple):
             matrix = self.decoded(dtype).t() if transposed else self.decoded(dtype)
             return torch.mm(input, matrix, out=out) if bias is None else torch.addmm(bias, input, matrix, out=out)
         if transposed:
-            for rows, slab in self._slabs(input):
+            for rows, slab in self.slabs(input):
                 torch.mm(input, slab.t(), out=out[:, rows])
         elif dtype is torch.float32:
-            for rows, slab in self._slabs(input):
+            for rows, slab in self.slabs(input):
                 out.addmm_(input[:, rows], slab, beta=1 if rows.start else 0)
         else:  # A sum in 16 bits would be rounded once for each slab.
             total = torch.zeros_like(out, dtype=torch.float32)
-            for rows, slab in self._slabs(input):
+            for rows, slab in self.slabs(input):
                 total += torch.mm(input[:, rows], slab, out=out)
             out.copy_(total)
         return out if bias is None else out.add_(bias)
 
-    def _slabs(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def slabs(self, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each overwrites the one before."""
         height = len(self.codes.packed)
         count = -(-height // slab_height(self.width, like.device))

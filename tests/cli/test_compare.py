@@ -65,6 +65,14 @@ def model_folder(tmp_path):
     return folder
 
 
+def check_same_start(results, tolerance):
+    """The narrow rows start from the same weights, but are scored on their codes."""
+    starts = {name: record["curve"][0]["loss"] for name, record in results.items()}
+    rounded = [starts.pop(method.name) for method in FAMILIES["narrow"]]
+    assert max(starts.values()) - min(starts.values()) < tolerance
+    assert all(0 < abs(start / starts["adamw"] - 1) < 5e-3 for start in rounded)
+
+
 @pytest.mark.gpu
 def test_every_method_learns_and_is_in_the_table(run, data, capsys):
     results = run("--methods", "all", "--steps", 4, "--data", data)
@@ -76,8 +84,7 @@ def test_every_method_learns_and_is_in_the_table(run, data, capsys):
         assert record["step_ms"] > (record["optimizer_ms"] or 0), name
         (row,) = (line for line in table.splitlines() if line.startswith(f"  {name} "))
         assert f"{record['held_out_loss']:.3f}" in row
-    full = {record["curve"][0]["loss"] for record in results.values() if record["section"] != "adapters"}
-    assert max(full) - min(full) < 1e-5
+    check_same_start({name: record for name, record in results.items() if record["section"] != "adapters"}, 1e-5)
     state = {name: record["state_bytes"] for name, record in results.items()}
     assert state["galore-8bit"] < state["adamw-8bit"] < 0.3 * state["adamw"]
 
@@ -97,15 +104,14 @@ def test_every_row_that_builds_one_of_our_optimizers_leaves_it_to_prepare(monkey
         (optimizer,) = method.prepare(TinyModel(20), Setup(1e-3, 4, pretrained=False)).optimizers
         assert type(optimizer).__module__.startswith("torch.") or optimizer is built[-1], method.name
         assert method.section is Section.ADAPTERS or method.rates == compare.BASELINE.rates
-    assert len(built) == 12
+    assert len(built) == 14
 
 
 def test_every_method_fine_tunes_a_hugging_face_folder(run, data, model_folder):
     results = run("--methods", "all", "--steps", 2, "--data", data, "--model", model_folder)
     assert [name for name, record in results.items() if "error" in record] == []
     assert all(math.isfinite(record["held_out_loss"]) for record in results.values())
-    starts = [record["curve"][0]["loss"] for record in results.values()]
-    assert max(starts) - min(starts) < 1e-4
+    check_same_start(results, 1e-4)
 
 
 def test_a_result_does_not_depend_on_the_other_methods(run, data):
@@ -269,7 +275,7 @@ def test_local_learning_refuses_what_it_would_ignore(run, data):
 
 def test_a_pretrained_model_gets_the_short_list(run, data, model_folder):
     results = run("--steps", 1, "--data", data, "--model", model_folder)
-    assert list(results) == ["adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "lora-adamw", "lora-scaled"]
+    assert " ".join(results) == "adamw adamw-8bit galore-low-rank galore-muon narrow-4bit lora-adamw lora-scaled"
 
 
 def test_the_plot_starts_at_step_0_and_hides_none_of_equal_curves():

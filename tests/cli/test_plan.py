@@ -9,7 +9,6 @@ from altopt.cli.commands import parser
 from altopt.cli.corpus import Batch, summed_loss
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
-from altopt.narrow.tensor import NarrowWeight
 from tests.memory import allocator_peak
 
 SIZES = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
@@ -42,14 +41,17 @@ def traced(config, name, accumulate, checkpointing, shortcut=True):
 
 
 def real_peak(method, config, accumulate, checkpointing):
-    """Of a first step and a steady one, with the weights."""
-    model, ids = hf.AutoModelForCausalLM.from_config(config).train(), torch.randint(512, (2, 64))
-    if checkpointing:
-        getattr(model, checkpointing_method())()
-    training = method.prepare(model, Setup(1e-4, 8, True, accumulate, checkpointing))
-    extra = allocator_peak(lambda: [training.step([Batch(ids, ids, 126)] * accumulate) for _ in range(2)])
-    held = (param.store.codes if type(param) is NarrowWeight else [param] for param in model.parameters())
-    return extra + sum(tensor.nbytes for tensors in held for tensor in tensors)
+    """With the weights. A projection's sixth step is its first refresh beside a whole state."""
+
+    def job():
+        model, ids = hf.AutoModelForCausalLM.from_config(config).train(), torch.randint(512, (2, 64))
+        if checkpointing:
+            getattr(model, checkpointing_method())()
+        training = method.prepare(model, Setup(1e-4, 8, True, accumulate, checkpointing))
+        for _ in range(6 if any("rank" in group for group in training.optimizers[0].param_groups) else 2):
+            training.step([Batch(ids, ids, 126)] * accumulate)
+
+    return allocator_peak(job)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from altopt.cli import methods, tracing
 from altopt.cli.method import Setup
 from altopt.cli.task import checkpointing_method
 from altopt.head import chunks
-from altopt.narrow.tensor import NarrowWeight
 from tests import fake_gpu
 from tests.memory import allocator_peak
 
@@ -32,23 +31,24 @@ def peak_of(work, device):
 
 def real_peak(name, job):
     """Of a first step, a steady one and a refresh, with the weights."""
-    model = hf.AutoModelForCausalLM.from_config(job.config).to(job.device).train()
-    getattr(model, checkpointing_method())()
     if job.in_trl:
         pytest.importorskip("trl", "1.20", "an older TRL has another head")
-        pytest.importorskip("trl.trainer.utils").add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
-    (optimizer,), ids = METHODS[name].prepare(model, SETUP).optimizers, torch.randint(512, SHAPE, device=job.device)
-    for group in (group for group in optimizer.param_groups if "rank" in group):
-        group["update_proj_gap"] = 2
+        add_fused_lm_head = pytest.importorskip("trl.trainer.utils").add_fused_lm_head
 
-    def steps():
+    def whole_job():
+        model = hf.AutoModelForCausalLM.from_config(job.config).to(job.device).train()
+        getattr(model, checkpointing_method())()
+        if job.in_trl:
+            add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+        (optimizer,), ids = METHODS[name].prepare(model, SETUP).optimizers, torch.randint(512, SHAPE, device=job.device)
+        for group in (group for group in optimizer.param_groups if "rank" in group):
+            group["update_proj_gap"] = 2
         for _ in range(3):
             with torch.autocast(job.device.type, torch.bfloat16, enabled=job.autocast):
                 loss = model(ids, labels=ids, **{"fused_lm_head": True} if job.in_trl else {}).loss
             loss.backward(), optimizer.step(), optimizer.zero_grad()
 
-    held = (param.store.codes if type(param) is NarrowWeight else [param] for param in model.parameters())
-    return peak_of(steps, job.device) + sum(tensor.nbytes for tensors in held for tensor in tensors)
+    return peak_of(whole_job, job.device)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(needs=1))])
