@@ -54,7 +54,7 @@ def side_by_side(request, benchmark, toy):
     figures = SideBySide(benchmark, toy)
     yield figures
     request.node.user_properties.extend(figures.properties().items())
-    request.config.stash.setdefault(_REPORTS, {})[request.node.name] = figures.report()
+    request.config.stash.setdefault(_REPORTS, {})[request.node.nodeid] = figures.report()
 
 
 @pytest.hookimpl(trylast=True)
