@@ -277,6 +277,8 @@ def build(
     group_options = {key: options.pop(key) for key in recipe.group_options if key in options}
     groups = _with_frozen_groups(recipe, model, group_options) if with_frozen else recipe.groups(model, **group_options)
     options |= {key: settings[key] for key in ("lr", *recipe.settings)}
+    if recipe.optimizer is ScaledAdamW and options.get("correct_bias", True):
+        options["eps"] /= 100  # It meets a damped gradient before bias correction, and so acts as AdamW's `eps` would.
     if recipe.optimizer is Muon:
         if not recipe.projects:
             check_choice("embeddings", embeddings := options.pop("embeddings", None), (None, "fp32", "8bit"))

@@ -75,6 +75,17 @@ def test_a_frozen_weight_trains_once_it_thaws(method):
     assert not torch.equal(head, before)
 
 
+def test_scaled_adamws_first_step_on_small_gradients_is_as_long_as_adamws():
+    def first_step(build):
+        optimizer, start = build(model := llama("scaled_adamw")), weights(model)
+        (1e-4 * loss_of(model)).backward()
+        optimizer.step()
+        return (weights(model) - start).norm()
+
+    ours = first_step(lambda model: altopt.prepare(model, 1e-2, method="scaled_adamw", weight_decay=0))
+    assert ours / first_step(lambda model: torch.optim.AdamW(model.parameters(), 1e-2, weight_decay=0)) > 0.9
+
+
 def test_the_other_backward_passes_and_a_model_that_the_pass_cannot_cover():
     for options, kind in [
         ({"method": "galore_adamw", "residual": True}, torch.Tensor),

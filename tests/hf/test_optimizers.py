@@ -62,7 +62,8 @@ def test_every_argument_reaches_every_group(name, tmp_path):
         assert group["lr"] == 0.123
         assert group["weight_decay"] == (0.0 if "norm" in key else 0.1)
         is_adam = name != "scaled_sgd" and not group.get("use_muon")
-        assert not is_adam or (group["betas"], group["eps"]) == ((0.7, 0.9), 1e-4)
+        eps = 1e-6 if name == "scaled_adamw" else 1e-4  # There a hundredth acts as AdamW's does.
+        assert not is_adam or (group["betas"], group["eps"]) == ((0.7, 0.9), eps)
 
 
 @pytest.mark.parametrize("name", ["adamw_8bit", "galore_adamw_8bit", "muon"])
