@@ -14,7 +14,7 @@ from altopt.kernels.narrow.spec import Codes
 from altopt.low_rank.geometry import projected_geometry
 from altopt.narrow import matrix, model
 from altopt.narrow.masters import Home, disk_bytes
-from altopt.narrow.store import MERGED_AT_ONCE, Store
+from altopt.narrow.store import Store, merged_at_once
 from altopt.narrow.tensor import NarrowWeight
 
 
@@ -78,7 +78,7 @@ def merge_bytes(weights: list[NarrowWeight]) -> int:
     """A merge holds a weight's new codes, a slab, its change in fp32, and two thin tensors."""
 
     def of(weight: NarrowWeight) -> int:
-        slab = min(weight.shape[-2:].numel(), MERGED_AT_ONCE)
+        slab = min(weight.shape[-2:].numel(), merged_at_once(weight.device))
         return sum(each.nbytes for each in (*weight.store.codes, *[weight.store.update] * 2)) + slab * (
             4 + weight.element_size()
         )

@@ -23,9 +23,14 @@ from altopt.kernels.update import Move
 from altopt.narrow.masters import Home, InFile, InMemory, Master
 from altopt.narrow.matrix import Matrix
 
-MERGED_AT_ONCE = 1 << 22
+_MERGED_ON_A_CPU, _MERGED_ON_A_GPU = 1 << 20, 1 << 22
 Slab = tuple[slice, Tensor]
 """Some rows, counted through all of a stack's matrices, and their values on the device."""
+
+
+def merged_at_once(device: torch.device) -> int:
+    """The values in a slab. On a CPU a larger one would only raise the peak; on a GPU each costs a wait."""
+    return _MERGED_ON_A_CPU if device.type == "cpu" else _MERGED_ON_A_GPU
 
 
 class Store:
@@ -203,7 +208,7 @@ class Store:
     def _runs_of_rows(self) -> Iterator[slice]:
         """None spans two of a stack's matrices."""
         *stack, height, width = self.shape
-        count = max(1, MERGED_AT_ONCE // width)
+        count = max(1, merged_at_once(self.device) // width)
         for first in range(0, math.prod(stack) * height, height):
             yield from (slice(first + top, first + min(top + count, height)) for top in range(0, height, count))
 

@@ -23,7 +23,7 @@ def distance(got, wanted, start=0):
 @pytest.fixture
 def _small_slabs(monkeypatch):
     monkeypatch.setattr(matrix, "slab_height", lambda *_: 16)
-    monkeypatch.setattr(store, "MERGED_AT_ONCE", 500)
+    monkeypatch.setattr(store, "merged_at_once", lambda _: 500)
 
 
 @pytest.mark.parametrize(
