@@ -184,6 +184,7 @@ class LocalMethod(Generic[Settings]):
         check_stages(state, own, len(stages), len(self._pieces.blocks))
         for stage, saved in zip(stages, state["optimizers"], strict=True):
             stage.new_optimizer().load_state_dict(saved)  # A rehearsal, so that a late refusal changes no early block.
+        self._refuse_stale_schedulers(config)
         if not is_alike:
             self._replace_stages(stages, config)
         self._use(config, own)
@@ -194,12 +195,31 @@ class LocalMethod(Generic[Settings]):
         self._loaded_scale = state["loss_scale"]
         self._restore_loss_scale()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_given" not in state:  # Release 0.1.0 chose nothing, so its pickles are as if they had been given all.
+            self._given, self._traits, self._was_loaded, self._optimizers_are_held = self._config, None, True, True
+            self._config = self._given._filled(self._defaults_of_format_1(self._given, None))
+            vars(self._runtime).update(backend=self._config.backend, _group=None)
+            for stage in self._stages:
+                stage.lr = vars(stage).pop("_lr")
+
     def _resumed_config(self, state: Mapping[str, Any]) -> Settings:
         saved = dataclasses.replace(self._given, **state["config"])._choices()
         config = self._given._filled(saved)
         if (ours := config._choices().get("synthesizer")) != (theirs := saved.get("synthesizer")):
             raise ValueError(f"the state was saved with the synthesizer {theirs!r}, and this method was given {ours!r}")
         return config._filled(self._defaults_of_format_1(config, self._traits))  # A later format leaves nothing open.
+
+    def _refuse_stale_schedulers(self, config: Settings) -> None:
+        """A scheduler copies the rates when it is made, and would bring back those that were chosen then."""
+        is_scheduled = any("initial_lr" in stage.optimizer.param_groups[0] for stage in self._stages)
+        rates = {key: getattr(config, key) for key in vars(config) if key.endswith("learning_rate")}
+        if is_scheduled and any(getattr(self._config, key) != rate for key, rate in rates.items()):
+            raise ValueError(
+                "the state was made under other rates than this method has chosen, and a scheduler holds the latter. "
+                f"Load it before making the schedulers, or give {rates} in the config"
+            )
 
     def _replace_stages(self, stages: list[Stage], config: Settings) -> None:
         if len(stages) == len(self._stages):

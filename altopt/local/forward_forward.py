@@ -80,7 +80,8 @@ class ForwardForward(LocalMethod[ForwardForwardConfig]):
     def _refuse_a_drowning_rate(self, traits: Traits) -> None:
         """The limit is known for fresh blocks that train whole, and not for adapters."""
         is_whole = all(param.requires_grad for stage in self._stages[:-1] for param in stage.params)
-        rate, most = self._given.learning_rate, _DROWNING * traits.input_size / traits.width
+        rate, chosen = self._given.learning_rate, self._defaults(self._given, traits)["learning_rate"]
+        most = max(chosen, _DROWNING * traits.input_size / traits.width)
         if rate is not None and rate > most and is_whole and not traits.is_pretrained:
             raise ValueError(
                 f"at a learning_rate of {rate:g}, above {most:.2g}, the blocks would wipe out this model's embeddings, "

@@ -57,6 +57,8 @@ class _StandIn(nn.Module):
 
 
 class TracedPieces(Pieces):
+    _text_config: Any = None  # Pickles of release 0.1.0 have none.
+
     def __init__(self, model: Any) -> None:
         config, name = model.config.get_text_config(), type(model).__name__
         if model.config.is_encoder_decoder or (output_layer := output_embeddings(model)) is None:

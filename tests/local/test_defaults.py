@@ -4,8 +4,11 @@
 those of a released format.
 """
 
+import ast
 import copy
 import dataclasses
+import pickle
+import re
 from pathlib import Path
 
 import pytest
@@ -207,6 +210,44 @@ def test_other_stages_are_refused_once_a_scheduler_may_hold_the_optimizers():
     held = method.optimizers
     method.load_state_dict(state)
     assert (method.optimizers, method.config.synthesizer) == (held, "mlp")
+
+
+@pytest.mark.parametrize("name", ["forward-forward/classifier", "synthetic/classifier"])
+def test_a_scheduler_never_brings_back_other_rates_than_the_runs(name):
+    (kind, build), state = STORED[name], stored(1, name)["method"]
+
+    def scheduled(method):
+        return [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0) for optimizer in method.optimizers]
+
+    scheduled(early := kind(build()))
+    before = copy.deepcopy(early.state_dict())
+    with pytest.raises(ValueError, match="before making the schedulers, or give") as refusal:
+        early.load_state_dict(state)
+    assert_same_state(early.state_dict(), before)
+    advised = kind(build(), ast.literal_eval(re.search("{.*}", str(refusal.value))[0]))
+    schedulers = scheduled(advised)
+    advised.load_state_dict(state)
+    assert [each.base_lrs[0] for each in schedulers] == [each["param_groups"][0]["lr"] for each in state["optimizers"]]
+
+
+@each_class
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_pickle_of_the_release_continues(kind, steps):
+    """Release 0.1.0 pickled the method after so many steps, and stored the weights of three steps later."""
+    run = torch.load(FOLDER / "format-2-pickles.pt", weights_only=False)[f"{kind.__name__} after {steps}"]
+    method = pickle.loads(run["pickle"])
+    method.load_state_dict(copy.deepcopy(method.state_dict()))
+    for _ in range(3):
+        (method := pickle.loads(pickle.dumps(method))).step(*run["batch"])
+    torch.testing.assert_close(method.model.state_dict(), run["later"], rtol=0, atol=1e-6)
+
+
+def test_the_rate_that_is_chosen_may_also_be_given():
+    model = hugging_face("llama", initializer_range=1e-4)
+    given = ForwardForward(model, {"learning_rate": ForwardForward(model).config.learning_rate})
+    before = weights(model)
+    given.step(counting())
+    assert changed(model, before)
 
 
 def store_runs():
