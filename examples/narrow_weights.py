@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import altopt
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 folder, name = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-135M-Instruct"
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tokens = torch.tensor(AutoTokenizer.from_pretrained(name)("\n".join(topics.values()), verbose=False).input_ids)
