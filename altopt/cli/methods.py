@@ -101,6 +101,9 @@ SHORT_LIST = ("adamw", "adamw-8bit", "galore-low-rank", "galore-muon", "narrow-4
 _QLORA = _lora("qlora", "LoRA on bitsandbytes' 4-bit weights", Snippet(_ADAMW, experts=1))
 _PLANNED = "adamw adamw-8bit galore-8bit galore-low-rank galore-muon muon-8bit muon-4bit narrow-8bit narrow-4bit"
 PLANNED = (*map(_BY_NAME.__getitem__, _PLANNED.split()), _BY_NAME["lora-adamw"], _QLORA._replace(has_four_bits=True))
-_VARIANTS = "synthetic-halves synthetic-mlp synthetic-label lora-sgd lora-scaled-sgd muon-fp32 muon-8bit vcas-adaptive"
-USUAL = tuple(method.name for method in METHODS if method.name not in (*_VARIANTS.split(), "narrow-8bit"))
+_VARIANTS = (
+    "synthetic-halves synthetic-mlp synthetic-label lora-sgd lora-scaled-sgd muon-fp32 muon-8bit narrow-8bit "
+    "vcas-adaptive"
+)
+USUAL = tuple(method.name for method in METHODS if method.name not in _VARIANTS.split())
 """Without `--methods`, these train the built-in model, and the short list trains a pretrained one."""

@@ -96,7 +96,7 @@ class ProjectedExperts(ProjectedWeight):
         with full_precision(self.device):
             for batch in batches(experts, sizes, EXPERT_VALUES):
                 dues = [self._due(expert, running.held.pop(expert, []), whole) for expert in batch]
-                for due, found, directions, _ in new_bases(self._optimizer.backend_choice, dues, mean):
+                for due, found, directions, _ in new_bases(self.backend_choice, dues, mean):
                     values = projected(due.gradient, found or due.previous)
                     whole.values[due.expert] = mean(values) if mean else values
                     for left, basis in (found or {}).items():

@@ -64,7 +64,7 @@ class Moment(NamedTuple):
     cut: Cut | None = None
 
     def part(self, param: Tensor) -> Part:
-        return self.fields("")[""].part(param)
+        return part_of(param) if self.cut is None else self.cut
 
     def fields(self, key: str, format: Format | None = None) -> dict[str, Field]:
         """The tensors that the moment is saved as, in its own format or another."""
